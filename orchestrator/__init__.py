@@ -1,0 +1,1 @@
+"""The head node: configs, the sweep driver, tracking and reports."""

@@ -1,0 +1,1 @@
+"""The workers: everything that runs inside a trial."""

@@ -1,0 +1,21 @@
+"""The error for input that the user can fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+MOST_CHOICES_LISTED = 12
+
+
+class InputError(Exception):
+    """Bad usage, config or data. The message names the place and the fix, and needs no traceback."""
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped name, or else lists the choices."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]}?"
+    listed = list(by_lower_case.values())
+    more = ", ..." if len(listed) > MOST_CHOICES_LISTED else "."
+    return f"Choose from: {', '.join(listed[:MOST_CHOICES_LISTED])}{more}"

@@ -1,0 +1,26 @@
+"""Finds the user's own functions and classes by name."""
+
+import importlib
+import sys
+from typing import Any
+
+from trials.errors import InputError, suggestion
+
+
+def import_object(reference: str, folder: str) -> Any:
+    """What `module:name` or `module.name` refers to. The module is sought in `folder` first."""
+    module_name, _, name = reference.rpartition(":" if ":" in reference else ".")
+    if not module_name or not name:
+        raise InputError(f"{reference!r} is not an import path. Write it as module:name")
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise InputError(f"no module named {module_name}. Put it in {folder}, or install it") from error
+        raise InputError(f"importing {module_name} failed: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        offered = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{module_name} has no {name}. {suggestion(name, offered)}")
+    return getattr(module, name)

@@ -1,0 +1,104 @@
+"""Plain data that goes to a trial."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Goal = Literal["maximize", "minimize"]
+
+
+@dataclass(frozen=True)
+class Role:
+    """A column that a task reads."""
+
+    name: str
+    kind: Literal["text", "class", "number", "words", "tags"]
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class HubSource:
+    name: str
+    subset: str | None = None
+    revision: str | None = None
+    splits: dict[str, str] = field(default_factory=dict)  # train, validation or test -> the hub's name
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """Where the rows come from: exactly one of `files`, `hub` and `loader`."""
+
+    folder: str  # the config's folder, where the loader's module is sought
+    files: dict[str, str] = field(default_factory=dict)  # train, validation or test -> absolute path
+    hub: HubSource | None = None
+    loader: str | None = None
+    loader_kwargs: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)  # role -> column, where the names differ
+    validation_fraction: float = 0.1
+    seed: int = 0
+    # Each is detected unless given.
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Checked rows on disk, with one column per role, under the role's name."""
+
+    directory: str
+    rows: dict[str, int]  # train, validation and, if there is one, test
+    labels: list[str]  # class or tag names, by id
+    fingerprint: str  # of the content, however it was saved
+    warnings: list[str] = field(default_factory=list)
+
+
+class Settings(Mapping[str, Any]):
+    """One trial's settings, with the swept values applied.
+
+    `settings["training.learning_rate"]` and `settings["training"]["learning_rate"]` are the same.
+    """
+
+    def __init__(self, tree: dict[str, Any]) -> None:
+        self._tree = tree
+
+    def __getitem__(self, key: str) -> Any:
+        node: Any = self._tree
+        for part in key.split("."):
+            if not isinstance(node, dict) or part not in node:
+                raise KeyError(key)
+            node = node[part]
+        return node
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tree)
+
+    def __len__(self) -> int:
+        return len(self._tree)
+
+    def __repr__(self) -> str:
+        return f"Settings({self._tree!r})"
+
+
+@dataclass(frozen=True)
+class MemorySpec:
+    min_batch_size: int = 1
+    limit_bytes: int | None = None
+    on_oom: Literal["split", "shrink"] = "split"
+    allow_inexact: bool = False
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    task: str
+    settings: Settings
+    splits: Splits | None  # None with the user's own Trainer, which brings its data
+    metric: str
+    goal: Goal
+    directory: str  # the trial's own folder
+    code_folder: str  # where the user's modules are sought
+    memory: MemorySpec = MemorySpec()
+    evaluate_every_epoch: bool = False  # the scheduler compares trials there
+    tensorboard: bool = False
+    cpus: float = 1
+    gpus: float = 0

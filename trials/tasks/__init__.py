@@ -1,0 +1,20 @@
+"""The built-in tasks, by the name that a config gives them."""
+
+from importlib import import_module
+
+from trials.tasks.base import Task
+
+_TASKS = {
+    "text-classification": ("text_classification", "TextClassification"),
+}
+TASK_NAMES = tuple(_TASKS)
+
+
+def find_task(name: str) -> type[Task]:
+    module, class_name = _TASKS[name]
+    return getattr(import_module(f"{__name__}.{module}"), class_name)
+
+
+def is_own_trainer(name: str) -> bool:
+    """Whether a config's task names the user's own build function."""
+    return ":" in name
