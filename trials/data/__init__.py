@@ -1,0 +1,1 @@
+"""Reads, checks and tokenises the user's data."""

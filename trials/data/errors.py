@@ -1,0 +1,28 @@
+"""The errors for data that the user can fix."""
+
+from trials.errors import InputError
+
+LONGEST_EXCERPT = 60
+
+
+class DataError(InputError):
+    """Bad data. `key` is the dotted config key to blame, such as `data.files.train`."""
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class CellError(Exception):
+    """A bad value. Its message follows the name of the column, and the catcher adds the place."""
+
+
+def excerpt(value: object) -> str:
+    """A value as a message shows it: quoted, on one line and short."""
+    if isinstance(value, str):
+        return repr(_shortened(value))
+    return _shortened(repr(value))
+
+
+def _shortened(shown: str) -> str:
+    return shown if len(shown) <= LONGEST_EXCERPT else f"{shown[:LONGEST_EXCERPT]}..."

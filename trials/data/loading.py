@@ -1,0 +1,135 @@
+"""Turns a data source into checked splits on disk."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from trials.data.checking import RowChecker
+from trials.data.columns import ColumnFinder
+from trials.data.errors import DataError, excerpt
+from trials.data.holdout import InputHasher, is_held_out, shared_rows
+from trials.data.labels import Labels
+from trials.data.sources import SPLITS, open_tables
+from trials.data.table import Table
+from trials.data.writing import SplitWriter
+from trials.spec import DataSource, Role, Splits
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+FINGERPRINT_DIGITS = 16
+
+
+def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> Splits:
+    """Reads and checks the source, and writes its splits under `directory`. Bad data raises `DataError`."""
+    warnings: list[str] = []
+    tables = open_tables(source, ColumnFinder(roles, source.columns), warnings)
+    roles = [role for role in roles if role.name in tables["train"].columns]
+    checker, hasher = RowChecker(roles, source.decimal, warnings), InputHasher(roles, source.seed)
+    labels = checker.labels
+    holds_out = "validation" not in tables
+
+    directory.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=directory) as drafts, ExitStack() as files:
+        writers = {
+            split: files.enter_context(closing(SplitWriter(Path(drafts, split), roles, labels)))
+            for split in SPLITS
+            if split in tables or split == "validation"
+        }
+        for split, table in tables.items():
+            is_training = split == "train"
+            for row in checker.rows(table, is_training):
+                input_hash = hasher(row)
+                held_out = is_training and holds_out and is_held_out(input_hash, source.validation_fraction)
+                writers["validation" if held_out else split].add(row, input_hash)
+            if is_training:
+                _check_label_count(table, roles, labels)
+        for writer in writers.values():
+            writer.finish()
+
+        warnings += labels.lookalike_warnings()
+        if holds_out:
+            _check_both_sides(tables["train"], writers, source.validation_fraction)
+            warnings += _held_out_label_warnings(labels, writers["train"])
+        else:
+            warnings += _overlap_warnings(tables, writers, hasher)
+        for split, writer in writers.items():
+            writer.publish(_split_path(directory, split))
+
+    rows = {split: len(writer) for split, writer in writers.items()}
+    return Splits(
+        str(directory.resolve()), rows, labels.names(), _fingerprint(roles, labels, writers), warnings
+    )
+
+
+def open_split(splits: Splits, name: str) -> "Dataset":
+    """One of the splits in `splits.rows`, memory-mapped."""
+    from datasets import Dataset
+
+    if name not in splits.rows:
+        raise KeyError(name)
+    return Dataset.from_file(str(_split_path(Path(splits.directory), name)))
+
+
+def _split_path(directory: Path, split: str) -> Path:
+    return directory / f"{split}.arrow"
+
+
+def _check_label_count(train: Table, roles: Sequence[Role], labels: Labels) -> None:
+    for role in roles:
+        if role.kind in ("class", "tags") and len(labels.first_places) < 2:
+            key = f"data.columns.{role.name}"
+            raise DataError(
+                f"{train.origin.name}: training needs at least 2 labels, but column "
+                f"{train.columns[role.name]!r} has only {excerpt(list(labels.first_places))}. "
+                f"Add rows with another, or set {key} to the right column.",
+                key,
+            )
+
+
+def _check_both_sides(train: Table, writers: dict[str, SplitWriter], fraction: float) -> None:
+    total = len(writers["train"]) + len(writers["validation"])
+    for split, change in (("train", "Lower"), ("validation", "Raise")):
+        if not len(writers[split]):
+            raise DataError(
+                f"{train.origin.name}: holding out {fraction:g} of its {total:,} rows leaves no {split} "
+                f"rows. {change} data.validation_fraction, change data.seed, or give validation data.",
+                "data.validation_fraction",
+            )
+
+
+def _held_out_label_warnings(labels: Labels, train: SplitWriter) -> list[str]:
+    lost = [label for label in labels.first_places if labels.provisional_id(label) not in train.label_ids]
+    if not lost:
+        return []
+    return [
+        f"{labels.first_places[lost[0]]}: every row with a label in {excerpt(lost)} was held out for "
+        "validation, so the model cannot learn it. Add rows, or change data.seed."
+    ]
+
+
+def _overlap_warnings(
+    tables: dict[str, Table], writers: dict[str, SplitWriter], hasher: InputHasher
+) -> list[str]:
+    validation = writers["validation"]
+    shared = shared_rows(validation.input_hashes, writers["train"].input_hashes)
+    if not len(shared):
+        return []
+    example = " | ".join(hasher.inputs(validation.row(int(shared[0]))))
+    return [
+        f"{tables['validation'].origin.name}: the training data also has the text of {len(shared):,} of "
+        f"these {len(validation):,} rows, such as {excerpt(example)}. Validation scores may be too good."
+    ]
+
+
+def _fingerprint(roles: Sequence[Role], labels: Labels, writers: dict[str, SplitWriter]) -> str:
+    content = {
+        "roles": [(role.name, role.kind) for role in roles],
+        "labels": labels.names(),
+        "splits": {split: writer.digest.hexdigest() for split, writer in writers.items()},
+    }
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:FINGERPRINT_DIGITS]

@@ -1,0 +1,61 @@
+"""Reads Parquet files and `datasets` data sets."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trials.data.columns import ColumnFinder
+from trials.data.table import Origin, PlacedRow, Table
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+BATCH_ROWS = 1024
+READ_BUFFER_BYTES = 1 << 20
+
+
+def read_parquet(origin: Origin, finder: ColumnFinder) -> Table:
+    schema = pq.read_schema(origin.name)
+    features: Mapping[str, Any] = {}
+    if b"huggingface" in (schema.metadata or {}):
+        from datasets import Features  # slow to import, and most files do without it
+
+        features = Features.from_arrow_schema(schema)
+
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+        # With a buffer, a large row group is not read whole.
+        with pq.ParquetFile(origin.name, buffer_size=READ_BUFFER_BYTES, pre_buffer=False) as file:
+            yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+
+    return _table(origin, finder.find(schema.names, origin.name), features, batches)
+
+
+def read_dataset(origin: Origin, dataset: "Dataset", finder: ColumnFinder) -> Table:
+    def batches(columns: list[str]) -> Iterator[pa.Table]:
+        return dataset.with_format("arrow", columns=columns).iter(BATCH_ROWS)
+
+    return _table(origin, finder.find(dataset.column_names, origin.name), dataset.features, batches)
+
+
+def _table(
+    origin: Origin,
+    columns: dict[str, str],
+    features: Mapping[str, Any],
+    batches: Callable[[list[str]], Iterable[pa.RecordBatch | pa.Table]],
+) -> Table:
+    def rows() -> Iterator[PlacedRow]:
+        number = 0
+        for batch in batches(list(dict.fromkeys(columns.values()))):
+            for cells in zip(*(batch[column].to_pylist() for column in columns.values()), strict=True):
+                number += 1
+                yield origin.row(number), cells
+
+    names = {role: _class_names(features.get(column)) for role, column in columns.items()}
+    return Table(origin, columns, rows, class_names={role: found for role, found in names.items() if found})
+
+
+def _class_names(feature: Any) -> list[str]:
+    """The names of a ClassLabel, or of a list of them."""
+    return list(getattr(getattr(feature, "feature", feature), "names", None) or [])

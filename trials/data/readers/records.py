@@ -1,0 +1,42 @@
+"""Reads rows that each carry their own keys: JSON objects, and a loader's dicts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from trials.data.columns import ColumnFinder
+from trials.data.errors import DataError, excerpt
+from trials.data.table import Origin, PlacedRow, Table
+
+
+def read_records(
+    origin: Origin, records: Callable[[], Iterator[tuple[str, Any]]], finder: ColumnFinder
+) -> Table:
+    """`records` gives each row with its place. The first row decides which optional roles there are."""
+
+    def keys_of(place: str, record: Any) -> tuple[Any, ...]:
+        if not isinstance(record, Mapping):
+            raise origin.error(f"a row must be an object with named fields, not {excerpt(record)}.", place)
+        return tuple(record)
+
+    def columns_of(place: str, keys: tuple[Any, ...]) -> dict[str, str]:
+        return finder.find([key for key in keys if isinstance(key, str)], place)
+
+    first = next(records(), None)
+    if first is None:
+        raise origin.error("there are no rows.")
+    first_columns = columns_of(first[0], keys_of(*first))
+
+    def rows() -> Iterator[PlacedRow]:
+        last_keys, columns = None, first_columns
+        for place, record in records():
+            keys = keys_of(place, record)
+            if keys != last_keys:
+                last_keys, columns = keys, columns_of(place, keys)
+                for role in columns.keys() ^ first_columns.keys():
+                    raise DataError(
+                        f"{place}: only one of this row and the first has {role!r}. Give it in every row.",
+                        f"data.columns.{role}",
+                    )
+            yield place, [record[column] for column in columns.values()]
+
+    return Table(origin, first_columns, rows)

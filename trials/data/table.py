@@ -1,0 +1,35 @@
+"""What every reader gives: one split's raw rows, each with its place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trials.data.errors import DataError
+
+# The place as a message gives it, such as `train.csv:14`, and one raw cell for each role.
+PlacedRow = tuple[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str  # a file's path, or a description of a hub data set's or loader's split
+    key: str  # the config key that names it
+
+    def error(self, problem: str, place: str | None = None) -> DataError:
+        return DataError(f"{place or self.name}: {problem}", self.key)
+
+    def line(self, number: int) -> str:
+        return f"{self.name}:{number}"
+
+    def row(self, number: int) -> str:
+        return f"{self.name}, row {number}"
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: Origin
+    columns: dict[str, str]  # role -> column, in the order of a row's cells
+    rows: Callable[[], Iterator[PlacedRow]]  # each call starts again from the top
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # role -> ClassLabel names
+    delimiter: str | None = None
+    warnings: list[str] = field(default_factory=list)
