@@ -1,0 +1,126 @@
+"""The config's JSON Schema, for editors. It accepts every valid config; loading checks more."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.config.catalog import ROOT, Catalog, Setting
+from orchestrator.config.schema import SHORT_FORMS, SWEEPABLE_SECTIONS, as_plain_data
+from orchestrator.config.training_arguments import optimizer_names
+from trials.tasks import TASK_NAMES
+
+_CATALOG = Catalog(None)
+_VARIABLE = {"type": "string", "pattern": r"\$\{"}
+_QUOTED_NUMBER = {"type": "string", "pattern": r"^\s*[-+]?\.?[0-9][0-9a-fA-FoxX_.+-]*\s*$"}
+_BOOLEAN_WORD = {
+    "type": "string",
+    "pattern": r"^\s*([Yy][Ee][Ss]|[Nn][Oo]|[Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee])\s*$",
+}
+# A text field keeps 2024 or true as text, but an editor sees a number or a boolean.
+_TEXT = {"type": ["string", "number", "boolean"]}
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+_SPACE = {"$ref": "#/$defs/space"}
+
+
+def json_schema() -> dict[str, Any]:
+    properties = _keys(ROOT)["properties"]
+    built_in = {section: properties[section] for section in ("model", "data")}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Sweep config",
+        "type": "object",
+        "required": ["task", "parameters"],
+        "additionalProperties": False,
+        "properties": properties
+        | {section: {"description": schema["description"]} for section, schema in built_in.items()}
+        | {"parameters": _parameters()},
+        # An own Trainer's model and data are free-form, and a variable may name one.
+        "if": {"required": ["task"], "properties": {"task": {"pattern": r":|\$\{"}}},
+        "else": {"properties": built_in},
+        "$defs": {"space": _space()},
+    }
+
+
+def _describe(setting: Setting) -> dict[str, Any]:
+    field = setting.field
+    schema: dict[str, Any] = {"description": field.description} if field.description else {}
+    if field.default is not None and not field.is_required() and not field.default_factory:
+        schema["default"] = as_plain_data(field.default)
+    if Any in setting.kinds:
+        return schema
+    takes_null = field.default in (None, "") or field.default_factory
+    if setting.section or setting.arguments_of(dict):
+        single = _TEXT["type"] if setting.key in SHORT_FORMS else ["string"] if takes_null else []
+        schema |= {"type": ["object", *single, *(["null"] if takes_null else [])], **_keys(setting)}
+        return schema if setting.key in SHORT_FORMS else schema | {"pattern": _VARIABLE["pattern"]}
+    return schema | {"anyOf": [*_forms(setting), _VARIABLE, *([{"type": "null"}] if takes_null else [])]}
+
+
+def _keys(setting: Setting) -> dict[str, Any]:
+    if (fields := _CATALOG.fields(setting)) is None:
+        return {}
+    properties = {name: _describe(_CATALOG.child(setting, name)) for name in fields}
+    return {"properties": properties, "additionalProperties": False}
+
+
+def _forms(setting: Setting) -> list[dict[str, Any]]:
+    kinds = setting.kinds
+    forms: list[dict[str, Any]] = []
+    if setting.key == "task":
+        return [{"enum": list(TASK_NAMES)}, {"type": "string", "pattern": ":"}]
+    if setting.key == "training.optim":
+        return [{"enum": optimizer_names()}, {"type": "string", "pattern": "[.:]"}]
+    if choices := setting.arguments_of(Literal):
+        forms.append({"enum": list(choices)})
+    if bool in kinds:
+        forms += [{"type": "boolean"}, _BOOLEAN_WORD]
+    if int in kinds or float in kinds:
+        bounds = {
+            keyword: getattr(rule, name)
+            for rule in setting.field.metadata
+            for name, keyword in _BOUNDS.items()
+            if hasattr(rule, name)
+        }
+        forms += [{"type": "integer" if int in kinds else "number", **bounds}, _QUOTED_NUMBER]
+    if str in kinds or Path in kinds:
+        forms.append(_TEXT)
+    if setting.arguments_of(list):
+        forms.append({"type": "array", "items": _TEXT})
+    return forms
+
+
+def _parameters() -> dict[str, Any]:
+    swept = [
+        setting
+        for section in SWEEPABLE_SECTIONS
+        for setting in _CATALOG.settings_under(_CATALOG.find(section))
+    ]
+    return {
+        "description": _CATALOG.find("parameters").field.description,
+        "type": ["object", "null"],
+        "properties": {
+            setting.key: {"description": setting.field.description or setting.key, **_SPACE}
+            for setting in swept
+        },
+        "additionalProperties": _SPACE,
+    }
+
+
+def _space() -> dict[str, Any]:
+    values = {"description": "The values to try.", "type": "array", "minItems": 1}
+    number = {"anyOf": [{"type": "number"}, _QUOTED_NUMBER, _VARIABLE]}
+    bounds = {
+        "min": {"description": "The lowest value.", **number},
+        "max": {"description": "The highest value.", **number},
+        "log": {
+            "description": "Draw on a logarithmic scale.",
+            "anyOf": [{"type": "boolean"}, _BOOLEAN_WORD, _VARIABLE],
+        },
+    }
+    mapping = {"type": "object", "additionalProperties": False}
+    return {
+        "anyOf": [
+            values,
+            {**mapping, "properties": {"values": values}, "required": ["values"]},
+            {**mapping, "properties": bounds, "required": ["min", "max"]},
+        ]
+    }

@@ -1,0 +1,139 @@
+"""Reads the `parameters` section into a search space."""
+
+import json
+import re
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from orchestrator.config.catalog import FREE_FORM, Catalog, Setting
+from orchestrator.config.checking import Checker
+from orchestrator.config.scalars import shown
+from orchestrator.config.schema import SWEEPABLE_SECTIONS, SweepConfig, as_plain_data
+from orchestrator.config.space import Choice, Range
+from orchestrator.config.trees import enclosing_keys
+from orchestrator.config.yaml_events import MAX_DEPTH
+from trials.errors import suggestion
+
+SPACE_KEYS = ("values", "min", "max", "log")
+_FORMS = "{values: [...]} or {min: ..., max: ...}"
+_LOG = Setting("log", FieldInfo.from_annotation(bool))
+
+
+def read_parameters(node: Any, checker: Checker) -> dict[str, Choice | Range]:
+    """The entries that are right. The others are recorded as problems."""
+    problems = checker.problems
+    if not isinstance(node, dict | None):
+        problems.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}")
+        return {}
+    parameters = {}
+    for key, entry in (node or {}).items():
+        place = f"parameters.{key}"
+        try:
+            setting = swept_setting(key, checker.catalog)
+            if outer := next((outer for outer in enclosing_keys(key)[1:] if outer in node), None):
+                raise ValueError(f"{outer} is swept as a whole, so no key under it can be. Keep one of them")
+            space = _space(setting, entry, place, checker)
+        except ValueError as error:
+            problems.add(place, str(error))
+            continue
+        if space:
+            parameters[key] = space
+        section, dot, _ = key.partition(".")
+        if dot and is_own_key(key) and (near := get_close_matches(section, SWEEPABLE_SECTIONS, cutoff=0.8)):
+            problems.warn(place, f"this goes to your function as a key of its own. Did you mean {near[0]}?")
+    return parameters
+
+
+def is_own_key(key: str) -> bool:
+    """Whether a key lies outside the config's sections, as those of the user's own naming do."""
+    return key.partition(".")[0] not in SweepConfig.model_fields
+
+
+def swept_setting(key: str, catalog: Catalog) -> Setting:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key) or key.count(".") >= MAX_DEPTH:
+        raise ValueError("a swept key is names joined by dots, such as training.learning_rate")
+    if key in SWEEPABLE_SECTIONS:
+        raise ValueError(f"a whole section cannot be swept. Name one key on one line, as in {key}.KEY: [...]")
+    if key.partition(".")[0] in SWEEPABLE_SECTIONS:
+        return catalog.find(key)
+    if is_own_key(key) and (catalog.own_trainer or catalog.task is None):
+        return Setting(key, FREE_FORM)
+    sweepable = [
+        setting.key
+        for section in SWEEPABLE_SECTIONS
+        for setting in catalog.settings_under(catalog.find(section))
+    ]
+    near = [other for other in sweepable if other.endswith(f".{key}")] or get_close_matches(key, sweepable)
+    hint = f". Did you mean {near[0]}?" if near and is_own_key(key) else ""
+    own = ", and keys of your own naming," if catalog.own_trainer else ""
+    raise ValueError(f"only keys under model, data and training{own} can be swept{hint}")
+
+
+def _space(setting: Setting, entry: Any, place: str, checker: Checker) -> Choice | Range | None:
+    if isinstance(entry, list):
+        return _choice(setting, entry, place, checker)
+    if not isinstance(entry, dict):
+        raise ValueError(f"got {shown(entry)}, but it must be {_FORMS}")
+    if unknown := [name for name in entry if name not in SPACE_KEYS]:
+        for name in unknown:
+            checker.problems.add(f"{place}.{name}", f"no such setting. {suggestion(name, SPACE_KEYS)}")
+        return None
+    if set(entry) == {"values"}:
+        if not isinstance(entry["values"], list):
+            raise ValueError(f"got {shown(entry['values'])} for values, but it must be a list, as in [1, 2]")
+        return _choice(setting, entry["values"], f"{place}.values", checker)
+    if "values" in entry or not {"min", "max"} <= set(entry):
+        raise ValueError(f"got {{{', '.join(entry)}}}, but it must be {_FORMS}")
+    return _range(setting, entry, place, checker)
+
+
+def _choice(setting: Setting, items: list[Any], place: str, checker: Checker) -> Choice | None:
+    if not items:
+        raise ValueError("the list of values is empty. Give at least one")
+    values = [checker.check(setting, item, f"{place}[{index}]") for index, item in enumerate(items)]
+    if checker.problems.found_in(*(f"{place}[{index}]" for index in range(len(items)))):
+        return None
+    values = as_plain_data(values)
+    seen = set()
+    for value in values:
+        identity = value if _is_number(value) else json.dumps(value, sort_keys=True)
+        if identity in seen:
+            raise ValueError(f"the value {value!r} is listed twice. List each value once")
+        seen.add(identity)
+    return Choice(values)
+
+
+def _range(setting: Setting, entry: dict[str, Any], place: str, checker: Checker) -> Range | None:
+    if not any(kind in setting.kinds for kind in (int, float, Any)):
+        raise ValueError(f"{setting.key} is not a number, so it takes {{values: [...]}} and not a range")
+    low, high = (_bound(setting, entry[name], f"{place}.{name}", checker) for name in ("min", "max"))
+    log = "log" in entry and checker.check(_LOG, entry["log"], f"{place}.log")
+    if low is None or high is None or log is None:
+        return None
+    if low == high:
+        raise ValueError(
+            f"the range is empty, as min and max are both {low:g}. For one value, write [{low:g}]"
+        )
+    if low > high:
+        raise ValueError(f"min ({low:g}) must be under max ({high:g})")
+    if log and low <= 0:
+        raise ValueError(f"a log range needs bounds above 0, but min is {low:g}")
+    # Checking has given each bound its field's type, or left it as written where there is none.
+    if isinstance(low, int) and isinstance(high, int):
+        return Range(low, high, log, integer=True)
+    return Range(float(low), float(high), log)
+
+
+def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float | None:
+    value = checker.check(setting, node, place)
+    if _is_number(value):
+        return value
+    if not checker.problems.found_in(place):
+        checker.problems.add(place, f"got {shown(node)}, but a bound must be a number")
+    return None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

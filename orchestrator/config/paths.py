@@ -1,0 +1,29 @@
+"""Paths in a config, which start at the config's folder."""
+
+import os
+from pathlib import Path
+
+from trials.errors import suggestion
+
+
+def absolute_path(text: str, folder: Path) -> Path:
+    # Links are kept, since a link's target may lack the extension that tells the file's format.
+    # Path.expanduser would raise for a name such as ~draft.csv.
+    return Path(os.path.normpath(folder / os.path.expanduser(text)))  # noqa: PTH111
+
+
+def existing_path(text: str, folder: Path) -> str:
+    path = absolute_path(text, folder)
+    if not path.exists():
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = suggestion(path.name, neighbours)
+        raise ValueError(f"{path} does not exist" + (f". {hint}" if hint.endswith("?") else ""))
+    return str(path)
+
+
+def hub_name_or_path(text: str, folder: Path) -> str:
+    """A local folder as an absolute path, and a name on the hub as it is."""
+    looks_like_path = text.startswith((".", "/", "~")) or text.endswith("/") or text.count("/") > 1
+    if looks_like_path or absolute_path(text, folder).is_dir():
+        return existing_path(text, folder)
+    return text

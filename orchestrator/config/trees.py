@@ -1,0 +1,36 @@
+"""Nested mappings, addressed by dotted keys."""
+
+from typing import Any
+
+
+def is_within(key: str, outer: str) -> bool:
+    """Whether `key` is `outer`, or lies under it."""
+    return key == outer or key.startswith((f"{outer}.", f"{outer}["))
+
+
+def enclosing_keys(key: str) -> list[str]:
+    """The key, then each key around it, from the inside out."""
+    return [key] + [key[:end] for end in reversed(range(1, len(key))) if key[end] in ".["]
+
+
+def join(outer: str, name: str) -> str:
+    return f"{outer}.{name}" if outer else name
+
+
+def find(tree: Any, key: str) -> Any:
+    """The value at a key, or None."""
+    for name in key.split("."):
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def put(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a key, making the mappings around it as needed."""
+    *outer, last = key.split(".")
+    for depth, name in enumerate(outer, start=1):
+        if tree.get(name) is None:
+            tree[name] = {}
+        tree = tree[name]
+        if not isinstance(tree, dict):
+            raise ValueError(f"{'.'.join(outer[:depth])} is set to a value, so it can have no keys under it")
+    tree[last] = value
