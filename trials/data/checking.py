@@ -10,6 +10,7 @@ from trials.data.numbers import as_number, find_decimal_mark
 from trials.data.table import Table
 from trials.spec import Role
 
+TOTAL_NAMES = {"total", "totals", "grand total", "sum"}
 # Takes a raw cell and its place.
 Converter = Callable[[Any, str], Any]
 
@@ -47,16 +48,22 @@ class RowChecker:
         if not count:
             raise table.origin.error("there are no rows.")
         for index, tally in blanks.items():
-            if tally.count == count:
-                raise table.origin.error(
-                    f"column {columns[index]!r} is empty in every row. "
-                    f"Set data.columns.{self._roles[index].name} to the right one, or remove the column."
-                )
-            if tally.count:
-                self._warnings.append(
-                    f"{tally.first_place}: column {columns[index]!r} is empty in {tally.count:,} of "
-                    f"{count:,} rows, first here. They are kept."
-                )
+            self._report_blanks(table, self._roles[index], tally, count)
+        if _looks_like_total(row):
+            self._warnings.append(f"{place}: this last row looks like a total. If it is one, delete it.")
+
+    def _report_blanks(self, table: Table, role: Role, blanks: "_Blanks", rows: int) -> None:
+        column = table.columns[role.name]
+        if blanks.count == rows:
+            raise table.origin.error(
+                f"column {column!r} is empty in every row. "
+                f"Set data.columns.{role.name} to the right one, or remove the column."
+            )
+        if blanks.count:
+            self._warnings.append(
+                f"{blanks.first_place}: column {column!r} is empty in {blanks.count:,} of {rows:,} rows, "
+                "first here. They are kept."
+            )
 
     def _converter(self, table: Table, index: int, is_training: bool) -> Converter:
         role = self._roles[index]
@@ -83,6 +90,11 @@ class RowChecker:
         if role.kind == "class":
             return label
         return lambda cell, place: [label(tag, place) for tag in as_list(cell)]
+
+
+def _looks_like_total(row: list[Any]) -> bool:
+    names = {value.strip(": ").casefold() for value in row if isinstance(value, str)}
+    return any(isinstance(value, float) for value in row) and bool(names & TOTAL_NAMES)
 
 
 class _Blanks:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from trials.data.columns import ColumnFinder
-from trials.data.errors import DataError, excerpt
+from trials.data.columns import ColumnFinder, folded
+from trials.data.errors import excerpt
 from trials.data.table import Origin, PlacedRow, Table
 
 
@@ -26,17 +26,23 @@ def read_records(
         raise origin.error("there are no rows.")
     first_columns = columns_of(first[0], keys_of(*first))
 
+    def same_columns_of(place: str, keys: tuple[Any, ...]) -> dict[str, str]:
+        present = {folded(str(key)) for key in keys}
+        for column in first_columns.values():
+            if folded(column) not in present:
+                raise origin.error(f"this row lacks {column!r}, which the first row has. Add it.", place)
+        columns = columns_of(place, keys)
+        for role, column in columns.items():
+            if role not in first_columns:
+                raise origin.error(f"this row has {column!r}, which the first lacks. Give it in all.", place)
+        return columns
+
     def rows() -> Iterator[PlacedRow]:
         last_keys, columns = None, first_columns
         for place, record in records():
             keys = keys_of(place, record)
             if keys != last_keys:
-                last_keys, columns = keys, columns_of(place, keys)
-                for role in columns.keys() ^ first_columns.keys():
-                    raise DataError(
-                        f"{place}: only one of this row and the first has {role!r}. Give it in every row.",
-                        f"data.columns.{role}",
-                    )
+                last_keys, columns = keys, same_columns_of(place, keys)
             yield place, [record[column] for column in columns.values()]
 
     return Table(origin, first_columns, rows)
