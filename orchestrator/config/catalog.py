@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import UnionType
+from functools import cached_property
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import Field
@@ -19,9 +20,9 @@ FREE_FORM = FieldInfo.from_annotated_attribute(Any, None)
 _FREE_MAPPING = FieldInfo.from_annotated_attribute(dict[str, Any], Field(default_factory=dict))
 _OWN_TRAINER_FIELDS = {
     "model": _FREE_MAPPING,
-    "model.name": FieldInfo.from_annotated_attribute(rules.HubNameOrPath, None),  # type: ignore[arg-type]
+    "model.name": FieldInfo.from_annotated_attribute(rules.HubNameOrPath, None),
     "data": _FREE_MAPPING,
-    "data.files": FieldInfo.from_annotated_attribute(dict[str, rules.ExistingPath], None),
+    "data.files": FieldInfo.from_annotated_attribute(dict[str, rules.ExistingPath | None], None),
 }
 
 
@@ -104,15 +105,20 @@ class Catalog:
             return dict.fromkeys(get_args(names), _item_field(parent))
         return None
 
-    def settings_under(self, parent: Setting) -> Iterator[Setting]:
+    @cached_property
+    def declared(self) -> list[Setting]:
+        """Every setting that has a fixed name, outer ones first."""
+        return sorted(self._settings_under(ROOT), key=lambda setting: setting.key.count("."))
+
+    @cached_property
+    def sweepable(self) -> list[Setting]:
+        prefixes = tuple(f"{section}." for section in schema.SWEEPABLE_SECTIONS)
+        return [setting for setting in self.declared if setting.key.startswith(prefixes)]
+
+    def _settings_under(self, parent: Setting) -> Iterator[Setting]:
         for name in self.fields(parent) or ():
             yield (setting := self.child(parent, name))
-            yield from self.settings_under(setting)
-
-    def keys_named(self, name: str) -> list[str]:
-        """The declared keys that end in `name`, outer ones first."""
-        keys = [setting.key for setting in self.settings_under(ROOT)]
-        return sorted((key for key in keys if f".{key}".endswith(f".{name}")), key=lambda key: key.count("."))
+            yield from self._settings_under(setting)
 
     def _unknown(self, parent: Setting, name: str, fields: dict[str, FieldInfo]) -> str:
         hint = suggestion(name, fields)
@@ -120,7 +126,7 @@ class Catalog:
             return f"the task {self.task} has no such role. {hint}"
         if ":" in name:
             hint = "Put a space after the colon"
-        elif elsewhere := self.keys_named(name):
+        elif elsewhere := [other.key for other in self.declared if f".{other.key}".endswith(f".{name}")]:
             hint = "Nest the keys: dots work only under parameters" if "." in name else ""
             hint = hint or f"Did you mean {' or '.join(elsewhere)}?"
         return f"no such setting. {hint}"
@@ -128,7 +134,9 @@ class Catalog:
 
 def _item_field(mapping: Setting) -> FieldInfo:
     annotation = mapping.arguments_of(dict)[1]
-    return FREE_FORM if annotation is Any else FieldInfo.from_annotation(annotation)
+    if annotation is Any:
+        return FREE_FORM
+    return FieldInfo.from_annotated_attribute(annotation, None if NoneType in _members(annotation) else ...)
 
 
 def _members(annotation: Any) -> Iterator[Any]:

@@ -35,9 +35,10 @@ def rejoin_numbers(items: list[Any]) -> list[Any]:
         if number and (all_in_pairs or _UNLIKE_AN_INTEGER.fullmatch(items[index + 1].text)):
             item = number
             index += 1
-        elif number and not numbers[index - 1] and not numbers[index + 1]:
-            if item.text == "0" or len(items) > 2:
-                item = replace(item, with_next=number.text)
+        elif (
+            number and not (numbers[index - 1] or numbers[index + 1]) and (item.text == "0" or len(items) > 2)
+        ):
+            item = replace(item, with_next=number.text)
         result.append(item)
         index += 1
     return result

@@ -12,6 +12,7 @@ from orchestrator.config.trees import join
 from orchestrator.config.variables import reveal_references
 from orchestrator.config.yaml_events import line_of, read_events
 
+MAX_KEY_LENGTH = 200
 _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = ("!", f"{_CORE}str")
 _TAGS = (None, *_TEXT_TAGS, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq")))
@@ -70,6 +71,8 @@ def _mapping(items: list[Any], line: int) -> _Mapping:
     for key, value in _pairs(items):
         if not isinstance(key, Scalar):
             raise UnreadableError(f"a key must be text, not {shown(key)}. Check the brackets", line)
+        if len(key.text) > MAX_KEY_LENGTH:
+            raise UnreadableError(f"a key is longer than the limit of {MAX_KEY_LENGTH} characters", key.line)
         if key.text == "<<" and not key.quoted:
             sources += value if isinstance(value, list) else [value]
         elif key.text in mapping:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config.catalog import ROOT, Catalog, Setting
-from orchestrator.config.schema import SHORT_FORMS, SWEEPABLE_SECTIONS, as_plain_data
+from orchestrator.config.schema import SHORT_FORMS, as_plain_data
 from orchestrator.config.training_arguments import optimizer_names
 from trials.tasks import TASK_NAMES
 
@@ -89,17 +89,12 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
 
 
 def _parameters() -> dict[str, Any]:
-    swept = [
-        setting
-        for section in SWEEPABLE_SECTIONS
-        for setting in _CATALOG.settings_under(_CATALOG.find(section))
-    ]
     return {
         "description": _CATALOG.find("parameters").field.description,
         "type": ["object", "null"],
         "properties": {
             setting.key: {"description": setting.field.description or setting.key, **_SPACE}
-            for setting in swept
+            for setting in _CATALOG.sweepable
         },
         "additionalProperties": _SPACE,
     }

@@ -10,7 +10,6 @@ from orchestrator.config.problems import Problems, UnreadableError
 from orchestrator.config.scalars import Scalar
 from orchestrator.config.schema import SHORT_FORMS
 from orchestrator.config.trees import find, is_within, put
-from orchestrator.config.uris import redact_uri
 from orchestrator.config.yaml_events import MAX_DEPTH
 from trials.errors import suggestion
 
@@ -20,7 +19,7 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], problems: Pr
     own_values: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
-        key = redact_uri(key.strip()) or override
+        key = key.strip() or equals or repr(key)
         try:
             if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", key) or key.count(".") >= MAX_DEPTH:
                 raise ValueError("write KEY=VALUE, such as training.learning_rate=1e-4")
@@ -28,6 +27,11 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], problems: Pr
             value = parse(text) if text.lstrip().startswith(("[", "{", '"', "'")) else Scalar(text)
             if key.startswith("parameters."):
                 _set_parameter(tree, key.removeprefix("parameters."), value, problems)
+                own_values = {
+                    own: node
+                    for own, node in own_values.items()
+                    if not is_within(key, f"parameters.{own}") and not is_within(f"parameters.{own}", key)
+                }
             else:
                 problems.origins.mark_overridden(key)
                 pinned = _pin(tree, key, value, problems)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -9,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from orchestrator.config.catalog import FREE_FORM, Catalog, Setting
 from orchestrator.config.checking import Checker
-from orchestrator.config.scalars import shown
+from orchestrator.config.scalars import Scalar, shown
 from orchestrator.config.schema import SWEEPABLE_SECTIONS, SweepConfig, as_plain_data
 from orchestrator.config.space import Choice, Range
 from orchestrator.config.trees import enclosing_keys
@@ -24,11 +25,13 @@ _LOG = Setting("log", FieldInfo.from_annotation(bool))
 def read_parameters(node: Any, checker: Checker) -> dict[str, Choice | Range]:
     """The entries that are right. The others are recorded as problems."""
     problems = checker.problems
-    if not isinstance(node, dict | None):
+    if node is None:
+        return {}
+    if not isinstance(node, dict):
         problems.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}")
         return {}
     parameters = {}
-    for key, entry in (node or {}).items():
+    for key, entry in node.items():
         place = f"parameters.{key}"
         try:
             setting = swept_setting(key, checker.catalog)
@@ -60,11 +63,7 @@ def swept_setting(key: str, catalog: Catalog) -> Setting:
         return catalog.find(key)
     if is_own_key(key) and (catalog.own_trainer or catalog.task is None):
         return Setting(key, FREE_FORM)
-    sweepable = [
-        setting.key
-        for section in SWEEPABLE_SECTIONS
-        for setting in catalog.settings_under(catalog.find(section))
-    ]
+    sweepable = [setting.key for setting in catalog.sweepable]
     near = [other for other in sweepable if other.endswith(f".{key}")] or get_close_matches(key, sweepable)
     hint = f". Did you mean {near[0]}?" if near and is_own_key(key) else ""
     own = ", and keys of your own naming," if catalog.own_trainer else ""
@@ -127,7 +126,8 @@ def _range(setting: Setting, entry: dict[str, Any], place: str, checker: Checker
 
 
 def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float | None:
-    value = checker.check(setting, node, place)
+    # A bound is never text, so quotes around it mean nothing.
+    value = checker.check(setting, replace(node, quoted=False) if isinstance(node, Scalar) else node, place)
     if _is_number(value):
         return value
     if not checker.problems.found_in(place):

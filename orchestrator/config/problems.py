@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from orchestrator.config.trees import enclosing_keys, is_within
+from orchestrator.config.uris import redact_uri
 from trials.errors import InputError
 
 _COMMAND_LINE = 0
@@ -33,7 +34,7 @@ class Origins:
     def describe(self, key: str, message: str, written_at: str | None = None) -> str:
         line = self.line(written_at or key)
         place = f"{self.file}: --set " if line == _COMMAND_LINE else f"{self.file}:{line}: "
-        text = place + re.sub(r"\[\d+\]", "", key) + f": {message}"
+        text = place + re.sub(r"\[\d+\]", "", redact_uri(key)) + f": {message}"
         return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

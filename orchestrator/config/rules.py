@@ -35,14 +35,15 @@ def _task(text: str) -> str:
         return _function(text)
     if text not in TASK_NAMES:
         raise ValueError(
-            f"no task named {text!r}. {suggestion(text, TASK_NAMES)} For your own Trainer, write module:function"
+            f"no task named {text!r}. {suggestion(text, TASK_NAMES)} "
+            "For your own Trainer, write module:function"
         )
     return text
 
 
 def _folder_name(text: str) -> str:
     too_long = len(text.encode(errors="replace")) > _LONGEST_NAME_BYTES
-    if too_long or not text.isprintable() or re.search(r'[/\\:*?"<>|]|^[. ]|[. ]$', text):
+    if too_long or re.search(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$', text):
         raise ValueError(
             f"{text!r} cannot be part of a folder's name. Set a name of at most {_LONGEST_NAME_BYTES} bytes, "
             'with none of / \\ : * ? " < > |, and no dot or space at either end'

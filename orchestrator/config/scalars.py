@@ -46,6 +46,8 @@ def shown(node: Any) -> str:
 def as_text(scalar: Scalar) -> str:
     if re.search(r"[\0\ud800-\udfff]", scalar.text):
         raise ValueError(f"got {shown(scalar)}, which holds a character that is not text")
+    if not scalar.quoted and re.fullmatch("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]", scalar.text):
+        raise ValueError(f"got {shown(scalar)} in curly quotes, which YAML keeps as text. Use straight ones")
     return scalar.text
 
 
@@ -103,5 +105,6 @@ def _refuse_decimal_comma(text: str, otherwise: str = "Between two values, put a
     if _COMMA_NUMBER.fullmatch(text):
         grouped = f" or {text.replace(',', '')}" if _THOUSANDS.fullmatch(text) else ""
         raise ValueError(
-            f"got {text!r}, but a number cannot hold a comma. Write {text.replace(',', '.')}{grouped}. {otherwise}"
+            f"got {text!r}, but a number cannot hold a comma. "
+            f"Write {text.replace(',', '.')}{grouped}. {otherwise}"
         )

@@ -14,6 +14,9 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# Text copied from a web page has these in place of spaces, and YAML takes them for letters.
+ODD_SPACES = "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000"
+_BEFORE_VALUE = re.compile(r"^[\s-]*+(?:[\w.-]++\s*+:\s*)?")
 _NOT_TEXT = "this is not a text file. Save the config as YAML in UTF-8"
 
 
@@ -32,8 +35,13 @@ def read_text(path: Path) -> str:
     text = _decode(content)
     if "\0" in text:
         raise UnreadableError(_NOT_TEXT)
+    return "\n".join(_tidy(line) for line in re.split(r"\r\r\n|\r\n|\r|\n", text))
+
+
+def _tidy(line: str) -> str:
     # Joining files leaves byte-order marks on later lines too.
-    return re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text))
+    line = line.lstrip("\ufeff").rstrip(f" \t{ODD_SPACES}")
+    return _BEFORE_VALUE.sub(lambda start: re.sub(f"[{ODD_SPACES}]", " ", start[0]), line)
 
 
 def _decode(content: bytes) -> str:

@@ -19,7 +19,7 @@ _OWNED = {
     "per_device_train_batch_size train_batch_size": "Use training.batch_size",
     "gradient_accumulation_steps": "Use training.batch_size, which is split into passes as memory requires",
     "per_device_eval_batch_size eval_accumulation_steps": "Evaluation finds the size that fits by itself",
-    "auto_find_batch_size": "Batches are fitted to memory already: see memory.on_oom and memory.min_batch_size",
+    "auto_find_batch_size": "It fits batches to memory itself: see memory.on_oom and memory.min_batch_size",
     "save_* enable_jit_checkpoint": "It saves the checkpoints: use keep_models to say how many models stay",
     "report_to project trackio_*": "Runs go to MLflow: use the mlflow section, or tensorboard: true",
     "run_name": "Use the top-level name",

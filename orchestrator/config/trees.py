@@ -1,6 +1,11 @@
 """Nested mappings, addressed by dotted keys."""
 
+import re
+from itertools import islice
 from typing import Any
+
+# Deeper than any config nests. Names full of dots would otherwise cost quadratic time and memory.
+_MOST_LEVELS = 64
 
 
 def is_within(key: str, outer: str) -> bool:
@@ -10,7 +15,8 @@ def is_within(key: str, outer: str) -> bool:
 
 def enclosing_keys(key: str) -> list[str]:
     """The key, then each key around it, from the inside out."""
-    return [key] + [key[:end] for end in reversed(range(1, len(key))) if key[end] in ".["]
+    ends = [separator.start() for separator in islice(re.finditer(r"(?<=.)[.\[]", key), _MOST_LEVELS)]
+    return [key, *(key[:end] for end in reversed(ends))]
 
 
 def join(outer: str, name: str) -> str:

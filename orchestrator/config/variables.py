@@ -9,7 +9,7 @@ from orchestrator.config.problems import Problems
 from orchestrator.config.scalars import Scalar
 from orchestrator.config.trees import join
 
-_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 _REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:(?P<name>{_NAME})(?::-(?P<default>[^{{}}]*))?\}})?")
 _UNQUOTED_REFERENCE = re.compile(rf"\$\{{{_NAME}[^{{}}\n\"']*\}}")
 # Unicode sets these code points aside for a program's internal use.

@@ -16,7 +16,7 @@ from ruamel.yaml.events import (
 from ruamel.yaml.reader import ReaderError
 
 from orchestrator.config.problems import UnreadableError
-from orchestrator.config.text_file import MAX_BYTES
+from orchestrator.config.text_file import MAX_BYTES, ODD_SPACES
 from orchestrator.config.variables import hide_references, reveal_references
 
 MAX_NODES = 20_000
@@ -65,6 +65,10 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> UnreadableError:
     line = error.problem_mark.line + 1
     if text[error.problem_mark.index :].startswith("\t"):
         return UnreadableError("found a tab, where YAML allows only spaces. Replace it with spaces", line)
+    if text[error.problem_mark.index :].startswith("```"):
+        return UnreadableError("found a Markdown code fence. Remove the lines that start with ```", line)
+    if any(letter in ODD_SPACES for letter in "".join(text.split("\n")[line - 1 : line])):
+        return UnreadableError("found a no-break or other special space. Replace it with a plain one", line)
     problem = reveal_references(str(error.problem))
     if error.context and error.context_mark:
         problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
