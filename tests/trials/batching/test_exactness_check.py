@@ -1,0 +1,231 @@
+"""Losses that splitting would change are caught, and each way out works."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from transformers import Trainer
+
+from tests.trials.batching.support import (
+    VOCABULARY,
+    Squeeze,
+    build_model,
+    collate,
+    first_times,
+    make_rows,
+    make_trainer,
+    over,
+    trained_stock,
+    weight_gap,
+)
+from trials.batching import AutoBatchMixin, CannotSplit
+
+CLASS_WEIGHTS = torch.tensor([1.0, 1.0, 5.0])
+
+
+def mixed(cls):
+    return type(cls.__name__, (AutoBatchMixin, cls), {})
+
+
+class Weighted(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = functional.cross_entropy(outputs.logits, labels, weight=CLASS_WEIGHTS)
+        return (loss, outputs) if return_outputs else loss
+
+
+class WeightedAndCounted(Weighted):
+    def count_loss_items(self, inputs):
+        return CLASS_WEIGHTS[inputs["labels"]].sum()
+
+
+class Pooler(nn.Module):
+    def __init__(self, norm=nn.Identity, dropout=0.0, masked=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.masked = nn.Embedding(VOCABULARY, 8), masked
+        self.head = nn.Sequential(nn.Dropout(dropout), norm(8), nn.Linear(8, 3))
+
+    def encode(self, input_ids, attention_mask):
+        mask = (attention_mask if self.masked else torch.ones_like(attention_mask)).unsqueeze(-1)
+        return self.head((self.embedding(input_ids) * mask).sum(1) / mask.sum(1))
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.encode(input_ids, attention_mask)
+        return {"loss": functional.cross_entropy(logits, labels), "logits": logits}
+
+
+class Towers(Pooler):
+    def __init__(self, dropout=0.0):
+        super().__init__(dropout=dropout)
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+
+    def contrast(self, left, right):
+        return functional.cross_entropy(left @ right.T * self.temperature, torch.arange(len(left)))
+
+    def forward(self, x1, x2, return_loss=True):
+        left, right = self.encode(**x1), self.encode(**x2)
+        return {"loss": self.contrast(left, right), "left": left}
+
+
+class Cached(Trainer):
+    def encode_rows(self, model, inputs):
+        return model.encode(**inputs["x1"]), model.encode(**inputs["x2"])
+
+    def loss_from_encodings(self, model, encodings, inputs):
+        return model.contrast(*encodings)
+
+
+def collate_pairs(rows):
+    return {side: collate([row[side] for row in rows]) for side in ("x1", "x2")}
+
+
+def pairs(count, seed=0):
+    sides = [make_rows("bert", count, seed + side) for side in (1, 2)]
+    for row in sides[0] + sides[1]:
+        del row["labels"]
+    return [{"x1": left, "x2": right} for left, right in zip(*sides, strict=True)]
+
+
+def contrastive(dropout=0.0, **options):
+    return {"model": Towers(dropout), "rows": pairs(150), "data_collator": collate_pairs} | options
+
+
+def experts():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_local_experts": 4}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=VOCABULARY, output_router_logits=True, **shape, **heads)
+    return {"kind": "llama", "model": transformers.MixtralForCausalLM(config)}
+
+
+INEXACT = {
+    "class weights": (Weighted, lambda: {"model": build_model("bert", dropout=0.2)}),
+    "BatchNorm": (Trainer, lambda: {"model": Pooler(nn.BatchNorm1d, dropout=0.2)}),
+    "in-batch negatives": (Trainer, lambda: contrastive(dropout=0.2)),
+    "router loss": (Trainer, experts),
+}
+
+
+@pytest.mark.parametrize("case", INEXACT)
+def test_an_inexact_split_is_refused_with_the_ways_out(tmp_path, case):
+    cls, options = INEXACT[case]
+    trainer = make_trainer(tmp_path, cls=mixed(cls), **options())
+    Squeeze(trainer, over(9))
+    ways_out = r"count_loss_items.*encode_rows.*on_oom: shrink.*allow_inexact"
+    with pytest.raises(CannotSplit, match=ways_out) as refusal:
+        trainer.train()
+    assert (refusal.value.rows_that_fit, trainer.state.global_step) == (9, 0)
+
+
+@pytest.mark.parametrize("case", INEXACT)
+def test_with_ample_memory_it_runs_whole_and_the_check_leaves_no_trace(tmp_path, case):
+    cls, options = INEXACT[case]
+    stock = trained_stock(tmp_path, cls=cls, **options())
+    trainer = make_trainer(tmp_path, cls=mixed(cls), **options())
+    trainer.train()
+    assert (trainer.exactness, weight_gap(stock, trainer)) == ("unsplittable", 0)
+
+
+def test_a_passing_shortage_is_redone_whole_with_the_running_statistics_put_back(tmp_path):
+    stock = trained_stock(tmp_path, model=Pooler(nn.BatchNorm1d, dropout=0.2))
+    trainer = make_trainer(tmp_path, model=Pooler(nn.BatchNorm1d, dropout=0.2))
+    Squeeze(trainer, first_times(1), "backward", from_step=3)
+    trainer.train()
+    assert (trainer.oom_count, weight_gap(stock, trainer)) == (1, 0)
+
+
+def test_a_lasting_shortage_later_is_refused_too(tmp_path):
+    trainer = make_trainer(tmp_path, cls=mixed(Weighted))
+    Squeeze(trainer, over(9), from_step=2)
+    with pytest.raises(CannotSplit, match="about 9 rows"):
+        trainer.train()
+
+
+def test_one_rare_weighted_class_is_caught(tmp_path):
+    rows = [row | {"labels": 2 if at == 333 else at % 2} for at, row in enumerate(make_rows("bert", 1000))]
+    trainer = make_trainer(tmp_path, cls=mixed(Weighted), rows=rows)
+    trainer.train()
+    assert trainer.exactness == "unsplittable"
+
+
+def test_class_weights_are_caught_in_bf16(tmp_path):
+    trainer = make_trainer(tmp_path, cls=mixed(Weighted), args={"bf16": True, "max_steps": 1})
+    trainer.train()
+    assert trainer.exactness == "unsplittable"
+
+
+def test_a_count_of_loss_items_makes_class_weights_exact(tmp_path):
+    stock = trained_stock(tmp_path, cls=Weighted)
+    trainer = make_trainer(tmp_path, cls=mixed(WeightedAndCounted))
+    Squeeze(trainer, over(5))
+    Squeeze(trainer, over(3), "evaluation")
+    trainer.train()
+    rows = make_rows("bert", 16, 1)
+    assert (trainer.exactness, weight_gap(stock, trainer) < 1e-5) == ("exact", True)
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(stock.evaluate(rows)["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_cached_gradients_of_64_pairs_where_8_fit(tmp_path, phase, accumulation):
+    args = {"per_device_train_batch_size": 64, "gradient_accumulation_steps": accumulation}
+    stock = trained_stock(tmp_path, **contrastive(args=args))
+    trainer = make_trainer(tmp_path, cls=mixed(Cached), **contrastive(args=args))
+    Squeeze(trainer, over(8), phase, from_step=2 if phase == "backward" else 0)
+    Squeeze(trainer, over(3), "evaluation")
+    trainer.train()
+    rows = pairs(32, seed=5)
+    assert (trainer.exactness, trainer.settled_batch_size) == ("exact", 8)
+    assert weight_gap(stock, trainer) < 1e-5
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(stock.evaluate(rows)["eval_loss"], abs=1e-5)
+
+
+def test_gradient_caching_replays_dropout(tmp_path):
+    trainer = make_trainer(tmp_path, cls=mixed(Cached), **contrastive(dropout=0.5, args={"max_steps": 1}))
+    Squeeze(trainer, over(8))
+    outputs = []
+    trainer.model.head.register_forward_hook(lambda module, inputs, output: outputs.append(output.detach()))
+    trainer.train()
+    first, second = outputs[-8:-4], outputs[-4:]  # two passes over two sides, twice
+    assert all(torch.equal(one, other) for one, other in zip(first, second, strict=True))
+
+
+def test_the_approximation_can_be_accepted_and_is_recorded(tmp_path):
+    trainer = make_trainer(tmp_path, cls=mixed(Weighted), splitting="always")
+    Squeeze(trainer, over(9))
+    trainer.train()
+    assert (trainer.exactness, trainer.state.global_step) == ("approximate", 10)
+
+
+def test_unverified_if_two_rows_do_not_fit(tmp_path):
+    trainer = make_trainer(tmp_path)
+    Squeeze(trainer, over(1))
+    trainer.train()
+    assert trainer.exactness == "unverified"
+
+
+def test_padding_stays_for_a_model_that_reads_it(tmp_path):
+    stock = trained_stock(tmp_path, model=Pooler(masked=False))
+    trainer = make_trainer(tmp_path, model=Pooler(masked=False))
+    Squeeze(trainer, over(8))
+    trainer.train()
+    assert (trainer.exactness, weight_gap(stock, trainer) < 1e-5) == ("exact", True)
+
+
+def test_evaluation_splits_batchnorm_but_not_class_weights(tmp_path):
+    rows = make_rows("bert", 16, 1)
+    normed, weighted = (
+        make_trainer(tmp_path, model=Pooler(nn.BatchNorm1d)),
+        make_trainer(tmp_path, cls=mixed(Weighted)),
+    )
+    for trainer in (normed, weighted):
+        trainer.train()
+    whole = normed.evaluate(rows)["eval_loss"]
+    for trainer in (normed, weighted):
+        Squeeze(trainer, over(9), "evaluation")
+    assert normed.evaluate(rows)["eval_loss"] == pytest.approx(whole, abs=1e-6)
+    with pytest.raises(CannotSplit, match="evaluation loss changes"):
+        weighted.evaluate(rows)

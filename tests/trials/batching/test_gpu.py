@@ -1,0 +1,101 @@
+"""Real CUDA out-of-memory. Run with `pytest -m gpu tests/trials/batching/test_gpu.py`."""
+
+import gc
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.trials.batching.support import build_model, make_rows, make_trainer, trained_stock, weight_gap
+from trials.batching import BatchCollapsed
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+
+LIMIT_MB = 800
+
+
+def options(**args):
+    """A whole batch's logits take 64 * 128 * 30,000 * 4 bytes, or 983 MB, several times over."""
+    return {
+        "model": build_model("llama", vocab_size=30_000, hidden_size=64),
+        "rows": make_rows("llama", 300, lengths=(100, 128)),
+        "args": {"use_cpu": False, "per_device_train_batch_size": 64, "per_device_eval_batch_size": 64}
+        | args,
+    }
+
+
+def limited(folder, min_batch_size=1, **args):
+    return make_trainer(
+        folder, memory_limit=f"{LIMIT_MB}MB", min_batch_size=min_batch_size, **options(**args)
+    )
+
+
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    release()
+    torch.cuda.reset_peak_memory_stats()
+
+
+@pytest.mark.parametrize(
+    ("args", "tolerance"),
+    [({}, 1e-5), ({"gradient_checkpointing": True}, 1e-5), ({"bf16": True}, 2e-3), ({"fp16": True}, 2e-3)],
+    ids=["fp32", "checkpointing", "bf16", "fp16"],
+)
+def test_a_limited_run_matches_a_stock_trainer(tmp_path, args, tolerance):
+    trainer = limited(tmp_path, **args)
+    trainer.train()
+    assert 0 < trainer.settled_batch_size < 64
+    assert (trainer.exactness, trainer.oom_count > 0) == ("exact", True)
+    assert trainer.peak_memory_mb <= LIMIT_MB
+    stock = trained_stock(tmp_path, **options(**args))  # so the limit has been lifted again
+    assert weight_gap(stock, trainer) < tolerance
+
+
+def test_memory_taken_later_lowers_the_size(tmp_path):
+    trainer = limited(tmp_path)
+
+    class Neighbour(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                self.size_before = trainer.settled_batch_size
+                torch.cuda.empty_cache()
+                self.ballast = torch.empty(300_000_000, dtype=torch.uint8, device="cuda")
+
+    neighbour = Neighbour()
+    trainer.add_callback(neighbour)
+    trainer.train()
+    assert 0 < trainer.settled_batch_size < neighbour.size_before
+    assert weight_gap(trained_stock(tmp_path, **options()), trainer) < 1e-5
+
+
+def test_evaluation_recovers(tmp_path):
+    rows = make_rows("llama", 100, 1, lengths=(100, 128))
+    trainer = limited(tmp_path)
+    loss = trainer.evaluate(rows)["eval_loss"]
+    assert trainer.settled_eval_batch_size < 64
+    assert loss == pytest.approx(make_trainer(tmp_path, **options()).evaluate(rows)["eval_loss"], abs=1e-4)
+
+
+def test_trainers_memory_metrics_show_the_runs_peak(tmp_path):
+    metrics = limited(tmp_path, skip_memory_metrics=False).train().metrics
+    assert 0 < metrics["train_mem_gpu_peaked_delta"] <= LIMIT_MB * 10**6
+
+
+def test_six_stopped_runs_leave_the_memory_as_it_was(tmp_path):
+    def stopped_run():
+        trainer = limited(tmp_path, min_batch_size=64)
+        with pytest.raises(BatchCollapsed):
+            trainer.train()
+        size = trainer.settled_batch_size
+        del trainer
+        release()
+        return size, torch.cuda.memory_allocated()
+
+    stopped_run()  # cuBLAS keeps a workspace from its first use
+    runs = [stopped_run() for _ in range(7)]
+    assert runs == [runs[0]] * 7

@@ -1,0 +1,42 @@
+"""Each fails when a library changes a private name that the batching core uses."""
+
+import inspect
+import subprocess
+import sys
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from tests.trials.batching.support import collate, make_rows, make_trainer
+from trials.batching import private_torch, private_transformers
+
+
+def test_views_and_in_place_operators_are_told_from_allocations():
+    aten = torch.ops.aten
+    operators = (aten.add.Tensor, aten.add_.Tensor, aten.view.default)
+    assert [private_torch.may_allocate(operator) for operator in operators] == [True, False, False]
+
+
+def test_persistent_workers_can_be_stopped():
+    loader = DataLoader([1, 2], num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    private_torch.stop_workers(loader)
+    assert not iterator._workers[0].is_alive()
+
+
+def test_trainer_counts_items_and_moves_inputs(tmp_path):
+    trainer, inputs = make_trainer(tmp_path, "llama"), collate(make_rows("bert-tokens", 4))
+    assert 0 < private_transformers.stock_item_count(trainer, inputs) <= (inputs["labels"] != -100).sum()
+    assert private_transformers.on_device(trainer, inputs).keys() == inputs.keys()
+    assert "self._get_num_items_in_batch(" in inspect.getsource(Trainer.prediction_step)
+
+
+def test_trainer_keeps_its_evaluation_loaders_where_we_clear_them():
+    assert "self._eval_dataloaders" in inspect.getsource(Trainer.get_eval_dataloader)
+
+
+def test_the_core_imports_without_the_sweeps_libraries():
+    hidden = "ray", "mlflow", "datasets", "optuna", "pyarrow", "sklearn", "pandas", "peft"
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import trials.batching"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

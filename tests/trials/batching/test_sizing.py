@@ -1,0 +1,43 @@
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trials.batching.sizing import Capacity, is_collapse, largest_that_fits, pass_length, plan_passes
+
+seeded = settings(derandomize=True, database=None, deadline=None)
+
+
+@seeded
+@given(st.integers(0, 5000), st.integers(1, 4096))
+def test_the_search_finds_the_largest_size_in_few_tries(most, upper):
+    tried = []
+    assert largest_that_fits(lambda size: tried.append(size) or size <= most, upper) == min(most, upper)
+    assert len(tried) <= math.ceil(math.log2(upper)) + 1
+
+
+@seeded
+@given(
+    st.lists(st.tuples(st.integers(1, 300), st.integers(1, 40)), min_size=1, max_size=80),
+    st.integers(1, 64),
+    st.integers(1, 300),
+)
+def test_a_plan_holds_each_row_once_in_passes_that_fit(lengths, rows, length):
+    capacity = Capacity.tight(rows, length)
+    passes = plan_passes(lengths, capacity.rows_at)
+    assert sorted(row for each in passes for row in each) == list(range(len(lengths)))
+    assert all(len(each) <= capacity.rows_at(pass_length([lengths[row] for row in each])) for each in passes)
+
+
+def test_passes_are_even():
+    assert [len(each) for each in plan_passes([(5,)] * 64, lambda length: 20)] == [16] * 4
+
+
+def test_longer_rows_go_in_smaller_passes():
+    capacity = Capacity.tight(20, 50)
+    assert [capacity.rows_at(length) for length in (10, 50, 100, 1000)] == [20, 20, 5, 1]
+    assert capacity.after_long_pass_failed(5, 100).rows_at(100) == 2
+
+
+def test_a_collapse_is_under_both_the_floor_and_the_batch():
+    assert [is_collapse(3, 4, 64), is_collapse(4, 4, 64), is_collapse(2, 4, 2)] == [True, False, False]

@@ -1,0 +1,65 @@
+"""Runs work that may run out of memory, and cleans up after it."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from trials.batching import oom
+from trials.batching.memory import DeviceMemory
+
+Result = TypeVar("Result")
+LONGEST_CAUSE = 240
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """An attempt that ran out of memory, or seemed to."""
+
+    error: Exception
+    certain: bool
+
+    @property
+    def text(self) -> str:
+        return " ".join(str(self.error).split())[:LONGEST_CAUSE] or type(self.error).__name__
+
+
+class Attempts:
+    def __init__(self, memory: DeviceMemory) -> None:
+        self.memory = memory
+        self.oom_count = 0
+        self.last_shortage: Shortage | None = None
+
+    def run(self, work: Callable[[], Result]) -> Result | Shortage:
+        """The work's result under the memory limit, or the shortage that it met. Other errors pass."""
+        # A caller may be handling an earlier OOM, to which Python chains every new error.
+        being_handled = sys.exception()
+        try:
+            with self.memory.counting():
+                return work()
+        except Exception as error:
+            for link in oom.causes(error):
+                if link.__context__ is being_handled:
+                    link.__context__ = None
+            fault = oom.classify(error)
+            if fault not in (oom.Fault.OUT_OF_MEMORY, oom.Fault.SUSPECTED):
+                raise
+            # The frames of the traceback hold the attempt's tensors.
+            for link in oom.causes(error):
+                traceback.clear_frames(link.__traceback__)
+            shortage = Shortage(error, certain=fault is oom.Fault.OUT_OF_MEMORY)
+        self.memory.release()
+        if not shortage.certain and not oom.device_works(self.memory.device):
+            raise shortage.error
+        self.oom_count += 1
+        self.last_shortage = shortage
+        return shortage
+
+    def cause(self, nothing_fits: bool) -> str:
+        """Why more does not fit. An error that only looked like memory is raised if no size cures it."""
+        if self.last_shortage is None:
+            return "the host's free RAM would not hold more"
+        if nothing_fits and not self.last_shortage.certain:
+            raise self.last_shortage.error
+        return self.last_shortage.text

@@ -1,0 +1,25 @@
+"""How much more RAM this process can take."""
+
+from pathlib import Path
+
+import psutil  # comes with accelerate
+
+CGROUP = Path("/sys/fs/cgroup")
+# Limit, usage, and the line of memory.stat that counts page cache which can be dropped. Versions 2 and 1.
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def free_ram(cgroup: Path = CGROUP) -> int:
+    """The host's available bytes, or what is left of the container's limit if that is less."""
+    free = psutil.virtual_memory().available
+    for limit, usage, droppable in _CGROUP_FILES:
+        try:
+            left = int((cgroup / limit).read_text()) - int((cgroup / usage).read_text())
+            lines = (cgroup / limit).with_name("memory.stat").read_text().splitlines()
+        except (OSError, ValueError):  # the other version, or a limit of "max"
+            continue
+        free = min(free, left + int(dict(line.split() for line in lines).get(droppable, 0)))
+    return max(free, 0)

@@ -1,0 +1,23 @@
+"""Every private name of torch that the project uses."""
+
+from functools import cache
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "may_allocate", "stop_workers"]
+
+
+@cache
+def may_allocate(operator: Any) -> bool:
+    """False for views and in-place operators, whose results live in their inputs' storage."""
+    return any(result.alias_info is None for result in operator._schema.returns)
+
+
+def stop_workers(loader: Any) -> None:
+    """End a data loader's persistent workers. It starts new ones if it is used again."""
+    loader = getattr(loader, "base_dataloader", loader)
+    iterator = getattr(loader, "_iterator", None)
+    if iterator is not None:
+        iterator._shutdown_workers()
+        loader._iterator = None

@@ -1,0 +1,145 @@
+"""Picks the rows that probes and checks run on."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy
+from torch.utils.data import IterableDataset
+
+from trials.batching.batch import Batch
+from trials.batching.gradients import Loss
+
+TYPICAL_PERCENTILE = 0.99
+SAMPLE_ROWS = 8
+# Rows may be costly to fetch, as images are. Few are read unless their sizes differ.
+ROWS_GLANCED_AT = 256
+MOST_ROWS_FETCHED = 10_000
+_LABEL_NAMES = ("labels", "label")
+
+
+@dataclass(frozen=True)
+class Samples:
+    batch_size: int
+    longest: Batch  # one row
+    typical: Batch  # rows at the 99th percentile of length, and just under it
+    mixed: Batch  # different labels and lengths
+
+
+@dataclass(frozen=True)
+class _Survey:
+    rows: Sequence[int]
+    sizes: Any  # ranks the rows by length, in no particular unit
+    labels: Sequence[Any]  # None where a row has no single class
+
+
+def choose_samples(loader: Any, first: Batch, loss: Loss) -> Samples:
+    """From the whole data set, or from the first batch if the data is a stream."""
+    batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or first.rows
+    dataset: Any = getattr(loader, "dataset", None)
+    if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset) and loader.batch_sampler:
+        collate = _spare_copy(loader.collate_fn)
+
+        def fetch(rows: list[int]) -> Batch:
+            return loss.batch(collate([dataset[row] for row in rows]))
+
+        # A collator that packs or multiplies rows breaks the link between examples and rows.
+        if fetch([0, 0]).rows == 2:
+            return _choose(_survey(dataset), fetch, batch_size)
+    labels: Any = first.inputs.get("labels") if isinstance(first.inputs, Mapping) else None
+    survey = _Survey(
+        range(first.rows),
+        [sum(lengths) for lengths in first.lengths(trim=True)],
+        [_class_of(label) for label in labels] if hasattr(labels, "__len__") else [None] * first.rows,
+    )
+    return _choose(survey, lambda rows: loss.batch(first.take(rows, trim=False)), first.rows)
+
+
+def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: int) -> Samples:
+    order = numpy.argsort(survey.sizes, kind="stable").tolist()
+    typical = order[: int(numpy.ceil(len(order) * TYPICAL_PERCENTILE))]
+    spread = [order[len(order) * step // (SAMPLE_ROWS + 2)] for step in range(1, SAMPLE_ROWS)]
+    # Class weights differ most between the rarest and the commonest labels.
+    shortest_with = {survey.labels[at]: at for at in reversed(order)}
+    by_rarity = [label for label, _ in reversed(Counter(survey.labels).most_common())]
+    others = [shortest_with[label] for label in by_rarity if label != survey.labels[order[0]]]
+    mixed = list(dict.fromkeys([order[0], *others[:3], *others[-1:], *reversed(spread)]))
+    longest, near_typical, mixed_rows = (
+        fetch([survey.rows[at] for at in positions])
+        for positions in (order[-1:], typical[::-1][:SAMPLE_ROWS], mixed[: min(SAMPLE_ROWS, batch_size)])
+    )
+    return Samples(batch_size, longest, near_typical, mixed_rows)
+
+
+def _survey(dataset: Any) -> _Survey:
+    if hasattr(dataset, "features") and getattr(dataset, "format", {}).get("type", "custom") != "custom":
+        survey = _survey_arrow(dataset)
+        if survey is not None:
+            return survey
+    if isinstance(dataset, list | tuple):
+        return _survey_items(dataset, len(dataset))
+    glance = _survey_items(dataset, ROWS_GLANCED_AT)
+    return glance if len(set(glance.sizes)) == 1 else _survey_items(dataset, MOST_ROWS_FETCHED)
+
+
+def _survey_items(dataset: Any, most: int) -> _Survey:
+    rows = numpy.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int).tolist()
+    sizes, labels = [], []
+    for row in rows:
+        item = dataset[row]
+        named = item if isinstance(item, Mapping) else {}
+        sizes.append(_size(item))
+        labels.append(_class_of(next((named[name] for name in _LABEL_NAMES if name in named), None)))
+    return _Survey(rows, sizes, labels)
+
+
+def _survey_arrow(dataset: Any) -> _Survey | None:
+    """Every row of a `datasets` table, from its list offsets. None if it has no lists."""
+    sizes, labels = [], []
+    for table in dataset.with_format("arrow").iter(MOST_ROWS_FETCHED):
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
+        lists = {name: column for name, column in columns.items() if hasattr(column, "value_lengths")}
+        if not lists:
+            return None
+        sizes.append(sum(_list_sizes(name, column) for name, column in lists.items()))
+        label = next((columns[name] for name in _LABEL_NAMES if name in columns and name not in lists), None)
+        labels += [None] * len(table) if label is None else map(_class_of, label.to_pylist())
+    return _Survey(range(len(dataset)), numpy.concatenate(sizes), labels)
+
+
+def _list_sizes(name: str, column: Any) -> Any:
+    lengths = column.value_lengths().fill_null(0).to_numpy()
+    if not name.endswith("attention_mask") or hasattr(column.flatten(), "value_lengths"):
+        return lengths
+    # Rows that are padded already differ only in their masks.
+    running = numpy.concatenate([[0], column.flatten().to_numpy(zero_copy_only=False).cumsum()])
+    return numpy.diff(running[lengths.cumsum()], prepend=0)
+
+
+def _size(value: Any, name: Any = "") -> int:
+    if isinstance(value, Mapping):
+        return sum(_size(child, key) for key, child in value.items())
+    if str(name).endswith("attention_mask"):
+        return int(numpy.count_nonzero(value))
+    if hasattr(value, "shape"):
+        return int(numpy.prod(value.shape))
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str | list | tuple) else 0
+
+
+def _class_of(label: Any) -> Any:
+    if getattr(label, "shape", None) == ():
+        label = label.item()
+    return label if isinstance(label, Integral | str) else None
+
+
+def _spare_copy(collate: Any) -> Any:
+    """A collator may have a random generator of its own, which probes must not advance."""
+    try:
+        return copy.deepcopy(collate)
+    except Exception:
+        return collate

@@ -1,0 +1,81 @@
+"""One optimizer step's gradient, redone in smaller passes until it fits."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from trials.batching.attempts import Attempts, Shortage
+from trials.batching.batch import Batch
+from trials.batching.gradients import Gradients, Parts
+from trials.batching.settling import Sizer
+from trials.batching.sizing import plan_passes
+from trials.batching.untouched import Snapshot
+
+logger = logging.get_logger("transformers.auto_batch")
+
+TRIES_AT_THE_SMALLEST_SIZE = 3
+
+
+class Step:
+    """Trainer hands over one batch a step, or several if the user accumulates."""
+
+    def __init__(self, number: int, gradients: Gradients, attempts: Attempts, sizer: Sizer) -> None:
+        self.number = number
+        self.was_split = False
+        self._gradients = gradients
+        self._attempts = attempts
+        self._sizer = sizer
+        self._start = Snapshot(attempts.memory.device, sizer.running_buffers)
+        self._batches: list[tuple[Batch, Any]] = []
+        self._added = 0
+        self._most_rows = sys.maxsize
+        self._irreducible_failures = 0
+        self._parts: Parts | None = None
+
+    def add(self, batch: Batch, num_items: Any) -> torch.Tensor:
+        """Adds the batch's gradient to the step's, and returns its loss."""
+        self._batches.append((batch, num_items))
+        while isinstance(outcome := self._attempts.run(self._add_remaining), Shortage):
+            self._start_over(outcome)
+        return outcome
+
+    def _add_remaining(self) -> torch.Tensor:
+        for batch, num_items in self._batches[self._added :]:
+            loss = self._add_one(batch, num_items)
+            self._added += 1
+        return loss
+
+    def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
+        capacity, trim = self._sizer.capacity, self._sizer.verdict.trim
+        if batch.rows <= self._most_rows and capacity.takes_whole(batch.rows, batch.width):
+            self._parts = Parts(batch, [range(batch.rows)], trim=False)
+            return self._gradients.add_whole(batch.whole(), num_items)
+        self.was_split = True
+        passes = plan_passes(batch.lengths(trim), lambda size: min(capacity.rows_at(size), self._most_rows))
+        self._parts = Parts(batch, passes, trim)
+        return self._gradients.add_split(self._parts, num_items)
+
+    def _start_over(self, shortage: Shortage) -> None:
+        # Dropping the partial gradients also drops those of the step's earlier batches.
+        self._gradients.drop()
+        self._added = 0
+        self._attempts.memory.release()
+        self._start.restore()
+        assert self._parts is not None
+        rows, length = self._parts.current_shape()
+        self._irreducible_failures += rows == 1 or not self._sizer.may_split
+        last_chance = self._irreducible_failures == TRIES_AT_THE_SMALLEST_SIZE
+        if not self._sizer.may_split:
+            self._sizer.insist_on_whole(self._parts.batch, last_chance)
+            return
+        if last_chance:
+            self._sizer.collapse(0, length)
+        self._sizer.lower(rows, length)
+        if self._sizer.capacity.rows_at(length) >= rows:  # the probe did not meet what this step met
+            self._most_rows = (rows + 1) // 2
+        logger.warning(
+            f"Step {self.number + 1} ran out of memory at {rows} rows of length {length}, and is redone "
+            f"in smaller passes. The settled batch size is {self._sizer.capacity.rows}. ({shortage.text})"
+        )

@@ -1,0 +1,67 @@
+"""Keeps probes and failed attempts from leaving a trace in the experiment."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.nn import functional
+
+_DROPOUT_WORDS = ("dropout", "layerdrop", "drop_prob", "drop_path", "pdrop", "jitter_noise", "neftune")
+
+
+class Snapshot:
+    """The random generators and some buffers, such as BatchNorm's running statistics, as they are now."""
+
+    def __init__(self, device: torch.device, buffers: Iterable[torch.Tensor] = ()) -> None:
+        self._python = random.getstate()
+        self._numpy = numpy.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._device = device
+        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+        if self._accelerator is not None:
+            self._on_device = self._accelerator.get_rng_state(device)
+        self._buffers = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
+
+    def changed_buffers(self) -> list[torch.Tensor]:
+        return [buffer for buffer, saved in self._buffers if not torch.equal(buffer.cpu(), saved)]
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        numpy.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._accelerator is not None:
+            self._accelerator.set_rng_state(self._on_device, self._device)
+        for buffer, saved in self._buffers:
+            buffer.detach().copy_(saved)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an attribute another value for a while."""
+    own, before = name in vars(owner), getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)
+
+
+@contextmanager
+def dropout_zeroed(model: nn.Module) -> Iterator[None]:
+    """Turns dropout off while the model stays in training mode, where BatchNorm shows itself."""
+    with ExitStack() as stack:
+        stack.enter_context(replaced(functional, "dropout", lambda input, *args, **kwargs: input))
+        for module in model.modules():
+            is_dropout = "dropout" in type(module).__name__.lower()
+            for name, value in list(vars(module).items()):
+                is_rate = (is_dropout and name == "p") or any(word in name for word in _DROPOUT_WORDS)
+                if is_rate and isinstance(value, float):
+                    stack.enter_context(replaced(module, name, 0.0))
+        yield
