@@ -1,7 +1,9 @@
 """Plain data that goes to a trial."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 Goal = Literal["maximize", "minimize"]
@@ -102,3 +104,19 @@ class TrialSpec:
     tensorboard: bool = False
     cpus: float = 1
     gpus: float = 0
+
+    @property
+    def model_dir(self) -> Path:
+        """Holds the weights of the trial's best evaluation."""
+        return Path(self.directory, "model")
+
+    @property
+    def log_file(self) -> Path:
+        return Path(self.directory, "trial.log")
+
+
+def is_better(score: float, best: float | None, goal: Goal) -> bool:
+    """A score that is not finite is never better, and a tie keeps the earlier one."""
+    if not math.isfinite(score):
+        return False
+    return best is None or (score > best if goal == "maximize" else score < best)

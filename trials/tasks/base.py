@@ -12,6 +12,8 @@ class Task(ABC):
     metrics: ClassVar[dict[str, Goal]]
     # The config keys that only some tasks take.
     options: ClassVar[tuple[str, ...]] = ()
+    # PEFT's name for the head, which LoRA then trains and saves whole.
+    peft_task: ClassVar[str]
 
     def __init__(self, settings: Settings, tokenizer: Any, labels: list[str]) -> None:
         self.settings = settings
@@ -28,4 +30,7 @@ class Task(ABC):
 
     @abstractmethod
     def trainer_parts(self, model: Any) -> dict[str, Any]:
-        """Trainer's keyword arguments, such as the collator and the metrics, and maybe `trainer_class`."""
+        """Trainer's keyword arguments, such as the collator and the metrics.
+
+        It may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
+        """

@@ -11,6 +11,7 @@ from trials.tasks.base import Task
 class TextClassification(Task):
     roles = (Role("text", "text"), Role("text_pair", "text", required=False), Role("label", "class"))
     metrics: ClassVar[dict[str, Goal]] = {"accuracy": "maximize", "macro_f1": "maximize", "loss": "minimize"}
+    peft_task = "SEQ_CLS"
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         encoded = self.tokenizer(

@@ -1,0 +1,56 @@
+"""Plain data that comes back from a trial."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The Trainer is built. Sent again if the trial starts over with a smaller batch."""
+
+    batch_size: int
+    seed: int
+    facts: dict[str, str]  # the device, the libraries' versions and the like
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    examples_seen: int
+    optimizer_steps: int
+    fraction_done: float
+    settled_batch_size: int | None
+    oom_count: int
+    exactness: str
+    metrics: dict[str, float] = field(default_factory=dict)  # empty when it only shows that time passes
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The objective, at the last Progress. If it is the best so far, its weights are saved already."""
+
+    score: float
+    compare_at: int | None  # in examples seen, at points that every batch size reaches alike
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    outcome: Outcome
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Tested:
+    """The winner's metrics on the test split. Empty if there is none."""
+
+    metrics: dict[str, float]
+
+
+Record = Started | Notice | Progress | Evaluated | Ended | Tested

@@ -1,0 +1,77 @@
+"""Makes a trial's TrainingArguments from the script's, the config's and the sweep's."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from trials.errors import InputError
+
+# Fixed, so that it is the same on any hardware. Only its passes adapt to memory.
+EVALUATION_BATCH_SIZE = 64
+BUILT_IN_DEFAULTS = {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE, "logging_steps": 0.02}
+_OWNED = {
+    "gradient_accumulation_steps": 1,
+    "auto_find_batch_size": False,
+    "save_strategy": "no",
+    "load_best_model_at_end": False,
+    "resume_from_checkpoint": None,
+    "push_to_hub": False,
+    "report_to": "none",
+    "disable_tqdm": True,
+    "logging_nan_inf_filter": False,  # it would log a NaN loss as 0.0
+}
+# The newer name wins in transformers, and its alias gets the same value.
+_ALIASES = {"gradient_checkpointing": "activation_checkpointing"}
+
+
+def chosen_fields(args: TrainingArguments) -> dict[str, Any]:
+    """What a script has set. The rest is left to be derived again from the merged values."""
+    untouched = type(args)(output_dir=args.output_dir, use_cpu=args.use_cpu)
+    chosen = {
+        field.name: getattr(args, field.name)
+        for field in dataclasses.fields(args)
+        if field.init and getattr(args, field.name) != getattr(untouched, field.name)
+    }
+    if args.fsdp or args.deepspeed:
+        raise InputError("the script's TrainingArguments use FSDP or DeepSpeed. A trial runs on one device")
+    return {name: value for name, value in chosen.items() if _ALIASES.get(name) not in chosen}
+
+
+def notices(args: TrainingArguments, training: Mapping[str, Any]) -> list[str]:
+    """What the sweep changes in a script's own arguments that bears on the experiment."""
+    found = []
+    steps, rows = args.gradient_accumulation_steps, args.per_device_train_batch_size
+    if steps > 1:
+        result = "training.batch_size" if "batch_size" in training else f"a batch size of {steps * rows}"
+        found.append(f"the script's {steps} accumulation steps of {rows} rows are folded into {result}")
+    if args.auto_find_batch_size:
+        found.append("the script's auto_find_batch_size is turned off: it would change the batch")
+    return found
+
+
+def merge_arguments(
+    arguments_class: type[TrainingArguments],
+    base: Mapping[str, Any],
+    training: Mapping[str, Any],
+    folder: Path,
+    use_gpu: bool,
+) -> TrainingArguments:
+    known = {field.name for field in dataclasses.fields(arguments_class) if field.init}
+    configured = {name: value for name, value in training.items() if name in known}
+    for alias, name in _ALIASES.items():
+        if alias in configured and name in known:
+            configured.setdefault(name, configured.pop(alias))
+    if configured.get("eval_steps"):
+        configured.setdefault("eval_strategy", "steps")
+    fields = {"eval_strategy": "epoch", **base, **configured}
+    scripts_batch = fields.get("per_device_train_batch_size", arguments_class.per_device_train_batch_size)
+    batch_size = training.get("batch_size") or scripts_batch * fields.get("gradient_accumulation_steps", 1)
+    fields |= _OWNED | {"per_device_train_batch_size": batch_size, "output_dir": str(folder)}
+    fields["use_cpu"] = not use_gpu
+    if not (use_gpu and torch.cuda.is_available()):
+        fields |= {"dataloader_pin_memory": False, "tf32": None}
+    return arguments_class(**fields)

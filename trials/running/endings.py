@@ -1,0 +1,38 @@
+"""Says why a trial ended, and what to change."""
+
+from trials.batching import BatchCollapsed, CannotSplit, oom
+from trials.errors import InputError
+from trials.records import Ended
+from trials.running.reporting import Diverged
+from trials.spec import TrialSpec
+
+LONGEST_ERROR = 600
+
+
+def ending(error: Exception, spec: TrialSpec) -> Ended:
+    if isinstance(error, BatchCollapsed):
+        return Ended("collapsed", f"{error.finding}. {_remedies(error, spec)}. Cause: {error.cause}")
+    if isinstance(error, Diverged):
+        return Ended("diverged", f"{error}. Try a lower training.learning_rate")
+    if isinstance(error, InputError | CannotSplit):
+        return Ended("failed", str(error))
+    text = " ".join(f"{type(error).__name__}: {error}".split())[:LONGEST_ERROR]
+    if oom.classify(error) is oom.Fault.OUT_OF_MEMORY:
+        return Ended(
+            "failed", f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
+        )
+    return Ended("failed", text)
+
+
+def _remedies(collapse: BatchCollapsed, spec: TrialSpec) -> str:
+    remedies = ["raise memory.limit" if spec.memory.limit_bytes else "use a device with more memory"]
+    if collapse.length is None:
+        remedies.append("choose a smaller model" + (" or model.lora" if spec.splits else ""))
+    else:
+        remedies.append("lower data.max_length" if spec.splits else "shorten the rows")
+        names = ("gradient_checkpointing", "activation_checkpointing")
+        if not any(spec.settings.get(f"training.{name}") for name in names):
+            remedies.append("turn on training.gradient_checkpointing")
+    if collapse.settled_batch_size:
+        remedies.append(f"lower memory.min_batch_size to {collapse.settled_batch_size}")
+    return f"To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}"

@@ -1,0 +1,78 @@
+"""The parts of a trial's Trainer, from a built-in task or from the user's own function."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import Trainer, TrainingArguments, set_seed
+
+from trials.data.tokenising import tokenised_split
+from trials.errors import InputError
+from trials.importing import import_object
+from trials.running import arguments
+from trials.running.lora import with_lora
+from trials.running.pretrained import load_base_model, load_tokenizer
+from trials.spec import TrialSpec
+from trials.tasks import find_task
+
+
+@dataclass
+class Parts:
+    trainer_class: type[Trainer]
+    keywords: dict[str, Any]  # the Trainer's, but for `args`
+    arguments_class: type[TrainingArguments]
+    base_arguments: dict[str, Any]  # the config's `training` goes on top
+    test_dataset: Any = None
+    notices: list[str] = field(default_factory=list)
+
+
+def built_in_parts(spec: TrialSpec, for_test: bool) -> Parts:
+    """For the test, the model is the saved one, so that the score is the folder's."""
+    assert spec.splits is not None
+    settings = spec.settings
+    task = find_task(spec.task)(settings, load_tokenizer(settings), spec.splits.labels)
+    names = {"eval_dataset": "test"} if for_test else {"train_dataset": "train", "eval_dataset": "validation"}
+    data = {key: tokenised_split(spec.splits, name, task) for key, name in names.items()}
+    _seed(spec)
+    model = task.load_model(str(spec.model_dir)) if for_test else load_base_model(task)
+    if settings.get("model.lora") and not for_test:
+        model = with_lora(model, settings["model.lora"], task.peft_task)
+    given = {"model": model, "processing_class": task.tokenizer, **data, **task.trainer_parts(model)}
+    if for_test:
+        given["test_dataset"] = given["eval_dataset"]
+    base = arguments.BUILT_IN_DEFAULTS | given.pop("args", {})
+    return _assemble(given, TrainingArguments, base, [])
+
+
+def own_parts(spec: TrialSpec) -> Parts:
+    build = import_object(spec.task, spec.code_folder)
+    _seed(spec)
+    returned = build(spec.settings)
+    if not isinstance(returned, Mapping):
+        raise InputError(
+            f"{spec.task} returned {type(returned).__name__}. Return the Trainer's keyword arguments: "
+            "dict(model=..., train_dataset=..., eval_dataset=...), with trainer_class=... for a subclass"
+        )
+    given = dict(returned)
+    missing = [key for key in ("train_dataset", "eval_dataset") if given.get(key) is None]
+    if given.get("model") is None and given.get("model_init") is None:
+        missing.insert(0, "model")
+    if missing:
+        raise InputError(f"{spec.task} returned no {' and no '.join(missing)}. A sweep needs it")
+    args = given.pop("args", None)
+    if args is None:
+        return _assemble(given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, [])
+    if not isinstance(args, TrainingArguments):
+        raise InputError(f"{spec.task} returned {type(args).__name__} as args, not TrainingArguments")
+    notices = arguments.notices(args, spec.settings["training"])
+    return _assemble(given, type(args), arguments.chosen_fields(args), notices)
+
+
+def _assemble(given: dict[str, Any], arguments_class: Any, base: dict[str, Any], notices: list[str]) -> Parts:
+    trainer_class, test_dataset = given.pop("trainer_class", Trainer), given.pop("test_dataset", None)
+    return Parts(trainer_class, given, arguments_class, base, test_dataset, notices)
+
+
+def _seed(spec: TrialSpec) -> None:
+    """Trainer seeds only after the model, with its new head, has been made."""
+    set_seed(spec.settings.get("training.seed", TrainingArguments.seed))

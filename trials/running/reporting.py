@@ -1,0 +1,174 @@
+"""Watches a Trainer, and turns what happens into records."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from trials.batching.batch import Batch
+from trials.errors import InputError, suggestion
+from trials.records import Evaluated, Progress, Record
+from trials.running.saving import save_weights
+from trials.spec import TrialSpec, is_better
+
+Send = Callable[[Record], None]
+
+# One such loss may come from a batch without labels. Under fp16, the scaler skips the step and recovers.
+STEPS_TO_DIVERGE = 3
+STEPS_TO_DIVERGE_WITH_SCALER = 20
+# A sign of life comes after this share of the time so far, within bounds.
+BEAT_SHARE, SHORTEST_BEAT_SECONDS, LONGEST_BEAT_SECONDS = 0.01, 1, 30
+_BOOKKEEPING = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
+
+
+class Diverged(Exception):
+    pass
+
+
+def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in metrics.items()
+        if isinstance(value, Real) and name != "epoch" and not name.endswith(_BOOKKEEPING)
+    }
+
+
+class Reported:
+    """The outermost base of a trial's Trainer. It sees what a subclass's own `evaluate` returns."""
+
+    reporter: "Reporter | None" = None
+    _is_evaluating = False
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
+        if self.reporter is not None:
+            self.reporter.note_batch(Batch(inputs).rows, float(loss))
+        return loss
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        is_inner, self._is_evaluating = self._is_evaluating, True  # it calls itself for each of several sets
+        try:
+            metrics = super().evaluate(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._is_evaluating = is_inner
+        if self.reporter is not None and not is_inner:
+            is_validation = not any(args) and kwargs.get("eval_dataset") is None
+            self.reporter.note_evaluation(real_metrics(metrics), is_validation)
+        return metrics
+
+
+class Reporter(TrainerCallback):
+    def __init__(self, trainer: Any, spec: TrialSpec, send: Send, earlier_ooms: int) -> None:
+        self._trainer = trainer
+        self._spec = spec
+        self._send = send
+        self._earlier_ooms = earlier_ooms
+        self._examples_seen = 0
+        self._rows_in_step = 0
+        self._bad_steps = 0
+        self._best: float | None = None
+        self._evaluated_step: int | None = None
+        self._reported_sizes: tuple[int | None, int] | None = None
+        self._began = self._last_beat = self._step_began = time.monotonic()
+        self._timed_seconds, self._timed_examples = 0.0, 0
+
+    def report(self, metrics: dict[str, float] | None = None) -> None:
+        """With `metrics`, even empty ones, the sizes and the memory go on record beside them."""
+        trainer = self._trainer
+        settled, oom_count = trainer.settled_batch_size, trainer.oom_count + self._earlier_ooms
+        if metrics is not None:
+            sizes = {
+                "batch_size": trainer.args.per_device_train_batch_size,
+                "settled_batch_size": settled,
+                "oom_count": oom_count,
+                "peak_memory_mb": trainer.peak_memory_mb,
+            }
+            metrics = metrics | real_metrics(sizes)
+            self._reported_sizes = settled, trainer.oom_count
+        steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
+        self._last_beat = time.monotonic()
+        self._send(
+            Progress(
+                self._examples_seen,
+                steps,
+                steps / all_steps,
+                settled,
+                oom_count,
+                trainer.exactness,
+                metrics or {},
+            )
+        )
+
+    def note_batch(self, rows: int, loss: float) -> None:
+        self._rows_in_step = rows
+        if self._reported_sizes != (self._trainer.settled_batch_size, self._trainer.oom_count):
+            self.report({})
+        self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
+        has_scaler = self._trainer.accelerator.scaler is not None
+        if self._bad_steps == (STEPS_TO_DIVERGE_WITH_SCALER if has_scaler else STEPS_TO_DIVERGE):
+            step = self._trainer.state.global_step + 1
+            raise Diverged(
+                f"the training loss was {loss} for {self._bad_steps} steps in a row, up to step {step}"
+            )
+
+    def note_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
+        trainer, spec = self._trainer, self._spec
+        self.report(metrics)
+        if not is_validation:  # a callback's own look at other data
+            return
+        self._evaluated_step = trainer.state.global_step
+        if not math.isfinite(metrics.get("eval_loss", 0)):
+            raise Diverged(f"the validation loss was {metrics['eval_loss']} at step {self._evaluated_step}")
+        score = metrics.get(f"eval_{spec.metric}")
+        if score is None:
+            names = [name.removeprefix("eval_") for name in metrics]
+            advice = suggestion(spec.metric, names) if names else "It gave no metric at all."
+            raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
+        if is_better(score, self._best, spec.goal):
+            self._best = score
+            merge_lora = spec.splits is not None and bool(spec.settings.get("model.lora"))
+            save_weights(trainer, spec.model_dir, merge_lora)
+        self._send(Evaluated(score, self._comparison_point(), trainer.control.should_training_stop))
+
+    def _comparison_point(self) -> int | None:
+        if not has_length(self._trainer.train_dataset):
+            return self._examples_seen or None
+        epochs = float(self._trainer.state.epoch or 0)
+        return int(epochs) * len(self._trainer.train_dataset) if epochs and epochs.is_integer() else None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._step_began = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        now = time.monotonic()
+        if self._examples_seen:  # the first step's time includes the probes
+            self._timed_seconds += now - self._step_began
+            self._timed_examples += self._rows_in_step
+        self._examples_seen += self._rows_in_step
+        control.should_log |= control.should_evaluate
+        beat = min(max((now - self._began) * BEAT_SHARE, SHORTEST_BEAT_SECONDS), LONGEST_BEAT_SECONDS)
+        if now - self._last_beat > beat:
+            self.report()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        is_due = control.should_evaluate or control.should_training_stop or self._spec.evaluate_every_epoch
+        control.should_evaluate = is_due and self._evaluated_step != state.global_step
+        control.should_log |= control.should_evaluate
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._evaluated_step != state.global_step:  # a stream ran dry, or a callback stopped the run
+            control.should_training_stop = True
+            self._trainer.evaluate()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "loss" not in logs:
+            return
+        metrics = {"train_loss": logs["loss"], "learning_rate": logs.get("learning_rate")}
+        if self._timed_seconds:
+            metrics["examples_per_second"] = self._timed_examples / self._timed_seconds
+            self._timed_seconds, self._timed_examples = 0.0, 0
+        self.report(real_metrics(metrics))
