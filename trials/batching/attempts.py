@@ -52,6 +52,7 @@ class Attempts:
         self.memory.release()
         if not shortage.certain and not oom.device_works(self.memory.device):
             raise shortage.error
+        _forget_frames(shortage.error)
         self.oom_count += 1
         self.last_shortage = shortage
         return shortage
@@ -63,3 +64,10 @@ class Attempts:
         if nothing_fits and not self.last_shortage.certain:
             raise self.last_shortage.error
         return self.last_shortage.text
+
+
+def _forget_frames(error: Exception) -> None:
+    """A kept traceback also keeps its callers' frames, with their batches and predictions."""
+    for link in oom.causes(error):
+        link.add_note("First raised at:\n" + "".join(traceback.format_tb(link.__traceback__)))
+        link.__traceback__ = None

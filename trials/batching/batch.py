@@ -64,7 +64,7 @@ class Batch:
         return self._rebuild(self.inputs, (), None, {})
 
     def take(self, rows: Sequence[int], trim: bool) -> Any:
-        widths = {}
+        widths: dict[Path, int] = {}
         if trim:
             for sequences, ends in zip(self._sequences, self._ends, strict=True):
                 widths |= dict.fromkeys(sequences.tensors, max(ends[row] for row in rows))

@@ -70,4 +70,5 @@ def _push_back(encodings: Encodings, cache: Encodings, rows: list[int]) -> None:
         if encoding.requires_grad and cached.grad is not None  # a tower may be frozen
     ]
     if pairs:
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        outputs, gradients = zip(*pairs, strict=True)
+        torch.autograd.backward(outputs, gradients)

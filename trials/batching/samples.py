@@ -98,7 +98,8 @@ def _survey_items(dataset: Any, most: int) -> _Survey:
 
 def _survey_arrow(dataset: Any) -> _Survey | None:
     """Every row of a `datasets` table, from its list offsets. None if it has no lists."""
-    sizes, labels = [], []
+    sizes = []
+    labels: list[Any] = []
     for table in dataset.with_format("arrow").iter(MOST_ROWS_FETCHED):
         columns = {name: table[name].combine_chunks() for name in table.column_names}
         lists = {name: column for name, column in columns.items() if hasattr(column, "value_lengths")}

@@ -12,7 +12,7 @@ from trials.batching.attempts import Attempts
 from trials.batching.batch import tensors_in
 from trials.batching.evaluation import Evaluation, PassSize
 from trials.batching.gradients import Gradients, Loss
-from trials.batching.loaders import Loaders
+from trials.batching.loaders import Loaders, with_own_generator
 from trials.batching.memory import device_memory
 from trials.batching.optimizer_room import refuse_if_fused_with_backward
 from trials.batching.private_torch import stop_workers
@@ -169,6 +169,9 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             return stock_step(model, inputs, *args, **kwargs)
         return self._evaluation.predict(model, inputs, lambda part: stock_step(model, part, *args, **kwargs))
 
+    def get_train_dataloader(self) -> Any:
+        return with_own_generator(super().get_train_dataloader(), self.args.seed)
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         make = partial(super().get_eval_dataloader, eval_dataset)
@@ -181,7 +184,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         forget_evaluation_loaders(self)
         if self.args.dataloader_num_workers == 0:
             return make()
-        return self._loaders.get(dataset, make, self.eval_dataset)
+        return with_own_generator(self._loaders.get(dataset, make, self.eval_dataset), self.args.seed)
 
     def end(self) -> None:
         """Also ends the workers of evaluations that ran outside `train`."""

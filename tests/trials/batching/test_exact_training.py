@@ -217,14 +217,3 @@ def test_one_seed_gives_one_result_when_split_with_dropout(tmp_path):
         Squeeze(trainers[-1], first_times(1), from_step=3)
         trainers[-1].train()
     assert weight_gap(*trainers) == 0
-
-
-def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
-    args = {"save_strategy": "steps", "save_steps": 3}
-    unbroken = make_trainer(tmp_path, args=args)
-    Squeeze(unbroken, over(2))
-    unbroken.train()
-    resumed = make_trainer(tmp_path / "again", args=args)
-    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
-    assert (unbroken.settled_batch_size, resumed.settled_batch_size) == (2, 16)
-    assert weight_gap(unbroken, resumed) < 1e-5

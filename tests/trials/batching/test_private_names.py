@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from tests.trials.batching.support import collate, make_rows, make_trainer
+from tests.trials.batching.support import build_model, collate, make_rows, make_trainer, weight_gap
 from trials.batching import private_torch, private_transformers
 
 
@@ -34,6 +34,16 @@ def test_trainer_counts_items_and_moves_inputs(tmp_path):
 
 def test_trainer_keeps_its_evaluation_loaders_where_we_clear_them():
     assert "self._eval_dataloaders" in inspect.getsource(Trainer.get_eval_dataloader)
+
+
+def test_a_saved_model_loads_into_a_trainer_from_its_shards(tmp_path):
+    saved = make_trainer(tmp_path, model=build_model("bert", initializer_range=1.0))
+    saved.model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
+    trainer = make_trainer(tmp_path)
+    assert len(list((tmp_path / "saved").glob("*.safetensors"))) > 1
+    assert weight_gap(saved, trainer) > 1
+    private_transformers.load_saved_model(trainer, str(tmp_path / "saved"))
+    assert weight_gap(saved, trainer) == 0
 
 
 def test_the_core_imports_without_the_sweeps_libraries():

@@ -1,0 +1,58 @@
+import pytest
+
+from tests.trials.batching.support import (
+    Squeeze,
+    build_model,
+    logged,
+    make_rows,
+    make_trainer,
+    over,
+    weight_gap,
+)
+from trials.batching import AutoBatchTrainer
+
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+class Noting(AutoBatchTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.examples.append(inputs["input_ids"].tolist())
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+def run(folder, most, checkpoint=None, dropout=0.0, **args):
+    model, validation = build_model("bert", dropout), make_rows("bert", 9, 1)
+    trainer = make_trainer(folder, cls=Noting, model=model, args=SAVING | args, eval_dataset=validation)
+    trainer.examples = []
+    Squeeze(trainer, over(most))
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    return trainer
+
+
+def test_settled_at_2_from_8_it_resumes_at_2_with_the_same_examples(tmp_path):
+    args = {"per_device_train_batch_size": 8, "max_steps": 12}  # into the second epoch
+    unbroken = run(tmp_path, 2, **args)
+    resumed = run(tmp_path / "again", 2, tmp_path / "checkpoint-4", **args)
+    assert logged(resumed, "settled_batch_size")[:12] == [2] * 12
+    assert resumed.examples == unbroken.examples[4:]
+    assert weight_gap(unbroken, resumed) == 0
+
+
+def test_saved_with_little_memory_it_resumes_with_more(tmp_path):
+    unbroken = run(tmp_path, 2)
+    resumed = run(tmp_path / "again", 16, tmp_path / "checkpoint-6")
+    assert (unbroken.settled_batch_size, resumed.settled_batch_size) == (2, 16)
+    assert (resumed.state.global_step, resumed.examples) == (10, unbroken.examples[6:])
+    assert weight_gap(unbroken, resumed) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("step", [3, 5], ids=["mid-epoch", "between epochs"])
+def test_a_split_run_with_dropout_resumes_bit_for_bit(tmp_path, step, workers):
+    args = {"dropout": 0.3, "optim": "adamw_torch", "learning_rate": 1e-2, "dataloader_num_workers": workers}
+    args |= {"eval_strategy": "steps", "eval_steps": 2}
+    unbroken = run(tmp_path, 5, **args)
+    resumed = run(tmp_path / "again", 5, tmp_path / f"checkpoint-{step}", **args)
+    assert (resumed.settled_batch_size, len(resumed.examples)) == (5, 10 - step)
+    assert weight_gap(unbroken, resumed) == 0
