@@ -6,6 +6,12 @@ from itertools import chain
 from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from trials.errors import InputError
+
+# Trained whole. Left to itself, PEFT fails on a tagger's head under all-linear, and freezes T5's and BART's.
+_HEADS = ("classifier", "pre_classifier", "score", "classification_head")
 
 
 def with_lora(model: Any, lora: Mapping[str, Any], peft_task: str) -> Any:
@@ -17,8 +23,20 @@ def with_lora(model: Any, lora: Mapping[str, Any], peft_task: str) -> Any:
         lora_alpha=lora["alpha"],
         lora_dropout=lora["dropout"],
         target_modules=lora["target_modules"] or "all-linear",
+        modules_to_save=[name for name in _HEADS if hasattr(model, name)] or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # as in GPT-2
     )
-    return get_peft_model(model, config)
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        if not lora["target_modules"]:
+            raise
+        layers = (name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
+        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        raise InputError(
+            f"model.lora.target_modules: {lora['target_modules']!r} does not select layers that take "
+            f"adapters. List some of {names}, or write all-linear"
+        ) from error
 
 
 def merged_copy(model: Any) -> Any:

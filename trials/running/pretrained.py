@@ -15,6 +15,8 @@ def load_tokenizer(settings: Settings) -> Any:
     if tokenizer.pad_token is None:  # as in GPT-2 and Llama
         tokenizer.pad_token = tokenizer.eos_token
     tokenizer.padding_side = "right"  # only right padding can be trimmed without moving positions
+    # Saved with the winner, so that `truncation=True` cuts texts as they were cut for its score.
+    tokenizer.model_max_length = settings["data.max_length"]
     return tokenizer
 
 

@@ -6,6 +6,11 @@ from trials.tasks.base import Task
 
 _TASKS = {
     "text-classification": ("text_classification", "TextClassification"),
+    "text-regression": ("text_regression", "TextRegression"),
+    "token-classification": ("token_classification", "TokenClassification"),
+    "causal-lm": ("causal_lm", "CausalLM"),
+    "seq2seq": ("seq2seq", "Seq2Seq"),
+    "dual-encoder": ("dual_encoder", "DualEncoder"),
 }
 TASK_NAMES = tuple(_TASKS)
 

@@ -1,9 +1,16 @@
-"""What a built-in task provides."""
+"""What a built-in task provides.
+
+The config loader imports the tasks, so they import torch and the metric libraries only where they use them.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from trials.spec import Goal, Role, Settings
+
+IGNORED_LABEL = -100
+# The column of `encode` that holds, as text, what a prediction is scored against.
+REFERENCE = "reference"
 
 
 class Task(ABC):
@@ -34,3 +41,27 @@ class Task(ABC):
 
         It may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
         """
+
+    def tokenise(self, *texts: list[str] | None, **options: Any) -> dict[str, list[Any]]:
+        """Cut to `data.max_length`, and never empty: GPT-2 gives no token for an empty text."""
+        options = {"max_length": self.settings["data.max_length"], "return_attention_mask": True} | options
+        encoded = self.tokenizer(*texts, truncation=True, **options)
+        fillers = {"input_ids": self.tokenizer.pad_token_id, "attention_mask": 1, "offset_mapping": (0, 0)}
+        return {name: [row or [fillers.get(name, 0)] for row in rows] for name, rows in encoded.items()}
+
+    def label_options(self) -> dict[str, Any]:
+        """For `from_pretrained`. A checkpoint's head for another number of labels is replaced."""
+        return {
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {label: index for index, label in enumerate(self.labels)},
+            "ignore_mismatched_sizes": True,
+        }
+
+
+def logits_of(outputs: Any) -> Any:
+    """A model may return more: a router's loss before the logits, and hidden states after them."""
+    return next(each for each in outputs if each.ndim > 1) if isinstance(outputs, tuple) else outputs
+
+
+def likeliest_label(outputs: Any, labels: Any) -> Any:
+    return logits_of(outputs).argmax(-1)

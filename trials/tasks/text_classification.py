@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import transformers
 
 from trials.spec import Goal, Role
-from trials.tasks.base import Task
+from trials.tasks.base import Task, likeliest_label
 
 
 class TextClassification(Task):
@@ -14,32 +14,18 @@ class TextClassification(Task):
     peft_task = "SEQ_CLS"
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        encoded = self.tokenizer(
-            rows["text"], rows.get("text_pair"), truncation=True, max_length=self.settings["data.max_length"]
-        )
-        return {**encoded, "labels": rows["label"]}
+        return self.tokenise(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
 
     def load_model(self, source: str, **options: Any) -> Any:
-        return transformers.AutoModelForSequenceClassification.from_pretrained(
-            source,
-            id2label=dict(enumerate(self.labels)),
-            label2id={label: index for index, label in enumerate(self.labels)},
-            problem_type="single_label_classification",
-            ignore_mismatched_sizes=True,
-            **options,
-        )
+        head: dict[str, Any] = self.label_options() | {"problem_type": "single_label_classification"}
+        return transformers.AutoModelForSequenceClassification.from_pretrained(source, **options | head)
 
     def trainer_parts(self, model: Any) -> dict[str, Any]:
         return {
             "data_collator": transformers.DataCollatorWithPadding(self.tokenizer),
-            "preprocess_logits_for_metrics": _predicted_class,
+            "preprocess_logits_for_metrics": likeliest_label,
             "compute_metrics": _scores,
         }
-
-
-def _predicted_class(outputs: Any, labels: Any) -> Any:
-    logits = outputs[0] if isinstance(outputs, tuple) else outputs
-    return logits.argmax(-1)
 
 
 def _scores(prediction: Any) -> dict[str, float]:

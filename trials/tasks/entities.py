@@ -1,0 +1,44 @@
+"""Scores tagged words by whole entities, as conlleval does."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+OUTSIDE = "O"
+_TAG = re.compile(r"([BIESLU])(?:[-_](.*))?", re.DOTALL)
+_STARTS, _ENDS = "BSU", "ESLU"
+
+Entity = tuple[str, int, int]  # its kind, its first word and its last
+
+
+def entities(tags: Sequence[str]) -> set[Entity]:
+    """Reads IOB1, BIO, BIOES and BILOU. A tag with no such prefix, such as NOUN, is an entity of one word."""
+    found: list[Entity] = []
+    open_kind = None
+    for position, tag in enumerate(tags):
+        if tag == OUTSIDE:
+            open_kind = None
+            continue
+        match = _TAG.fullmatch(tag)
+        prefix, kind = match.groups("") if match else ("S", tag)
+        start = found.pop()[1] if kind == open_kind and prefix not in _STARTS else position
+        found.append((kind, start, position))
+        open_kind = None if prefix in _ENDS else kind
+    return set(found)
+
+
+def entity_scores(sentences: Iterable[tuple[Sequence[str], Sequence[str]]]) -> dict[str, float]:
+    """Micro-averages over each sentence's true and predicted tags. Accuracy is by word."""
+    true = predicted = correct = words = correct_words = 0
+    for true_tags, predicted_tags in sentences:
+        wanted, found = entities(true_tags), entities(predicted_tags)
+        true += len(wanted)
+        predicted += len(found)
+        correct += len(wanted & found)
+        words += len(true_tags)
+        correct_words += sum(one == other for one, other in zip(true_tags, predicted_tags, strict=True))
+    return {
+        "f1": 2 * correct / max(true + predicted, 1),
+        "precision": correct / max(predicted, 1),
+        "recall": correct / max(true, 1),
+        "accuracy": correct_words / max(words, 1),
+    }

@@ -1,0 +1,58 @@
+"""The dual encoder's loss and ranks, from unit-length embeddings.
+
+`keys` has a row for each pair, with a number for each of its two texts. Pairs that share a text are not each
+other's negatives: no model could tell them apart.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+SIMILARITIES_AT_ONCE = 2**21
+# A rival this close ranks ahead. Else rounding, which varies with the pass size, would settle ties.
+TIE = 1e-5
+
+
+@dataclass(frozen=True)
+class MarginSoftmax:
+    """The two-way additive-margin softmax loss."""
+
+    margin: float
+    scale: float
+
+    def __call__(self, texts: torch.Tensor, pairs: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        rows = torch.arange(len(texts), device=texts.device)
+        with torch.autocast(texts.device.type, enabled=False):  # 16 bits are too coarse once scaled
+            similarities = _similarities(texts, pairs, keys, rows)
+            return (self.total(similarities, rows) + self.total(similarities.T, rows)) / (2 * len(rows))
+
+    def total(self, similarities: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
+        """One direction's loss, summed over queries whose right candidates are `matches`."""
+        is_match = matches[:, None] == torch.arange(similarities.shape[1], device=matches.device)
+        logits = (similarities - self.margin * is_match) * self.scale
+        return functional.cross_entropy(logits, matches, reduction="sum")
+
+
+def search(softmax: MarginSoftmax, texts: Any, pairs: Any, keys: Any) -> tuple[torch.Tensor, float]:
+    """Each match's rank from 1 among all candidates, in both directions, and the whole set's loss."""
+    texts, pairs, keys = map(torch.as_tensor, (texts, pairs, keys))
+    count = len(texts)
+    ranks, loss = torch.empty(2, count, dtype=torch.long), 0.0
+    for direction, (queries, candidates) in enumerate([(texts, pairs), (pairs, texts)]):
+        for rows in torch.arange(count).split(max(1, SIMILARITIES_AT_ONCE // count)):
+            similarities = _similarities(queries, candidates, keys, rows)
+            behind = similarities < similarities.gather(1, rows[:, None]) - TIE
+            ranks[direction, rows] = count - behind.sum(dim=1)
+            loss += float(softmax.total(similarities, rows))
+    return ranks, loss / (2 * count)
+
+
+def _similarities(
+    queries: torch.Tensor, candidates: torch.Tensor, keys: torch.Tensor, rows: torch.Tensor
+) -> torch.Tensor:
+    shares_a_text = (keys[rows, :1] == keys[:, 0]) | (keys[rows, 1:] == keys[:, 1])
+    shares_a_text.scatter_(1, rows[:, None], False)
+    return (queries[rows] @ candidates.T).masked_fill(shares_a_text, -math.inf)

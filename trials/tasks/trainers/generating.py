@@ -1,0 +1,48 @@
+"""A Trainer whose evaluation also generates each row's text."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from trials.tasks.base import IGNORED_LABEL, REFERENCE
+from trials.tasks.trainers.token_loss import TokenLossTrainer, as_tensor
+
+
+class GeneratingTrainer(TokenLossTrainer):
+    model: Any
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if self.label_smoother is not None:  # Trainer then keeps the labels from the model
+            shifted = self.model.prepare_decoder_input_ids_from_labels(labels=inputs["labels"])
+            inputs = {**inputs, "decoder_input_ids": shifted}
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Any:
+        loss, _, _ = super().prediction_step(model, inputs, True, ignore_keys)
+        if prediction_loss_only:
+            return loss, None, None
+        ids, mask = (inputs[name].to(self.args.device) for name in ("input_ids", "attention_mask"))
+        if self.model.generation_config.do_sample:
+            drawn = [self._sample(row[kept.bool()]) for row, kept in zip(ids, mask, strict=True)]
+            generated = pad_sequence(drawn, batch_first=True, padding_value=IGNORED_LABEL)
+        else:
+            generated = self._generate(ids, mask)
+        return loss, generated, as_tensor(inputs[REFERENCE])
+
+    def _generate(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.model.generate(
+            input_ids=ids, attention_mask=mask, num_return_sequences=1, return_dict_in_generate=False
+        )
+
+    def _sample(self, ids: torch.Tensor) -> torch.Tensor:
+        """Alone and with its own seed, so that the draws depend on neither the pass nor the training."""
+        device = self.args.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.manual_seed(zlib.crc32(repr(ids.tolist()).encode(), self.args.seed))
+            return self._generate(ids[None], torch.ones_like(ids)[None])[0]
