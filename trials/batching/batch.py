@@ -1,6 +1,6 @@
 """A collated batch, from which rows can be taken without their padding."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -89,6 +89,18 @@ def tensors_in(node: Any) -> Iterator[torch.Tensor]:
     elif isinstance(node, Mapping | list | tuple):
         for child in node.values() if isinstance(node, Mapping) else node:
             yield from tensors_in(child)
+
+
+def map_tensors(node: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(node, Mapping):
+        return type(node)({key: map_tensors(item, change) for key, item in node.items()})  # type: ignore[call-arg]
+    if isinstance(node, list | tuple):
+        return type(node)(map_tensors(item, change) for item in node)
+    return change(node) if isinstance(node, torch.Tensor) else node
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", copy=True)  # on the CPU too, where the copy is outside the limit
 
 
 def _count_rows(inputs: Any) -> int:

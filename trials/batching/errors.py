@@ -1,4 +1,4 @@
-"""The two ways in which memory can end a run."""
+"""The two ways in which memory can end a run, and the one in which another rank can."""
 
 from dataclasses import dataclass
 
@@ -53,3 +53,29 @@ class CannotSplit(Exception):
             "which a sweep does with `memory.on_oom: shrink`; (4) accept the approximation with "
             '`memory.allow_inexact: true`, or splitting="always" in a script.'
         )
+
+
+@dataclass(eq=False)
+class TeammateFailed(Exception):
+    """Another rank of the team raised an error, or is gone."""
+
+    rank: int | None  # None when the connection was lost, which does not tell who left
+    error: str
+
+    def __post_init__(self) -> None:
+        super().__init__(self.rank, self.error)
+
+    def __str__(self) -> str:
+        if self.rank is None:
+            return f"The connection to another rank was lost: {self.error}"
+        return f"Rank {self.rank} failed with {self.error}"
+
+
+def cannot_share(evidence: str) -> ValueError:
+    """Not a CannotSplit, because no smaller batch would cure it."""
+    return ValueError(
+        f"Several workers split every batch, and this loss cannot be split exactly: {evidence}. Use one "
+        "worker; or give the Trainer count_loss_items(inputs), or encode_rows(model, inputs) and "
+        "loss_from_encodings(model, encodings, inputs); or accept the approximation with "
+        '`memory.allow_inexact: true`, or splitting="always" in a script.'
+    )

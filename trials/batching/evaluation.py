@@ -2,21 +2,25 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from transformers.trainer_pt_utils import nested_concat
 
 from trials.batching import exactness, gradient_cache
 from trials.batching.attempts import Attempts, Shortage
-from trials.batching.batch import Batch
-from trials.batching.errors import BatchCollapsed, CannotSplit
+from trials.batching.batch import Batch, map_tensors, to_host
+from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.gradients import Loss, Parts
+from trials.batching.private_transformers import on_device
+from trials.batching.samples import SAMPLE_ROWS
 from trials.batching.settling import Sizer
-from trials.batching.sizing import plan_passes
+from trials.batching.sizing import deal, plan_passes
 from trials.batching.step import TRIES_AT_THE_SMALLEST_SIZE
+from trials.batching.team import Team
 from trials.batching.untouched import replaced
 
 Prediction = tuple[Any, Any, Any]  # loss, predictions, labels
@@ -25,34 +29,49 @@ Prediction = tuple[Any, Any, Any]  # loss, predictions, labels
 class PassSize:
     """A budget of tokens for one pass, halved whenever it fails. It lasts over all evaluations."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_rows: int) -> None:
         self._tokens = sys.maxsize
-        self.rows: int | None = None  # at the length that last failed
+        self._most_rows = most_rows
+        self.rows = most_rows  # at the length that last failed
 
     def rows_at(self, length: int) -> int:
-        return max(1, self._tokens // length)
+        return max(1, min(self._most_rows, self._tokens // length))
 
     def lower(self, rows: int, length: int) -> None:
         self._tokens = min(self._tokens, (rows + 1) // 2 * length)
         self.rows = self.rows_at(length)
 
 
+class _Pass(NamedTuple):
+    rows: Sequence[int]
+    output: Prediction
+    items: float
+
+
 class Evaluation:
     """One run over one data set."""
 
     def __init__(
-        self, loss: Loss, attempts: Attempts, size: PassSize, sizer: Sizer | None, exact_only: bool
+        self,
+        loss: Loss,
+        attempts: Attempts,
+        size: PassSize,
+        sizer: Sizer | None,
+        exact_only: bool,
+        team: Team | None,
     ) -> None:
         self._loss = loss
         self._trainer = loss.trainer
         self._attempts = attempts
         self._size = size
-        self._sizer = sizer
         self._exact_only = exact_only
+        self._team = team
         # Applied to each pass, so that a whole batch's logits never have to fit at once.
         self._shrink_predictions = self._trainer.preprocess_logits_for_metrics
-        self._trim = sizer is not None and sizer.verdict.exactness == "exact" and sizer.verdict.trim
-        self._may_differ = sizer is not None and sizer.verdict.exactness == "unsplittable"
+        found = None if sizer is None else sizer.verdict.exactness
+        self._trim = sizer is not None and found == "exact" and sizer.verdict.trim
+        self._telling_rows = sizer.samples.mixed if sizer is not None and found == "unsplittable" else None
+        self._may_differ = found == "unsplittable" or (found is None and not loss.is_cached)
         self._totals: list[tuple[float, float]] = []
         self.is_approximate = False
 
@@ -62,51 +81,55 @@ class Evaluation:
 
     def predict(self, model: Any, inputs: Any, stock_step: Callable[[Any], Prediction]) -> Prediction:
         batch = self._loss.batch(inputs)
-        order: list[int] = []
-        outputs: list[Prediction] = []
-        items: list[float] = []
+        own_rows = list(range(batch.rows))
+        if self._team is not None:
+            own_rows = deal(batch.lengths(trim=True), self._team.size)[self._team.rank]
+        passes = self._with_other_ranks("the predictions", self._run_passes(batch, own_rows, stock_step))
+        loss, predictions, labels = passes[0].output
+        if len(passes) > 1:
+            predictions, labels = _join(passes, 1), _join(passes, 2)
+            if loss is not None and self._loss.is_cached:
+                loss = self._cached_loss(model, batch, own_rows)
+            elif loss is not None:
+                loss = torch.tensor(_mean_loss(passes))
+        if loss is not None:
+            self._totals.append((float(loss), sum(each.items for each in passes)))
+        if self._trainer.args.batch_eval_metrics:  # such metrics expect the device's tensors, and keep none
+            return on_device(self._trainer, (loss, predictions, labels))
+        return loss, predictions, labels
 
-        def finish(rows: list[int], outcome: tuple[Prediction, float]) -> None:
-            order.extend(rows)
-            # Metrics that are updated batch by batch expect the device's tensors, and keep none.
-            keep_on_device = self._trainer.args.batch_eval_metrics
-            outputs.append(outcome[0] if keep_on_device else _map_tensors(outcome[0], _to_host))
-            items.append(outcome[1])
-
+    def _run_passes(
+        self, batch: Batch, left: list[int], stock_step: Callable[[Any], Prediction]
+    ) -> list[_Pass]:
+        passes: list[_Pass] = []
         single_row_failures = 0
-        while len(order) < batch.rows:
+        while left:
             # The first pass keeps its padding, so that the joined outputs are as wide as Trainer's own.
-            trim = self._trim and bool(order)
-            rows = self._next_rows(batch, order, trim)
+            trim = self._trim and bool(passes)
+            rows = self._next_rows(batch, left, trim)
             parts = Parts(batch, [rows], trim)
-            if len(rows) < batch.rows:
-                self._check_splitting(batch.rows, len(rows), stock_step)
+            if len(rows) < batch.rows and self._may_differ:
+                self._check_splitting(batch, len(rows), stock_step)
             outcome = self._attempts.run(partial(self._run_pass, stock_step, parts))
             if isinstance(outcome, Shortage):
                 single_row_failures = self._lower(parts, single_row_failures)
-            else:
-                finish(rows, outcome)
-            del outcome
-        if len(outputs) == 1:
-            loss, predictions, labels = outputs[0]
-        else:
-            positions = torch.tensor(order).argsort()
-            loss, predictions, labels = None, _join(outputs, 1, positions), _join(outputs, 2, positions)
-            if outputs[0][0] is not None:
-                loss = self._joined_loss(model, batch, [float(output[0]) for output in outputs], items)
-        if loss is not None:
-            self._totals.append((float(loss), sum(items)))
-        return loss, predictions, labels
+                continue
+            if self._team is not None or not self._trainer.args.batch_eval_metrics:
+                outcome = outcome._replace(output=map_tensors(outcome.output, to_host))
+            passes.append(outcome)
+            left = sorted(set(left) - set(rows))
+        return passes
 
-    def _next_rows(self, batch: Batch, done: list[int], trim: bool) -> list[int]:
-        if not done and batch.rows <= self._size.rows_at(batch.width):
-            return list(range(batch.rows))
-        left = sorted(set(range(batch.rows)) - set(done))
-        lengths = batch.lengths(self._trim)
+    def _with_other_ranks(self, purpose: str, own: list[Any]) -> list[Any]:
+        return own if self._team is None else list(chain.from_iterable(self._team.exchange(purpose, own)))
+
+    def _next_rows(self, batch: Batch, left: list[int], trim: bool) -> list[int]:
+        if len(left) == batch.rows <= self._size.rows_at(batch.width):
+            return left
         rows_at = self._size.rows_at if trim else lambda _: self._size.rows_at(batch.width)
-        return [left[at] for at in plan_passes([lengths[row] for row in left], rows_at)[0]]
+        return plan_passes(batch.lengths(self._trim), rows_at, left)[0]
 
-    def _run_pass(self, stock_step: Callable[[Any], Prediction], parts: Parts) -> tuple[Prediction, float]:
+    def _run_pass(self, stock_step: Callable[[Any], Prediction], parts: Parts) -> _Pass:
         rows = parts.passes[0]
         inputs = parts.batch.whole() if len(rows) == parts.batch.rows else parts.take(rows)
         items = self._loss.count_items(inputs)
@@ -114,17 +137,25 @@ class Evaluation:
             loss, predictions, labels = stock_step(inputs)
         if predictions is not None and self._shrink_predictions is not None:
             predictions = self._shrink_predictions(predictions, labels)
-        return (loss, predictions, labels), items
+        return _Pass(rows, (loss, predictions, labels), items)
 
-    def _joined_loss(self, model: Any, batch: Batch, losses: list[float], items: list[float]) -> torch.Tensor:
-        if not self._loss.is_cached:
-            return torch.tensor(_mean(list(zip(losses, items, strict=True))))
+    def _cached_loss(self, model: Any, batch: Batch, own_rows: list[int]) -> torch.Tensor:
+        trainer = self._trainer
+        encode = partial(gradient_cache.evaluation_pieces, trainer, model)
+        own = map_tensors(self._until_it_fits(encode, batch, own_rows), to_host) if own_rows else []
+        pieces = self._with_other_ranks("the encodings", own)
+        loss = self._until_it_fits(
+            lambda _: gradient_cache.evaluation_loss(trainer, model, pieces, batch), batch, range(batch.rows)
+        )
+        return loss.float().cpu()
+
+    def _until_it_fits(self, work: Callable[[Parts], Any], batch: Batch, rows: Sequence[int]) -> Any:
         single_row_failures = 0
         while True:
-            parts = Parts(batch, plan_passes(batch.lengths(self._trim), self._size.rows_at), self._trim)
-            loss = self._attempts.run(partial(gradient_cache.evaluation_loss, self._trainer, model, parts))
-            if not isinstance(loss, Shortage):
-                return loss.float().cpu()
+            parts = Parts(batch, plan_passes(batch.lengths(self._trim), self._size.rows_at, rows), self._trim)
+            outcome = self._attempts.run(partial(work, parts))
+            if not isinstance(outcome, Shortage):
+                return outcome
             single_row_failures = self._lower(parts, single_row_failures)
 
     def _lower(self, parts: Parts, single_row_failures: int) -> int:
@@ -136,25 +167,39 @@ class Evaluation:
             raise BatchCollapsed(0, self._trainer.min_batch_size, length, cause)
         return single_row_failures
 
-    def _check_splitting(self, batch_size: int, rows: int, stock_step: Callable[[Any], Prediction]) -> None:
-        """A loss that cannot be split in training may still be split here, as with BatchNorm."""
-        if not self._may_differ or self._sizer is None:
-            return
-        self._may_differ = False
-        mixed = self._sizer.samples.mixed
+    def _check_splitting(self, batch: Batch, fitting: int, stock_step: Callable[[Any], Prediction]) -> None:
+        """For a loss that training has not cleared. One that it refused may pass here, as with BatchNorm."""
+        sample = self._telling_rows or batch
+        rows = min(sample.rows, SAMPLE_ROWS, self._size.rows_at(sample.width))
+        closeness = exactness.tolerance(self._trainer) / 10
 
         def mean_loss(passes: list[list[int]]) -> float:
-            outcomes = [self._run_pass(stock_step, Parts(mixed, [each], trim=False)) for each in passes]
-            return _mean([(float(output[0] or 0), items) for output, items in outcomes])
+            return _mean_loss(
+                [self._run_pass(stock_step, Parts(sample, [each], trim=False)) for each in passes]
+            )
 
-        whole, split = [list(range(mixed.rows))], exactness.uneven_passes(mixed.rows)
-        closeness = exactness.tolerance(self._trainer) / 10
-        same = self._attempts.run(lambda: math.isclose(mean_loss(whole), mean_loss(split), rel_tol=closeness))
-        if same is True:
+        def differs() -> bool:
+            whole, split = mean_loss([list(range(rows))]), mean_loss(exactness.uneven_passes(rows))
+            if math.isclose(whole, split, rel_tol=closeness):
+                return False
+            # A loss that is random, or not a number, shows nothing.
+            return math.isclose(whole, mean_loss([list(range(rows))]), rel_tol=closeness)
+
+        # Where two rows do not fit, only training's finding is left to go by.
+        outcome = self._attempts.run(differs) if rows > 1 else self._telling_rows is not None
+        if isinstance(outcome, Shortage):
+            self._size.lower(rows, sample.width)
+            self._check_splitting(batch, fitting, stock_step)
             return
-        if self._exact_only:
-            raise CannotSplit(batch_size, rows, "the evaluation loss changes when a batch is split")
-        self.is_approximate = True
+        self._may_differ = False
+        if outcome and self._exact_only:
+            evidence = "the evaluation loss changes when a batch is split"
+            raise CannotSplit(batch.rows, fitting, evidence) if self._team is None else cannot_share(evidence)
+        self.is_approximate = outcome
+
+
+def _mean_loss(passes: list[_Pass]) -> float:
+    return _mean([(float(each.output[0] or 0), each.items) for each in passes])
 
 
 def _mean(losses_and_items: list[tuple[float, float]]) -> float:
@@ -163,20 +208,9 @@ def _mean(losses_and_items: list[tuple[float, float]]) -> float:
     return sum(loss * items for loss, items in counted) / all_items if all_items else math.nan
 
 
-def _to_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to("cpu", copy=True)  # on the CPU too, where the copy is outside the limit
-
-
-def _join(outputs: list[Prediction], field: int, positions: torch.Tensor) -> Any:
-    if outputs[0][field] is None:
+def _join(passes: list[_Pass], field: int) -> Any:
+    if passes[0].output[field] is None:
         return None
-    joined = reduce(nested_concat, (output[field] for output in outputs))
-    return _map_tensors(joined, lambda each: each[positions] if len(each) == len(positions) else each)
-
-
-def _map_tensors(node: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(node, Mapping):
-        return {key: _map_tensors(value, change) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return type(node)(_map_tensors(item, change) for item in node)
-    return change(node) if isinstance(node, torch.Tensor) else node
+    positions = torch.tensor([row for each in passes for row in each.rows]).argsort()
+    joined = reduce(nested_concat, (each.output[field] for each in passes))
+    return map_tensors(joined, lambda each: each[positions] if len(each) == len(positions) else each)

@@ -32,9 +32,9 @@ class Verdict:
     evidence: str = ""
 
 
-def check(gradients: Gradients, attempts: Attempts, mixed: Batch) -> Verdict:
+def check(gradients: Gradients, attempts: Attempts, mixed: Batch, most_rows: int) -> Verdict:
     """`mixed` holds a few rows of different labels and lengths, with a short one first."""
-    rows = mixed.rows
+    rows = min(mixed.rows, most_rows)
     with dropout_zeroed(gradients.model):
         while rows >= 2:
             comparison = _Comparison(gradients, gradients.loss.batch(mixed.take(range(rows), trim=False)))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from trials.batching import gradient_cache
 from trials.batching.batch import Batch
+from trials.batching.gradient_cache import CachedPasses
 from trials.batching.loss_items import count_labels, is_encoder_decoder, predicts_next_token
 from trials.batching.private_transformers import on_device
 from trials.batching.sizing import pass_length
@@ -84,11 +84,10 @@ class Gradients:
             return self._stock_step(self.model, inputs, num_items)
 
     def add_split(self, parts: Parts, num_items: Any, weight: float = 1) -> torch.Tensor:
-        """The same gradient and loss as `add_whole`, from several passes."""
+        """The passes' share of the gradient and loss that `add_whole` gives for their batch."""
         if self.loss.is_cached and len(parts.passes) > 1:
-            # Trainer divides by the accumulation steps unless it has handed the loss a count.
-            steps = self._trainer.current_gradient_accumulation_steps if num_items is None else 1
-            return gradient_cache.backward(self._trainer, self.model, parts, weight / steps) / weight
+            cached = CachedPasses(self._trainer, self.model, parts)
+            return cached.backward(cached.encode(), weight * self.cached_weight(num_items)) / weight
         all_items = self.loss.count_items(parts.batch.whole())
         losses = []
         for rows in parts.passes:
@@ -99,4 +98,8 @@ class Gradients:
             # A model may divide by the count or ignore it. With both scaled, either way is exact.
             count = None if num_items is None else num_items * share
             losses.append(self.add_whole(inputs, count, weight * share).float() * share)
-        return torch.stack(losses).sum(dim=0)
+        return torch.stack(losses).sum(dim=0) if losses else torch.zeros(())
+
+    def cached_weight(self, num_items: Any) -> float:
+        """Trainer divides by the accumulation steps unless it has handed the loss a count."""
+        return 1 / self._trainer.current_gradient_accumulation_steps if num_items is None else 1

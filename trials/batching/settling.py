@@ -1,5 +1,6 @@
 """Settles the micro-batch before training, and lowers it when memory runs short later."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,23 +21,36 @@ from trials.batching.untouched import Snapshot
 Splitting = Literal["exact", "always", "never"]
 
 PASSING_SHORTAGE_SECONDS = 1.0
+_UNMEASURED = Capacity.tight(0, 0)
 
 
 class Sizer:
     samples: Samples
 
     def __init__(
-        self, gradients: Gradients, attempts: Attempts, min_batch_size: int, splitting: Splitting
+        self,
+        gradients: Gradients,
+        attempts: Attempts,
+        min_batch_size: int,
+        splitting: Splitting,
+        most_rows: int,
+        devices: int,
     ) -> None:
+        self.most_rows = most_rows
+        self._devices = devices
         self._gradients = gradients
         self._attempts = attempts
         self._probe = Probe(gradients, attempts)
         self._min_batch_size = min_batch_size
         self._splitting = splitting
-        self.capacity = Capacity.tight(0, 0)
-        self.verdict = exactness.Verdict("exact", trim=False)
+        self.capacity = _UNMEASURED
+        self.verdict = exactness.Verdict("unverified", trim=False)
         # Buffers that a pass changes, and that a failed step must put back.
         self.running_buffers: list[torch.Tensor] = []
+
+    @property
+    def settled(self) -> int | None:
+        return None if self.capacity is _UNMEASURED else self.capacity.rows
 
     @property
     def may_split(self) -> bool:
@@ -44,26 +58,31 @@ class Sizer:
             return self.verdict.exactness != "unsplittable"
         return self._splitting == "always"
 
-    def settle(self, loader: Any, first: Batch) -> None:
+    def check(self, loader: Any, first: Batch) -> None:
         with self._leaving_no_trace():
             self.samples = samples = choose_samples(loader, first, self._gradients.loss)
-            if samples.batch_size > 1:
-                self.verdict = exactness.check(self._gradients, self._attempts, samples.mixed)
-            if self.verdict.exactness == "unsplittable":
-                self._probe.fewest_rows = 2  # BatchNorm refuses a single row
-            with self._room_taken():
-                if self._probe.fits(samples.longest, samples.batch_size):
-                    self.capacity = Capacity.ample(samples.batch_size, samples.longest.width)
-                    return
-                if not self.may_split:
-                    rows = self._probe.largest(samples.longest, samples.batch_size - 1)
-                    self._refuse(rows, samples.longest.width)
-                longest, typical = self._as_run(samples.longest), self._as_run(samples.typical)
-                if longest.width > typical.width and not self._probe.fits(longest, 1):
-                    self.collapse(0, longest.width)
-                failed_already = typical.width == samples.longest.width
-                rows = self._probe.largest(typical, samples.batch_size - failed_already)
-                self._adopt(rows, typical.width)
+            if samples.batch_size == 1:
+                self.verdict = exactness.Verdict("exact", trim=False)
+            else:
+                self.verdict = exactness.check(self._gradients, self._attempts, samples.mixed, self.most_rows)
+
+    def settle(self) -> None:
+        samples, share = self.samples, self._share
+        if self.verdict.exactness == "unsplittable":
+            self._probe.fewest_rows = min(2, self.most_rows)  # BatchNorm refuses a single row
+        with self._leaving_no_trace(), self._room_taken():
+            if share <= self.most_rows and self._probe.fits(samples.longest, share):
+                self.capacity = Capacity.ample(share, samples.longest.width)
+                return
+            if not self.may_split:
+                rows = self._probe.largest(samples.longest, min(share - 1, self.most_rows))
+                self._refuse(rows, samples.longest.width)
+            longest, typical = self._as_run(samples.longest), self._as_run(samples.typical)
+            if longest.width > typical.width and not self._probe.fits(longest, 1):
+                self.collapse(0, longest.width)
+            failed_already = typical.width == samples.longest.width
+            rows = self._probe.largest(typical, min(share - failed_already, self.most_rows))
+            self._adopt(rows, typical.width)
 
     def lower(self, rows: int, length: int) -> None:
         """Takes in that a pass of this shape did not fit. The gradients must have been dropped."""
@@ -77,20 +96,31 @@ class Sizer:
 
     def insist_on_whole(self, batch: Batch, last_chance: bool) -> None:
         """A batch that may not be split did not fit. Returns only if the shortage has passed."""
-        upper = self.samples.batch_size
+        upper = self._share
         if last_chance:
             upper = min(upper - 1, max(self._floor, int(upper * LATE_FALL)))
         rows = self._measure(batch, upper, enough=upper)
-        if rows < self.samples.batch_size:
+        if rows < self._share:
             self._refuse(rows, batch.width)
 
     def collapse(self, rows: int, length: int | None) -> NoReturn:
         self.capacity = Capacity.tight(rows, length or 0)
-        raise BatchCollapsed(rows, self._min_batch_size, length, self._attempts.cause(nothing_fits=rows == 0))
+        is_bound = rows == self.most_rows
+        cause = f"passes are limited to {rows}" if is_bound else self._attempts.cause(nothing_fits=rows == 0)
+        raise BatchCollapsed(rows, self._min_batch_size, length, cause)
+
+    def refusal(self, batch_size: int, rows_per_device: int) -> CannotSplit:
+        evidence = self.verdict.evidence if self.verdict.exactness == "unsplittable" else ""
+        return CannotSplit(batch_size, rows_per_device * self._devices, evidence or "splitting is turned off")
+
+    @property
+    def _share(self) -> int:
+        """The most rows of a batch that one device gets."""
+        return math.ceil(self.samples.batch_size / self._devices)
 
     @property
     def _floor(self) -> int:
-        return min(self._min_batch_size, self.samples.batch_size)
+        return min(self._min_batch_size, self._share)
 
     def _measure(self, sample: Batch, upper: int, enough: int) -> int:
         """The rows that fit now. Too few are measured again, in case the shortage was passing."""
@@ -103,13 +133,13 @@ class Sizer:
         return rows
 
     def _adopt(self, rows: int, length: int) -> None:
-        if is_collapse(rows, self._min_batch_size, self.samples.batch_size):
+        if is_collapse(rows, self._min_batch_size, self._share):
             self.collapse(rows, length)
         self.capacity = Capacity.tight(rows, length)
 
     def _refuse(self, rows: int, length: int) -> NoReturn:
         self._adopt(rows, length)
-        raise CannotSplit(self.samples.batch_size, rows, self.verdict.evidence or "splitting is turned off")
+        raise self.refusal(self.samples.batch_size, rows)
 
     def _as_run(self, sample: Batch) -> Batch:
         return self._gradients.loss.batch(sample.take(range(sample.rows), self.verdict.trim))

@@ -63,9 +63,20 @@ def pass_length(lengths: Sequence[RowLengths]) -> int:
     return sum(map(max, zip(*lengths, strict=True)))
 
 
-def plan_passes(lengths: Sequence[RowLengths], rows_at: Callable[[int], int]) -> list[list[int]]:
-    """Each row's index once, longest first, in passes that `rows_at(length)` allows and that are even."""
-    order = sorted(range(len(lengths)), key=lambda row: -sum(lengths[row]))
+def deal(lengths: Sequence[RowLengths], ranks: int) -> list[list[int]]:
+    """Each rank's rows: longest first, back and forth, so that both counts and lengths balance."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    for at, row in enumerate(sorted(range(len(lengths)), key=lambda row: -sum(lengths[row]))):
+        lap, seat = divmod(at, ranks)
+        hands[-1 - seat if lap % 2 else seat].append(row)
+    return hands
+
+
+def plan_passes(
+    lengths: Sequence[RowLengths], rows_at: Callable[[int], int], rows: Sequence[int] | None = None
+) -> list[list[int]]:
+    """Each of `rows`, or every row, longest first, in even passes that `rows_at(length)` allows."""
+    order = sorted(range(len(lengths)) if rows is None else rows, key=lambda row: -sum(lengths[row]))
     passes = []
     while order:
         widths, count = lengths[order[0]], 1

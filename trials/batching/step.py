@@ -1,6 +1,6 @@
 """One optimizer step's gradient, redone in smaller passes until it fits."""
 
-import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ TRIES_AT_THE_SMALLEST_SIZE = 3
 class Step:
     """Trainer hands over one batch a step, or several if the user accumulates."""
 
+    _parts: Parts  # the passes that are under way
+
     def __init__(self, number: int, gradients: Gradients, attempts: Attempts, sizer: Sizer) -> None:
         self.number = number
         self.was_split = False
@@ -30,13 +32,16 @@ class Step:
         self._start = Snapshot(attempts.memory.device, sizer.running_buffers)
         self._batches: list[tuple[Batch, Any]] = []
         self._added = 0
-        self._most_rows = sys.maxsize
+        self._most_rows = sizer.most_rows
         self._irreducible_failures = 0
-        self._parts: Parts | None = None
 
     def add(self, batch: Batch, num_items: Any) -> torch.Tensor:
         """Adds the batch's gradient to the step's, and returns its loss."""
         self._batches.append((batch, num_items))
+        self._parts = Parts(batch, [range(batch.rows)], trim=False)
+        return self._finish()
+
+    def _finish(self) -> torch.Tensor:
         while isinstance(outcome := self._attempts.run(self._add_remaining), Shortage):
             self._start_over(outcome)
         return outcome
@@ -48,22 +53,37 @@ class Step:
         return loss
 
     def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
-        capacity, trim = self._sizer.capacity, self._sizer.verdict.trim
-        if batch.rows <= self._most_rows and capacity.takes_whole(batch.rows, batch.width):
+        if self._fits_at_once(batch.rows, batch.width):
             self._parts = Parts(batch, [range(batch.rows)], trim=False)
             return self._gradients.add_whole(batch.whole(), num_items)
         self.was_split = True
-        passes = plan_passes(batch.lengths(trim), lambda size: min(capacity.rows_at(size), self._most_rows))
-        self._parts = Parts(batch, passes, trim)
-        return self._gradients.add_split(self._parts, num_items)
+        return self._gradients.add_split(self._plan(batch, range(batch.rows)), num_items)
 
-    def _start_over(self, shortage: Shortage) -> None:
+    def _fits_at_once(self, rows: int, length: int) -> bool:
+        return rows <= self._most_rows and self._sizer.capacity.takes_whole(rows, length)
+
+    def _plan(self, batch: Batch, rows: Sequence[int]) -> Parts:
+        capacity, trim = self._sizer.capacity, self._sizer.verdict.trim
+        if self._fits_at_once(len(rows), batch.width):
+            passes = [list(rows)]
+        elif self._sizer.may_split:
+            passes = plan_passes(
+                batch.lengths(trim), lambda size: min(capacity.rows_at(size), self._most_rows), rows
+            )
+        else:  # a collator made more rows than were probed, and more than max_micro_batch
+            raise self._sizer.refusal(batch.rows, self._most_rows)
+        self._parts = Parts(batch, passes, trim)
+        return self._parts
+
+    def _forget_progress(self) -> None:
         # Dropping the partial gradients also drops those of the step's earlier batches.
         self._gradients.drop()
         self._added = 0
-        self._attempts.memory.release()
         self._start.restore()
-        assert self._parts is not None
+
+    def _start_over(self, shortage: Shortage) -> None:
+        self._forget_progress()
+        self._attempts.memory.release()
         rows, length = self._parts.current_shape()
         self._irreducible_failures += rows == 1 or not self._sizer.may_split
         last_chance = self._irreducible_failures == TRIES_AT_THE_SMALLEST_SIZE

@@ -1,6 +1,9 @@
 """Joins the batching core to Trainer."""
 
+import math
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -10,6 +13,7 @@ from transformers.utils import logging
 
 from trials.batching.attempts import Attempts
 from trials.batching.batch import tensors_in
+from trials.batching.errors import cannot_share
 from trials.batching.evaluation import Evaluation, PassSize
 from trials.batching.gradients import Gradients, Loss
 from trials.batching.loaders import Loaders, with_own_generator
@@ -18,7 +22,11 @@ from trials.batching.optimizer_room import refuse_if_fused_with_backward
 from trials.batching.private_torch import stop_workers
 from trials.batching.private_transformers import PrivateTrainerNames, forget_evaluation_loaders
 from trials.batching.settling import Sizer, Splitting
+from trials.batching.standing import Standing
 from trials.batching.step import Step
+from trials.batching.team import Team
+from trials.batching.team_step import CachedTeamStep, TeamStep
+from trials.batching.teamwork import Teamwork
 from trials.batching.untouched import replaced
 from trials.units import MB, parse_bytes
 
@@ -35,6 +43,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         memory_limit: Bytes, or an amount such as "8GB", that the device may use.
         splitting: "exact" raises `CannotSplit` if a batch must be split and that would change its gradient.
             "always" accepts the change. "never" raises `CannotSplit` whenever a training batch does not fit.
+        max_micro_batch: No pass has more rows than this, in probes, training or evaluation.
+        team: The processes that share each batch. The batch sizes in `args` are then the whole team's.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -48,12 +58,23 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         min_batch_size: int = 1,
         memory_limit: int | str | None = None,
         splitting: Splitting = "exact",
+        max_micro_batch: int | None = None,
+        team: Team | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._set_up_batching(min_batch_size, memory_limit, splitting)
+        self._set_up_batching(min_batch_size, memory_limit, splitting, max_micro_batch, team)
 
-    def _set_up_batching(self, min_batch_size: int, limit: int | str | None, splitting: Splitting) -> None:
+    def _set_up_batching(
+        self,
+        min_batch_size: int,
+        limit: int | str | None,
+        splitting: Splitting,
+        max_micro_batch: int | None,
+        team: Team | None,
+    ) -> None:
+        if max_micro_batch is not None and (not isinstance(max_micro_batch, int) or max_micro_batch < 1):
+            raise ValueError(f"max_micro_batch must be an integer of 1 or more, not {max_micro_batch!r}.")
         if not isinstance(min_batch_size, int) or min_batch_size < 1:
             raise ValueError(f"min_batch_size must be an integer of 1 or more, not {min_batch_size!r}.")
         if splitting not in get_args(Splitting):
@@ -62,7 +83,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         if args.world_size > 1 or args.n_gpu > 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise ValueError(
                 "AutoBatchMixin trains on one device, without DDP, DataParallel, FSDP or DeepSpeed. "
-                "On a machine with several GPUs, choose one with CUDA_VISIBLE_DEVICES."
+                "On a machine with several GPUs, choose one with CUDA_VISIBLE_DEVICES. To use several, "
+                "start one plain process for each, and pass `team`."
             )
         if args.auto_find_batch_size:
             logger.warning("auto_find_batch_size is turned off: it would change the batch, and so the run.")
@@ -74,7 +96,10 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         limit_bytes = None if limit is None else parse_bytes(limit)
         self._attempts = Attempts(device_memory(args.device, limit_bytes, self._resident_tensors))
         self._loaders = Loaders()
-        self._evaluation_size = PassSize()
+        self._most_rows = max_micro_batch or sys.maxsize
+        self._team = team if team is not None and team.size > 1 else None
+        self._teamwork = None if self._team is None else Teamwork(self._team, self, self._own_standing)
+        self._evaluation_size = PassSize(self._most_rows)
         self._evaluation: Evaluation | None = None
         self._sizer: Sizer | None = None
         self._step: Step | None = None
@@ -83,57 +108,96 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     @property
     def settled_batch_size(self) -> int | None:
         """The rows of a training pass that fit at the data's 99th-percentile length. None until measured."""
-        return None if self._sizer is None else self._sizer.capacity.rows
+        return self._standing().settled_batch_size
 
     @property
     def settled_eval_batch_size(self) -> int:
-        return self._evaluation_size.rows or self.args.eval_batch_size
+        return self._standing().settled_eval_batch_size
 
     @property
     def oom_count(self) -> int:
         """How often memory has run out, in the probes too."""
-        return self._attempts.oom_count
+        return self._standing().oom_count
 
     @property
     def peak_memory_mb(self) -> float | None:
-        peak = self._attempts.memory.peak_bytes()
+        peak = self._standing(with_peak=True).peak_bytes
         return None if peak is None else peak / MB
 
     @property
     def exactness(self) -> str:
         """One of exact, unverified, unsplittable (and never split) and approximate (split all the same)."""
-        if self._is_approximate:
+        if self._standing().is_approximate:
             return "approximate"
         return "unverified" if self._sizer is None else self._sizer.verdict.exactness
+
+    def _standing(self, with_peak: bool = False) -> Standing:
+        shared = None if self._teamwork is None else self._teamwork.standing
+        return shared or self._own_standing(with_peak)
+
+    def _own_standing(self, with_peak: bool = True) -> Standing:
+        evaluation_share = math.ceil(self.args.eval_batch_size / self._devices)
+        return Standing(
+            None if self._sizer is None else self._sizer.settled,
+            min(self._evaluation_size.rows, evaluation_share),
+            self._attempts.oom_count,
+            self._attempts.memory.peak_bytes() if with_peak else None,  # CUDA is slow to say
+            self._is_approximate,
+        )
+
+    @property
+    def _devices(self) -> int:
+        return 1 if self._team is None else self._team.size
+
+    def _together(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._teamwork is None else self._teamwork.together()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._sizer = self._step = None
         self._is_approximate = False
         try:
-            with self._attempts.memory.limited():
+            with self._together(), self._attempts.memory.limited():
                 return super().train(*args, **kwargs)
         finally:
             self._step = None
             self._stop_workers()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        if self._sizer is None:
-            self._settle(model, inputs)
-        assert self._sizer is not None
+        if self._teamwork is not None:
+            inputs, num_items_in_batch = self._teamwork.same_batch(inputs, num_items_in_batch)
+        sizer = self._sizer or self._settle(model, inputs)
         if self._step is None or self._step.number != self.state.global_step:
-            self._step = Step(self.state.global_step, self._gradients, self._attempts, self._sizer)
+            self._step = self._new_step(sizer)
         loss = self._step.add(self._gradients.loss.batch(inputs), num_items_in_batch)
-        self._is_approximate |= self._step.was_split and self._sizer.verdict.exactness == "unsplittable"
-        return loss
+        self._is_approximate |= self._step.was_split and sizer.verdict.exactness == "unsplittable"
+        if self._teamwork is None:
+            return loss
+        return self._teamwork.add_up(loss, self._gradients, buffers_change=bool(sizer.running_buffers))
 
-    def _settle(self, model: Any, inputs: Any) -> None:
+    def _new_step(self, sizer: Sizer) -> Step:
+        common = self.state.global_step, self._gradients, self._attempts, sizer
+        if self._team is None:
+            return Step(*common)
+        return (CachedTeamStep if self._gradients.loss.is_cached else TeamStep)(*common, self._team)
+
+    def _settle(self, model: Any, inputs: Any) -> Sizer:
         """At the first step, when the model is wrapped and a resumed state has been loaded."""
         refuse_if_fused_with_backward(self.optimizer)
-        self._gradients = Gradients(Loss(self), model, super().training_step)
-        self._sizer = Sizer(self._gradients, self._attempts, self.min_batch_size, self._splitting)
-        self._sizer.settle(self.callback_handler.train_dataloader, self._gradients.loss.batch(inputs))
-        if self._sizer.verdict.exactness == "unverified":
-            logger.warning(f"Splitting is unverified for this run: {self._sizer.verdict.evidence}.")
+        if self._teamwork is not None:
+            self._teamwork.share_weights()
+        self._gradients = gradients = Gradients(Loss(self), model, super().training_step)
+        self._sizer = sizer = Sizer(
+            gradients, self._attempts, self.min_batch_size, self._splitting, self._most_rows, self._devices
+        )
+        sizer.check(self.callback_handler.train_dataloader, gradients.loss.batch(inputs))
+        if self._teamwork is not None:
+            sizer.verdict = self._teamwork.agree(sizer.verdict)
+            if sizer.verdict.exactness == "unsplittable" and self._splitting != "always":
+                raise cannot_share(sizer.verdict.evidence)
+        sizer.settle()
+        if sizer.verdict.exactness == "unverified":
+            logger.warning(f"Splitting is unverified for this run: {sizer.verdict.evidence}.")
+        return sizer
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.settled_batch_size is not None and ("loss" in logs or "train_loss" in logs):
@@ -149,24 +213,33 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         metric_key_prefix: str = "eval",
     ) -> Any:
         exact_only = self._splitting == "exact"
-        evaluation = Evaluation(Loss(self), self._attempts, self._evaluation_size, self._sizer, exact_only)
+        evaluation = Evaluation(
+            Loss(self), self._attempts, self._evaluation_size, self._sizer, exact_only, self._team
+        )
         with (
+            self._together(),
             self._attempts.memory.limited(),
             replaced(self, "_evaluation", evaluation),
             replaced(self, "preprocess_logits_for_metrics", None),
         ):
+            if self._teamwork is not None and self._step is None:  # between steps they are equal already
+                self._teamwork.share_weights()
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        self._is_approximate |= evaluation.is_approximate
-        if evaluation.mean_loss is not None:
-            output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss
+            self._is_approximate |= evaluation.is_approximate
+            if evaluation.mean_loss is not None:
+                output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss
+            if self._team is not None:  # metrics may draw at random, and callbacks act on them
+                output.metrics.update(self._team.broadcast(output.metrics))
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         stock_step = super().prediction_step
         if self._evaluation is None:
             return stock_step(model, inputs, *args, **kwargs)
+        if self._teamwork is not None:
+            inputs, _ = self._teamwork.same_batch(inputs)
         return self._evaluation.predict(model, inputs, lambda part: stock_step(model, part, *args, **kwargs))
 
     def get_train_dataloader(self) -> Any:

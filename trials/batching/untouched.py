@@ -1,6 +1,7 @@
 """Keeps probes and failed attempts from leaving a trace in the experiment."""
 
 import random
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -37,6 +38,22 @@ class Snapshot:
             self._accelerator.set_rng_state(self._on_device, self._device)
         for buffer, saved in self._buffers:
             buffer.detach().copy_(saved)
+
+
+@contextmanager
+def seeded(device: torch.device, name: str) -> Iterator[None]:
+    """Draws from the random streams of this name for a while, then goes on with the earlier ones."""
+    before, seed = Snapshot(device), zlib.crc32(name.encode())
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    try:
+        yield
+    finally:
+        before.restore()
 
 
 @contextmanager
