@@ -171,7 +171,11 @@ class Evaluation:
         """For a loss that training has not cleared. One that it refused may pass here, as with BatchNorm."""
         sample = self._telling_rows or batch
         rows = min(sample.rows, SAMPLE_ROWS, self._size.rows_at(sample.width))
-        closeness = exactness.tolerance(self._trainer) / 10
+        tolerance = exactness.tolerance(self._trainer)
+        if self._telling_rows is not None:
+            is_close = partial(math.isclose, rel_tol=tolerance / 10)
+        else:  # nothing speaks against this loss, and a trained model's may be little more than rounding
+            is_close = partial(math.isclose, rel_tol=tolerance, abs_tol=tolerance / 10)
 
         def mean_loss(passes: list[list[int]]) -> float:
             return _mean_loss(
@@ -180,10 +184,10 @@ class Evaluation:
 
         def differs() -> bool:
             whole, split = mean_loss([list(range(rows))]), mean_loss(exactness.uneven_passes(rows))
-            if math.isclose(whole, split, rel_tol=closeness):
+            if is_close(whole, split):
                 return False
             # A loss that is random, or not a number, shows nothing.
-            return math.isclose(whole, mean_loss([list(range(rows))]), rel_tol=closeness)
+            return is_close(whole, mean_loss([list(range(rows))]))
 
         # Where two rows do not fit, only training's finding is left to go by.
         outcome = self._attempts.run(differs) if rows > 1 else self._telling_rows is not None

@@ -31,9 +31,7 @@ class CachedPasses:
 
     @torch.no_grad()
     def encode(self) -> list[Piece]:
-        self._model.train()
-        if callable(getattr(self._trainer.optimizer, "train", None)):
-            self._trainer.optimizer.train()
+        enter_training_mode(self._trainer, self._model)
         pieces = []
         for rows in self._parts.passes:
             self._random_states.append(Snapshot(self._trainer.args.device))
@@ -61,6 +59,13 @@ class CachedPasses:
             _push_back(_encode(trainer, self._model, parts.take(rows)), cache, list(rows))
         afterwards.restore()
         return loss.detach()
+
+
+def enter_training_mode(trainer: Any, model: Any) -> None:
+    """What Trainer's own step does first, for the steps that go around it."""
+    model.train()
+    if callable(getattr(trainer.optimizer, "train", None)):
+        trainer.optimizer.train()
 
 
 @torch.no_grad()

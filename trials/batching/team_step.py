@@ -28,6 +28,7 @@ class TeamStep(Step):
         self.was_split = True
         self._team = team
         self._trainer = gradients.loss.trainer
+        gradient_cache.enter_training_mode(self._trainer, gradients.model)  # this rank may run no pass
 
     def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
         rows = self._own_rows(batch)

@@ -1,11 +1,13 @@
 """Real CUDA out-of-memory. Run with `pytest -m gpu tests/trials/batching/test_gpu.py`."""
 
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import TrainerCallback
 
+from tests.trials.batching.ranks import on_ranks, outcome
 from tests.trials.batching.support import build_model, make_rows, make_trainer, trained_stock, weight_gap
 from trials.batching import BatchCollapsed
 
@@ -99,3 +101,25 @@ def test_six_stopped_runs_leave_the_memory_as_it_was(tmp_path):
     stopped_run()  # cuBLAS keeps a workspace from its first use
     runs = [stopped_run() for _ in range(7)]
     assert runs == [runs[0]] * 7
+
+
+def train_with_one_rank_limited(team, folder):
+    trainer = make_trainer(
+        folder, team=team, memory_limit=f"{LIMIT_MB}MB" if team.rank else None, **options()
+    )
+    trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus_over_nccl_match_one(tmp_path):
+    first, second = on_ranks(2, train_with_one_rank_limited, tmp_path, device="cuda")
+    assert 0 < first.settled_batch_size == second.settled_batch_size < 32
+    assert weight_gap(first, second) == 0
+    (stock,) = on_ranks(1, train_stock, tmp_path, device="cuda")
+    assert weight_gap(stock, first) < 1e-5
+
+
+def train_stock(team, folder):
+    """In a process that sees one GPU, since Trainer would spread over all."""
+    return SimpleNamespace(model=trained_stock(folder, **options()).model.cpu())

@@ -3,7 +3,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trials.batching.sizing import Capacity, is_collapse, largest_that_fits, pass_length, plan_passes
+from trials.batching.sizing import Capacity, deal, is_collapse, largest_that_fits, pass_length, plan_passes
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -27,6 +27,16 @@ def test_a_plan_holds_each_row_once_in_passes_that_fit(lengths, rows, length):
     passes = plan_passes(lengths, capacity.rows_at)
     assert sorted(row for each in passes for row in each) == list(range(len(lengths)))
     assert all(len(each) <= capacity.rows_at(pass_length([lengths[row] for row in each])) for each in passes)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 300)), min_size=1, max_size=80), st.integers(1, 8))
+def test_a_deal_gives_each_row_to_one_rank_and_balances_them(lengths, ranks):
+    hands = deal(lengths, ranks)
+    counts, tokens = [len(hand) for hand in hands], [sum(lengths[row][0] for row in hand) for hand in hands]
+    assert sorted(row for hand in hands for row in hand) == list(range(len(lengths)))
+    assert max(counts) - min(counts) <= 1 <= counts[0]
+    assert max(tokens) - min(tokens) <= max(lengths)[0]
 
 
 def test_passes_are_even():
