@@ -1,37 +1,44 @@
 """Runs a job in a process of its own, so that no memory, child or broken device outlives a trial."""
 
 import contextlib
-import gc
-import math
 import multiprocessing
 import os
+import re
 import signal
 import sys
-import threading
-from multiprocessing.connection import Connection
+from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
 
+from trials.child import serve
 from trials.records import Ended, Evaluated, Record
-from trials.spec import TrialSpec
+from trials.spec import Assignment
 
-Job = Literal["train", "test"]
 SECONDS_TO_UNWIND = 3
 
 
 class TrialProcess:
-    def __init__(self, job: Job, spec: TrialSpec) -> None:
-        # A fork server imports the libraries once for all trials. CUDA does not survive a fork.
-        can_fork = spec.gpus == 0 and sys.platform == "linux"
-        context = (
-            multiprocessing.get_context("forkserver") if can_fork else multiprocessing.get_context("spawn")
-        )
-        context.set_forkserver_preload(["trials.running.jobs", "sklearn.metrics"])
+    """It does its imports at once, and then waits for its job."""
+
+    def __init__(self, uses_gpu: bool) -> None:
+        context = multiprocessing.get_context("forkserver" if can_fork(uses_gpu) else "spawn")
+        context.set_forkserver_preload(["trials.running.jobs", "trials.child", "sklearn.metrics", "ray"])
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, spec, theirs))
+        their_alarm, self._alarm = context.Pipe(duplex=False)
+        self._process = context.Process(target=serve, args=(theirs, their_alarm))  # type: ignore[attr-defined]
         self._process.start()
         theirs.close()
+        their_alarm.close()
         self._is_waiting = False
+        self._kernel_kills = 0
+
+    def begin(self, assignment: Assignment) -> None:
+        self._kernel_kills = count_kernel_kills()
+        with contextlib.suppress(OSError):  # its death is reported with the records
+            self._connection.send(assignment)
+
+    def interrupt(self) -> None:
+        """Asks it to save a checkpoint and end."""
+        self._alarm.close()
 
     def next_records(self, timeout: float) -> list[Record]:
         """What has arrived, up to an evaluation. The trial waits there until it is asked again."""
@@ -49,65 +56,56 @@ class TrialProcess:
             if not records and not self._process.is_alive() and not self._connection.poll():
                 raise EOFError
         except (EOFError, OSError):
-            records.append(Ended("failed", self._cause_of_death()))
+            self._process.join(SECONDS_TO_UNWIND)
+            records.append(death(self._process.exitcode or 0, count_kernel_kills() > self._kernel_kills))
         return records
 
     def close(self) -> None:
         self._connection.close()  # the trial unwinds when it next reports
+        self._alarm.close()
         self._process.join(SECONDS_TO_UNWIND)
-        assert self._process.pid is not None
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()  # in case it had no group of its own yet
         self._process.join()
 
-    def _cause_of_death(self) -> str:
-        self._process.join(SECONDS_TO_UNWIND)
-        code = self._process.exitcode or 0
-        if code >= 0:
-            return f"the trial's process exited with status {code} before it had finished"
-        hint = ", as happens when the host runs out of memory" if code == -signal.SIGKILL else ""
-        return f"the trial's process was killed by {signal.Signals(-code).name}{hint}"
+
+class Launcher:
+    """Keeps the next process warm: by a fork server, or else by a spare one that is started ahead."""
+
+    def __init__(self) -> None:
+        self._spare: TrialProcess | None = None
+
+    def launch(self, assignment: Assignment) -> TrialProcess:
+        uses_gpu = assignment.spec.gpus > 0
+        process = self._spare or TrialProcess(uses_gpu)
+        process.begin(assignment)
+        self._spare = None if can_fork(uses_gpu) else TrialProcess(uses_gpu)
+        return process
+
+    def close(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
 
 
-def _serve(job: Job, spec: TrialSpec, connection: Connection) -> None:
-    os.setpgid(0, 0)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    _write_output_to(spec.log_file)
-    os.chdir(spec.code_folder)
-    multiprocessing.set_start_method(None, force=True)  # data loaders start as they do in a script
-
-    import datasets
-    import torch
-    import transformers
-
-    from trials.running import jobs
-
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    torch.set_num_threads(max(1, math.floor(spec.cpus)))
-    gc.freeze()  # every OOM collects garbage, and need not walk the libraries
-
-    def send(record: Record) -> None:
-        try:
-            connection.send(record)
-            if isinstance(record, Evaluated):
-                connection.recv()
-        except (EOFError, OSError):
-            raise SystemExit from None
-
-    send(getattr(jobs, job)(spec, send))
+def can_fork(uses_gpu: bool) -> bool:
+    """Importing the libraries may start CUDA, which does not survive a fork."""
+    return sys.platform == "linux" and (not uses_gpu or version("torch").endswith("+cpu"))
 
 
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
+def death(exit_code: int, kernel_has_killed: bool) -> Ended:
+    if exit_code >= 0:
+        return Ended("failed", f"the trial's process exited with status {exit_code} before it had finished")
+    if exit_code == -signal.SIGKILL and kernel_has_killed:
+        return Ended("failed", "the kernel killed the trial's process for lack of host memory", "memory")
+    return Ended("failed", f"the trial's process was killed by {signal.Signals(-exit_code).name}", "crash")
 
 
-def _write_output_to(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    sys.stdout = sys.stderr = log = path.open("a", buffering=1, encoding="utf-8")
-    for descriptor in (1, 2):
-        os.dup2(log.fileno(), descriptor)
+def count_kernel_kills() -> int:
+    """How many processes the kernel has killed for memory. It tells such a kill from a `kill -9`."""
+    try:
+        counted = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(counted[1]) if counted else 0

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
+# A failure that is not the trial's own: a lost process, a kill for memory, or storage that cannot be used.
+Fault = Literal["crash", "memory", "storage"]
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,14 @@ class Evaluated:
     score: float
     compare_at: int | None  # in examples seen, at points that every batch size reaches alike
     is_last: bool
+    best: float | None  # the score of the saved weights
 
 
 @dataclass(frozen=True)
 class Ended:
     outcome: Outcome
     reason: str | None = None
+    fault: Fault | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trials.storage import Storage
+
 Goal = Literal["maximize", "minimize"]
+Job = Literal["train", "test"]
+
+# What a trial's folder holds.
+MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
+CHECKPOINTS = ("checkpoint-a", "checkpoint-b")
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,7 @@ class MemorySpec:
     limit_bytes: int | None = None
     on_oom: Literal["split", "shrink"] = "split"
     allow_inexact: bool = False
+    max_micro_batch: int | None = None  # set after a kill for host memory
 
 
 @dataclass(frozen=True)
@@ -104,15 +112,44 @@ class TrialSpec:
     tensorboard: bool = False
     cpus: float = 1
     gpus: float = 0
+    workers: int = 1
+    checkpoint_seconds: float = math.inf
+    storage: Storage = field(default_factory=Storage)
 
     @property
     def model_dir(self) -> Path:
         """Holds the weights of the trial's best evaluation."""
-        return Path(self.directory, "model")
+        return Path(self.directory, MODEL)
+
+    @property
+    def checkpoint_dirs(self) -> list[Path]:
+        """Written in turn, so that a damaged checkpoint leaves the one before."""
+        return [Path(self.directory, name) for name in CHECKPOINTS]
 
     @property
     def log_file(self) -> Path:
-        return Path(self.directory, "trial.log")
+        return Path(self.directory, LOG)
+
+    @property
+    def tensorboard_dir(self) -> Path:
+        return Path(self.directory, TENSORBOARD)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place in a data-parallel trial. `host` and `port` are where the first rank listens."""
+
+    rank: int
+    host: str
+    port: int
+    own_host: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job: Job
+    spec: TrialSpec
+    seat: Seat | None = None
 
 
 def is_better(score: float, best: float | None, goal: Goal) -> bool:

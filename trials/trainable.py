@@ -1,49 +1,66 @@
 """The Ray side of a trial. The actor stays light, and is reused: the work runs in a process of its own."""
 
+from dataclasses import replace
 from typing import Any
 
 from ray import tune
 
-from trials.process import TrialProcess
+from trials.process import Launcher, TrialProcess
+from trials.ranks import OtherRanks
 from trials.records import Ended, Record
-from trials.spec import TrialSpec
+from trials.spec import Assignment
 
 # An actor answers nothing, not even a stop, while it waits.
 LONGEST_WAIT_SECONDS = 1.0
 
 
 class TrialTrainable(tune.Trainable):
+    """No result is ever `done`: the scheduler would not see it, and it decides what follows an ending."""
+
     def setup(self, config: dict[str, Any]) -> None:
-        self._spec: TrialSpec = config["spec"]
+        self._assignment: Assignment = config["assignment"]
+        self._launcher = Launcher()
+        self._others = OtherRanks()
         self._process: TrialProcess | None = None
 
     def step(self) -> dict[str, Any]:
+        assignment = self._assignment
+        has_others = assignment.spec.workers > 1 and assignment.job == "train"
         if self._process is None:
-            self._process = TrialProcess("train", self._spec)
+            seat = self._others.begin(assignment) if has_others else None
+            self._process = self._launcher.launch(replace(assignment, seat=seat))
         records = self._process.next_records(LONGEST_WAIT_SECONDS)
-        outcome = records[-1].outcome if records and isinstance(records[-1], Ended) else None
-        if outcome is not None:
-            self.cleanup()
-        # A collapse or a divergence is left to the scheduler, which never sees a result that is done.
-        return {"records": records, "done": outcome in ("completed", "failed")}
+        if has_others:
+            records = self._with_failure_of_others(records)
+        if records and isinstance(records[-1], Ended):
+            self._end_job()
+        return {"records": records}
+
+    def interrupt(self) -> None:
+        if self._process is not None:
+            self._process.interrupt()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.cleanup()
-        self.setup(new_config)
+        self._end_job()
+        self._assignment = new_config["assignment"]
         return True
 
     def cleanup(self) -> None:
+        self._end_job()
+        self._launcher.close()
+
+    def _with_failure_of_others(self, records: list[Record]) -> list[Record]:
+        if not records:  # the first rank may be waiting for one that has failed
+            failure = self._others.failure(0)
+            return [] if failure is None else [failure]
+        if isinstance(records[-1], Ended) and records[-1].outcome == "failed":
+            failure = self._others.failure(LONGEST_WAIT_SECONDS)
+            if failure is not None and failure.fault:
+                return [*records[:-1], failure]
+        return records
+
+    def _end_job(self) -> None:
         if self._process is not None:
             self._process.close()
+            self._others.stop()
             self._process = None
-
-
-def test_winner(spec: TrialSpec) -> list[Record]:
-    process = TrialProcess("test", spec)
-    records: list[Record] = []
-    try:
-        while not (records and isinstance(records[-1], Ended)):
-            records += process.next_records(LONGEST_WAIT_SECONDS)
-    finally:
-        process.close()
-    return records

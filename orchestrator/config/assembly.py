@@ -11,7 +11,7 @@ from orchestrator.config.overrides import expand_short_form
 from orchestrator.config.parameters import read_parameters
 from orchestrator.config.problems import Problems
 from orchestrator.config.scalars import Scalar
-from orchestrator.config.schema import SweepConfig, TrainingConfig, as_plain_data
+from orchestrator.config.schema import ResourcesConfig, SweepConfig, TrainingConfig, as_plain_data
 from orchestrator.config.space import Choice, Range
 from orchestrator.config.trees import enclosing_keys, find, put
 
@@ -51,6 +51,7 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
     if not catalog.own_trainer and isinstance(tree.get("data"), dict):
         _check_data_source(tree["data"], parameters, problems)
     _check_precision(config.training, parameters, problems)
+    _check_whole_gpus(config.resources, problems)
     _check_swept_keys_have_room(as_plain_data(values), parameters, problems)
     training = config.training
     if catalog.own_trainer and "batch_size" not in training.model_fields_set:
@@ -112,6 +113,16 @@ def _check_precision(
     for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
         if place_if_true(first) and (place := place_if_true(second)):
             problems.add(place, f"a trial cannot have both {first} and {second} true. Keep one")
+
+
+def _check_whole_gpus(resources: ResourcesConfig, problems: Problems) -> None:
+    shares = [each.gpus for each in (resources, *(resources.tiers or ())) if each is not None]
+    if (resources.workers or 1) > 1 and any(gpus and gpus < 1 for gpus in shares):
+        problems.add(
+            "resources.workers",
+            "several workers cannot run on fractions of a GPU, as NCCL refuses two ranks on one device. "
+            "Set gpus to 1, or workers to 1",
+        )
 
 
 def _check_swept_keys_have_room(

@@ -41,6 +41,12 @@ class Setting:
         classes = (kind for kind in self.kinds if isinstance(kind, type) and kind is not Any)
         return next((kind for kind in classes if issubclass(kind, schema.Section)), None)
 
+    @property
+    def item(self) -> "Setting":
+        """What a list holds."""
+        kinds = self.arguments_of(list)
+        return Setting(f"{self.key}[]", FieldInfo.from_annotation(kinds[0]) if kinds else FREE_FORM)
+
     def arguments_of(self, origin: Any) -> tuple[Any, ...]:
         """What is in the brackets of its `dict`, `list` or `Literal` type, if it has one."""
         return next((get_args(kind) for kind in self.kinds if get_origin(kind) is origin), ())

@@ -9,14 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from orchestrator.config import scalars
-from orchestrator.config.catalog import FREE_FORM, Catalog, Setting
+from orchestrator.config.catalog import Catalog, Setting
 from orchestrator.config.problems import Problems
 from orchestrator.config.scalars import Scalar, shown
 from orchestrator.config.schema import SHORT_FORMS
 from orchestrator.config.trees import join
 from trials.errors import suggestion
 
-_TEXT = FieldInfo.from_annotation(str)
 _BOUND_WORDS = {"gt": "above", "ge": "at least", "lt": "under", "le": "at most"}
 _KIND_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
@@ -64,7 +63,7 @@ class Checker:
         if isinstance(node, dict) and (free_form or setting.arguments_of(dict)):
             return self.check_keys(setting, node, place)
         if isinstance(node, list) and (free_form or setting.arguments_of(list)):
-            item = Setting(f"{setting.key}[]", FREE_FORM if free_form else _TEXT)
+            item = setting.item
             return [self.check(item, value, f"{place}[{index}]") for index, value in enumerate(node)]
         if isinstance(node, Scalar) and free_form:
             return scalars.as_yaml_value(node)

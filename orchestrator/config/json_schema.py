@@ -84,7 +84,7 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
     if str in kinds or Path in kinds:
         forms.append(_TEXT)
     if setting.arguments_of(list):
-        forms.append({"type": "array", "items": _TEXT})
+        forms.append({"type": "array", "items": _keys(setting.item) if setting.item.section else _TEXT})
     return forms
 
 

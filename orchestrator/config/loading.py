@@ -17,7 +17,7 @@ from orchestrator.config.scalars import Scalar, shown
 from orchestrator.config.schema import SWEEPABLE_SECTIONS, TASK_OPTIONS, SweepConfig, as_plain_data
 from orchestrator.config.text_file import read_text
 from orchestrator.config.trees import enclosing_keys, put
-from orchestrator.config.uris import redact_uri
+from orchestrator.config.uris import redact_uri, without_secrets
 from orchestrator.config.variables import escape, substitute
 from trials.errors import InputError
 from trials.spec import DataSource, HubSource, MemorySpec, Settings
@@ -69,8 +69,7 @@ class LoadedConfig:
         tree = as_plain_data(self.config) | self._fixed_settings()
         tree["parameters"] |= {key: {"values": [value]} for key, value in self._own_values.items()}
         tree["mlflow"]["tracking_uri"] = redact_uri(self.config.mlflow.tracking_uri)
-        tree["ray"]["address"] = self.config.ray.address and redact_uri(self.config.ray.address)
-        return escape({name: tree[name] for name in SweepConfig.model_fields})
+        return escape(without_secrets({name: tree[name] for name in SweepConfig.model_fields}))
 
     def _fixed_settings(self) -> dict[str, Any]:
         tree = {section: as_plain_data(getattr(self.config, section)) for section in SWEEPABLE_SECTIONS}

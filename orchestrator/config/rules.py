@@ -89,17 +89,19 @@ def _memory_amount(text: str) -> str:
 
 def _gpu_share(gpus: float) -> float:
     if gpus > 1:
-        raise ValueError(f"got {gpus:g}, but a trial uses at most one GPU. Write 1, or a share such as 0.5")
+        raise ValueError(
+            f"got {gpus:g}, but a worker uses at most one GPU. For several, set resources.workers"
+        )
     return gpus
 
 
-def _one_worker(workers: int) -> int:
-    if workers != 1:
+def _storage(text: str, folder: Path) -> str:
+    scheme, is_uri, _ = text.partition("://")
+    if is_uri and scheme != "s3":
         raise ValueError(
-            f"got {workers}, but only 1 is supported: a trial runs on one device. "
-            "Several trials still run at once, up to resources.max_concurrent"
+            f"{scheme}:// is not supported. Give a folder that every node mounts, or s3://bucket/path"
         )
-    return workers
+    return text if is_uri else str(_output_folder(Path(text), folder))
 
 
 def _from_folder(rule: Callable[[Any, Path], Any]) -> AfterValidator:
@@ -118,6 +120,6 @@ GpuShare = Annotated[float, AfterValidator(_gpu_share)]
 HubNameOrPath = Annotated[str, _from_folder(hub_name_or_path)]
 MemoryAmount = Annotated[str, AfterValidator(_memory_amount)]
 OutputFolder = Annotated[Path, _from_folder(_output_folder)]
+Storage = Annotated[str, _from_folder(_storage)]
 TaskName = Annotated[str, AfterValidator(_task)]
 TrackingUri = Annotated[str, _from_folder(tracking_uri)]
-Workers = Annotated[int, AfterValidator(_one_worker)]

@@ -140,15 +140,36 @@ class MemoryConfig(Section):
     allow_inexact: bool = Field(False, description="Split a batch even where that changes the gradient.")
 
 
+class TierConfig(Section):
+    cpus: float | None = Field(None, gt=0, description="CPUs for each worker. By default the tier's before.")
+    gpus: rules.GpuShare | None = Field(
+        None, ge=0, description="GPUs for each worker. By default the tier's before."
+    )
+    accelerator: str | None = Field(None, description="Ray's name for a type of GPU, such as A100.")
+    memory_limit: rules.MemoryAmount | None = Field(None, description="Takes the place of memory.limit.")
+
+
 class ResourcesConfig(Section):
-    cpus: float = Field(1.0, gt=0, description="CPUs for each trial.")
+    cpus: float = Field(1.0, gt=0, description="CPUs for each worker.")
     gpus: rules.GpuShare | None = Field(
         None,
         ge=0,
-        description="A GPU, or a share of one, for each trial. By default 1 if the cluster has any.",
+        description="A GPU, or a share of one, for each worker. By default 1 if the cluster has any.",
     )
-    workers: rules.Workers = Field(1, description="Devices for each trial. Only 1 is supported.")
+    accelerator: str | None = Field(
+        None, description="Ray's name for a type of GPU, such as T4. By default any."
+    )
+    workers: int = Field(1, ge=1, le=1024, description="Devices over which each trial's batch is spread.")
+    tiers: list[TierConfig] = Field(
+        default_factory=list,
+        description="Larger resources, in the order in which a collapsed trial tries them.",
+    )
     max_concurrent: int | None = Field(None, ge=1, description="The most trials that run at once.")
+
+
+class RecoveryConfig(Section):
+    checkpoint_seconds: float = Field(300.0, ge=0, description="The training time between checkpoints.")
+    max_restarts: int = Field(3, ge=0, description="How often a trial is restarted after losing its process.")
 
 
 class RayConfig(Section):
@@ -178,9 +199,13 @@ class SweepConfig(Section):
     scheduler: SchedulerConfig = _section(SchedulerConfig, "How weak trials are stopped early.")
     memory: MemoryConfig = _section(MemoryConfig, "What happens when a batch does not fit.")
     resources: ResourcesConfig = _section(ResourcesConfig, "What each trial gets.")
+    recovery: RecoveryConfig = _section(RecoveryConfig, "What happens when a worker or a node is lost.")
     ray: RayConfig = _section(RayConfig, "Where the trials run.")
     mlflow: MlflowConfig = _section(MlflowConfig, "Where the runs are recorded.")
     output_dir: rules.OutputFolder = Field(Path("sweeps"), description="Holds one folder for each sweep.")
+    storage: rules.Storage | None = Field(
+        None, repr=False, description="A folder or s3:// URI that every node can use. By default output_dir."
+    )
     keep_models: int = Field(3, ge=1, description="How many of the best trials keep their weights.")
     tensorboard: bool = Field(False, description="Also write TensorBoard logs.")
 

@@ -30,6 +30,14 @@ def find(tree: Any, key: str) -> Any:
     return tree
 
 
+def flatten(tree: dict[str, Any], outer: str = "") -> dict[str, Any]:
+    """Each value that is no mapping, by its dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, join(outer, name)) if isinstance(value, dict) else {join(outer, name): value}
+    return flat
+
+
 def put(tree: dict[str, Any], key: str, value: Any) -> None:
     """Sets a key, making the mappings around it as needed."""
     *outer, last = key.split(".")

@@ -1,7 +1,8 @@
-"""MLflow tracking URIs."""
+"""MLflow tracking URIs, and the secrets that URIs and settings may hold."""
 
 import re
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.paths import absolute_path
 
@@ -9,12 +10,31 @@ _SQLITE = "sqlite:///"
 # Up to the last @, because people leave @, / and # in a password unescaped.
 _PASSWORD = re.compile(r"^((?:[^/@]*://)?+[^:/]*:).*@", re.DOTALL)
 _SECRET_OPTION = re.compile(r"((?:password|passwd|pwd|token|secret)(?:=|%3D))[^&;]*", re.IGNORECASE)
+_SECRET_KEY = re.compile(
+    r"(^|[._])(password|secret|api_key)$|(^|\.|hf_|auth_|access_|api_)token$", re.IGNORECASE
+)
+_URI = re.compile(r"[\w+]+://\S+")
 _SERVICE = re.compile(r"[a-z][a-z0-9+._-]*://.+|databricks(-uc)?|arn:.+", re.IGNORECASE)
 
 
 def redact_uri(uri: str) -> str:
     """The URI with `***` in place of its password."""
     return _SECRET_OPTION.sub(r"\1***", _PASSWORD.sub(r"\1***@", uri))
+
+
+def redact_text(text: str) -> str:
+    return _URI.sub(lambda uri: redact_uri(uri[0]), text)
+
+
+def without_secrets(value: Any, key: str = "") -> Any:
+    """Settings as they may be stored and shown: without passwords in URIs, or values such as `token`."""
+    if isinstance(value, dict):
+        return {name: without_secrets(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return "***" if _SECRET_KEY.search(key) else redact_text(value)
 
 
 def sqlite_uri(database: Path) -> str:

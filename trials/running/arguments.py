@@ -19,6 +19,10 @@ _OWNED = {
     "save_strategy": "no",
     "load_best_model_at_end": False,
     "resume_from_checkpoint": None,
+    "restore_callback_states_from_checkpoint": True,
+    "ignore_data_skip": False,
+    "save_only_model": False,
+    "save_total_limit": None,
     "push_to_hub": False,
     "report_to": "none",
     "disable_tqdm": True,
@@ -37,7 +41,7 @@ def chosen_fields(args: TrainingArguments) -> dict[str, Any]:
         if field.init and getattr(args, field.name) != getattr(untouched, field.name)
     }
     if args.fsdp or args.deepspeed:
-        raise InputError("the script's TrainingArguments use FSDP or DeepSpeed. A trial runs on one device")
+        raise InputError("the script's TrainingArguments use FSDP or DeepSpeed. Use resources.workers")
     return {name: value for name, value in chosen.items() if _ALIASES.get(name) not in chosen}
 
 

@@ -5,6 +5,7 @@ from trials.errors import InputError
 from trials.records import Ended
 from trials.running.reporting import Diverged
 from trials.spec import TrialSpec
+from trials.storage import StorageFailed
 
 LONGEST_ERROR = 600
 
@@ -16,8 +17,15 @@ def ending(error: Exception, spec: TrialSpec) -> Ended:
         return Ended("diverged", f"{error}. Try a lower training.learning_rate")
     if isinstance(error, InputError | CannotSplit):
         return Ended("failed", str(error))
+    if isinstance(error, StorageFailed):
+        return Ended("failed", str(error), "storage")
     text = " ".join(f"{type(error).__name__}: {error}".split())[:LONGEST_ERROR]
-    if oom.classify(error) is oom.Fault.OUT_OF_MEMORY:
+    fault = oom.classify(error)
+    if fault is oom.Fault.POISONED:
+        return Ended("failed", text, "crash")
+    if fault is oom.Fault.NEEDS_RESTART:
+        return Ended("failed", text, "memory")
+    if fault is oom.Fault.OUT_OF_MEMORY:
         return Ended(
             "failed", f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
         )

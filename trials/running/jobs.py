@@ -1,36 +1,35 @@
 """The two jobs of a worker: training a trial, and scoring the winner on the test split."""
 
 import gc
-import platform
 import traceback
-from importlib.metadata import version
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from trials.batching import BatchCollapsed, CannotSplit, oom
+from trials.errors import InputError
 from trials.records import Ended, Notice, Progress, Started, Tested
 from trials.running.building import build_trainer
+from trials.running.checkpoints import Checkpoint, Checkpointer, Interrupted, newest_checkpoint
 from trials.running.endings import ending
+from trials.running.facts import gather_facts
 from trials.running.parts import Parts, built_in_parts, own_parts
 from trials.running.reporting import Reporter, Send, real_metrics
-from trials.running.saving import load_weights
-from trials.spec import TrialSpec
-
-LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "ray")
+from trials.running.saving import load_weights, saved_score
+from trials.spec import Seat, TrialSpec
 
 
-def train(spec: TrialSpec, send: Send) -> Ended:
-    batch_size, ooms = None, 0
-    while True:
-        ended, batch_size, ooms = _attempt(spec, send, batch_size, ooms)
-        if ended is not None:
-            return ended
+def train(
+    spec: TrialSpec, send: Send, is_interrupted: Callable[[], bool] = bool, seat: Seat | None = None
+) -> Ended:
+    training = _Training(spec, send, is_interrupted, seat)
+    while (ended := training.attempt()) is None:
         gc.collect()  # the last attempt's model and optimizer must be gone before the next are built
+    return ended
 
 
 def test(spec: TrialSpec, send: Send) -> Ended:
     try:
+        spec.storage.receive(spec.model_dir)
         parts = _parts(spec, for_test=True)
         if parts.test_dataset is not None:
             trainer = build_trainer(spec, parts)
@@ -45,56 +44,83 @@ def test(spec: TrialSpec, send: Send) -> Ended:
     return Ended("completed")
 
 
-def _attempt(
-    spec: TrialSpec, send: Send, batch_size: int | None, ooms: int
-) -> tuple[Ended | None, int | None, int]:
-    """How the trial ended, or else the smaller batch to start over with; and the OOMs so far."""
-    trainer: Any = None
-    try:
-        trainer = _prepare(spec, send, batch_size, ooms)
-        trainer.train()
-        ended = Ended("completed")
-    except Exception as error:
-        if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
-            smaller = error.rows_that_fit
-            send(Notice(f"a batch of {error.batch_size} does not fit, so it starts over with {smaller}"))
-            return None, smaller, ooms + trainer.oom_count
-        traceback.print_exc()
-        if trainer is None and oom.classify(error) is oom.Fault.OUT_OF_MEMORY:
-            send(
-                Progress(0, 0, 0, 0, ooms + 1, "unverified", {"settled_batch_size": 0, "oom_count": ooms + 1})
-            )
-            error = BatchCollapsed(0, spec.memory.min_batch_size, None, str(error))
-        ended = ending(error, spec)
-    if trainer is not None:
-        # After a failure the device may not answer, so its memory is not asked for.
-        trainer.reporter.report(None if ended.outcome == "failed" else {})
-    return ended, None, ooms
-
-
-def _prepare(spec: TrialSpec, send: Send, batch_size: int | None, ooms: int) -> Any:
-    parts = _parts(spec, for_test=False)
-    trainer = build_trainer(spec, parts, batch_size)
-    trainer.reporter = Reporter(trainer, spec, send, ooms)
-    trainer.add_callback(trainer.reporter)
-    for notice in parts.notices:
-        send(Notice(notice))
-    send(Started(trainer.args.per_device_train_batch_size, trainer.args.seed, _facts(spec, trainer)))
-    return trainer
-
-
 def _parts(spec: TrialSpec, for_test: bool) -> Parts:
     return own_parts(spec) if spec.splits is None else built_in_parts(spec, for_test)
 
 
-def _facts(spec: TrialSpec, trainer: Any) -> dict[str, str]:
-    device = trainer.args.device
-    facts = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "host": platform.node(),
-        "version.python": platform.python_version(),
-        **{f"version.{name}": version(name) for name in LIBRARIES},
-    }
-    if spec.splits is not None:
-        facts["data_fingerprint"] = spec.splits.fingerprint
-    return facts
+class _Training:
+    def __init__(self, spec: TrialSpec, send: Send, is_interrupted: Callable[[], bool], seat: Seat | None):
+        self._spec = spec
+        self._seat = seat
+        self._is_first_rank = seat is None or seat.rank == 0
+        self._send: Send = send if self._is_first_rank else lambda record: None
+        self._is_interrupted = is_interrupted
+        self._team: Any = None
+        self._shrunk_to: int | None = None
+        self._earlier_ooms = 0
+
+    def attempt(self) -> Ended | None:
+        """How the trial ended, or None if it is to start over with a smaller batch."""
+        spec = self._spec
+        trainer: Any = None
+        try:
+            trainer, checkpoint = self._prepare()
+            trainer.train(resume_from_checkpoint=checkpoint and str(spec.checkpoint_dirs[checkpoint.slot]))
+            ended = Ended("completed")
+        except Interrupted:
+            ended = Ended("interrupted")
+        except Exception as error:
+            if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
+                self._shrink(error, trainer.reporter.oom_count)
+                return None
+            traceback.print_exc()
+            if trainer is None and oom.classify(error) is oom.Fault.OUT_OF_MEMORY:
+                ooms = self._earlier_ooms + 1
+                self._send(
+                    Progress(0, 0, 0, 0, ooms, "unverified", {"settled_batch_size": 0, "oom_count": ooms})
+                )
+                error = BatchCollapsed(0, spec.memory.min_batch_size, None, str(error))
+            ended = ending(error, spec)
+        if trainer is not None:
+            # After a failure the device may not answer, so its memory is not asked for.
+            trainer.reporter.report(None if ended.outcome == "failed" else {})
+        return ended
+
+    def _prepare(self) -> tuple[Any, Checkpoint | None]:
+        spec, send = self._spec, self._send
+        if self._seat is not None and self._team is None:
+            from trials.running.teams import join_team
+
+            self._team = join_team(spec, self._seat)
+        checkpoint = None if self._shrunk_to else newest_checkpoint(spec, send)
+        parts = _parts(spec, for_test=False)
+        trainer = build_trainer(
+            spec, parts, checkpoint.batch_size if checkpoint else self._shrunk_to, self._team
+        )
+        batch_size, facts = trainer.args.per_device_train_batch_size, gather_facts(spec, trainer)
+        start = checkpoint or Checkpoint(1, 0, 0, batch_size, self._earlier_ooms, facts["data_fingerprint"])
+        if start.data_fingerprint != facts["data_fingerprint"]:
+            raise InputError("the script's data has changed since the trial's checkpoint. Start a new sweep")
+        best = saved_score(spec, batch_size) if self._is_first_rank else None
+        trainer.reporter = Reporter(
+            trainer, spec, send, self._is_first_rank, start.examples_seen, start.oom_count, best
+        )
+        trainer.add_callback(trainer.reporter)
+        if self._is_first_rank:
+            trainer.add_callback(Checkpointer(trainer, spec, send, self._is_interrupted, start))
+        if checkpoint is not None:
+            trainer.args.eval_on_start = False
+            send(Notice(f"it goes on from its checkpoint at step {checkpoint.step}"))
+        for notice in parts.notices:
+            send(Notice(notice))
+        send(Started(batch_size, trainer.args.seed, facts))
+        return trainer, checkpoint
+
+    def _shrink(self, error: CannotSplit, ooms: int) -> None:
+        self._shrunk_to, self._earlier_ooms = error.rows_that_fit, ooms
+        self._send(
+            Notice(f"a batch of {error.batch_size} does not fit, so it starts over with {self._shrunk_to}")
+        )
+        if self._is_first_rank:
+            for folder in (*self._spec.checkpoint_dirs, self._spec.model_dir):
+                self._spec.storage.discard(folder)

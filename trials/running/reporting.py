@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -12,7 +13,7 @@ from transformers.trainer_utils import has_length
 from trials.batching.batch import Batch
 from trials.errors import InputError, suggestion
 from trials.records import Evaluated, Progress, Record
-from trials.running.saving import save_weights
+from trials.running.saving import save_best, save_weights
 from trials.spec import TrialSpec, is_better
 
 Send = Callable[[Record], None]
@@ -60,26 +61,44 @@ class Reported:
             self.reporter.note_evaluation(real_metrics(metrics), is_validation)
         return metrics
 
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        save_weights(self.model, Path(output_dir or self.args.output_dir))  # type: ignore[attr-defined]
+
 
 class Reporter(TrainerCallback):
-    def __init__(self, trainer: Any, spec: TrialSpec, send: Send, earlier_ooms: int) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        spec: TrialSpec,
+        send: Send,
+        saves: bool,
+        examples_seen: int,
+        earlier_ooms: int,
+        best: float | None,
+    ) -> None:
+        self._saves = saves
         self._trainer = trainer
         self._spec = spec
         self._send = send
         self._earlier_ooms = earlier_ooms
-        self._examples_seen = 0
+        self.examples_seen = examples_seen
+        self._is_timed = False
         self._rows_in_step = 0
         self._bad_steps = 0
-        self._best: float | None = None
+        self._best = best
         self._evaluated_step: int | None = None
         self._reported_sizes: tuple[int | None, int] | None = None
         self._began = self._last_beat = self._step_began = time.monotonic()
         self._timed_seconds, self._timed_examples = 0.0, 0
 
+    @property
+    def oom_count(self) -> int:
+        return self._trainer.oom_count + self._earlier_ooms
+
     def report(self, metrics: dict[str, float] | None = None) -> None:
         """With `metrics`, even empty ones, the sizes and the memory go on record beside them."""
         trainer = self._trainer
-        settled, oom_count = trainer.settled_batch_size, trainer.oom_count + self._earlier_ooms
+        settled, oom_count = trainer.settled_batch_size, self.oom_count
         if metrics is not None:
             sizes = {
                 "batch_size": trainer.args.per_device_train_batch_size,
@@ -93,7 +112,7 @@ class Reporter(TrainerCallback):
         self._last_beat = time.monotonic()
         self._send(
             Progress(
-                self._examples_seen,
+                self.examples_seen,
                 steps,
                 steps / all_steps,
                 settled,
@@ -128,15 +147,16 @@ class Reporter(TrainerCallback):
             names = [name.removeprefix("eval_") for name in metrics]
             advice = suggestion(spec.metric, names) if names else "It gave no metric at all."
             raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
-        if is_better(score, self._best, spec.goal):
+        if self._saves and is_better(score, self._best, spec.goal):
+            save_best(trainer, spec, score)
             self._best = score
-            merge_lora = spec.splits is not None and bool(spec.settings.get("model.lora"))
-            save_weights(trainer, spec.model_dir, merge_lora)
-        self._send(Evaluated(score, self._comparison_point(), trainer.control.should_training_stop))
+        self._send(
+            Evaluated(score, self._comparison_point(), trainer.control.should_training_stop, self._best)
+        )
 
     def _comparison_point(self) -> int | None:
         if not has_length(self._trainer.train_dataset):
-            return self._examples_seen or None
+            return self.examples_seen or None
         epochs = float(self._trainer.state.epoch or 0)
         return int(epochs) * len(self._trainer.train_dataset) if epochs and epochs.is_integer() else None
 
@@ -145,10 +165,11 @@ class Reporter(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         now = time.monotonic()
-        if self._examples_seen:  # the first step's time includes the probes
+        if self._is_timed:  # the first step's time includes the probes
             self._timed_seconds += now - self._step_began
             self._timed_examples += self._rows_in_step
-        self._examples_seen += self._rows_in_step
+        self._is_timed = True
+        self.examples_seen += self._rows_in_step
         control.should_log |= control.should_evaluate
         beat = min(max((now - self._began) * BEAT_SHARE, SHORTEST_BEAT_SECONDS), LONGEST_BEAT_SECONDS)
         if now - self._last_beat > beat:

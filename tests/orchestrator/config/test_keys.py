@@ -12,7 +12,14 @@ def test_defaults(load, folder):
     assert (config.name, config.output_dir, config.keep_models) == ("x", folder / "sweeps", 3)
     assert (config.metric.name, config.metric.goal) == ("accuracy", "maximize")
     assert (config.search.method, config.search.max_trials, config.scheduler.type) == ("grid", 1, "none")
-    assert dict(config.resources) == {"cpus": 1, "gpus": None, "workers": 1, "max_concurrent": None}
+    assert dict(config.resources) == {
+        "cpus": 1,
+        "gpus": None,
+        "accelerator": None,
+        "workers": 1,
+        "tiers": [],
+        "max_concurrent": None,
+    }
     assert config.mlflow.tracking_uri == f"sqlite:///{folder}/sweeps/mlflow.db"
     assert config.mlflow.experiment == "x"
     assert loaded.memory() == MemorySpec()
@@ -145,8 +152,10 @@ def test_local_folders_start_at_the_config_or_at_home(load, folder, monkeypatch)
         ("scheduler: {reduction_factor: 1}", "scheduler.reduction_factor: got 1, but it must be above 1"),
         ("memory: {limit: 300}", "memory.limit: '300' is not an amount of memory. Write a size and a unit"),
         ("memory:\n  limit: 1,5GB", "memory.limit: got '1,5GB', but a number cannot hold a comma"),
-        ("resources: {gpus: 2}", "resources.gpus: got 2, but a trial uses at most one GPU"),
-        ("resources: {workers: 2}", "resources.workers: got 2, but only 1 is supported"),
+        ("resources: {gpus: 2}", "resources.gpus: got 2, but a worker uses at most one GPU"),
+        ("resources: {workers: 2, gpus: 0.5}", "resources.workers: several workers cannot run on fractions"),
+        ("resources: {tiers: [{gpu: 1}]}", "resources.tiers.gpu: no such setting. Did you mean gpus?"),
+        ("storage: ftp://host/sweeps", "storage: ftp:// is not supported"),
     ],
 )
 def test_a_bad_key_gets_one_line(refusal, folder, text, message):

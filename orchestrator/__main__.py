@@ -1,0 +1,4 @@
+from orchestrator.cli.app import app
+
+if __name__ == "__main__":
+    app(prog_name="python -m orchestrator")

@@ -1,0 +1,47 @@
+"""The lines that end a sweep, and that `status` prints."""
+
+from pathlib import Path
+
+from orchestrator.report.wording import (
+    Summary,
+    mlflow_link,
+    number,
+    outcome_counts,
+    ranking_rows,
+    short_params,
+)
+from trials.spec import LOG
+
+MOST_ROWS = 20
+
+
+def closing_lines(summary: Summary) -> list[str]:
+    header, rows = ranking_rows(summary)
+    table = [header, *rows[:MOST_ROWS]]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["", f"Sweep {summary['name']} {summary['status']}: {outcome_counts(summary)}."]
+    lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
+    lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
+    lines += [f"... and {len(rows) - MOST_ROWS} more"] if len(rows) > MOST_ROWS else []
+    lines += ["", "batch: examples per optimizer step. settled: rows per pass that fit on one device.", ""]
+    return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary)]
+
+
+def _pointers(summary: Summary) -> list[tuple[str, str]]:
+    best, is_over = summary["best"], summary["status"] in ("completed", "failed")
+    if best is None:
+        pointers = [("Best", "no trial gave a usable model" if is_over else "none so far")]
+    else:
+        score = f"{summary['metric']['name']} {number(best['score'])}"
+        pointers = [("Best", f"trial {best['trial_id']}, {score}  {short_params(best['params'])}".rstrip())]
+        if best["test_metrics"]:
+            pointers.append(
+                ("Test", ", ".join(f"{key} {number(each)}" for key, each in best["test_metrics"].items()))
+            )
+        pointers += [("Model", best["model_dir"])] if is_over else []
+    if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
+        pointers.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
+    pointers += [("Folder", summary["directory"]), ("MLflow", mlflow_link(summary))]
+    return pointers + (
+        [("Resume", "run the sweep again with --resume")] if summary["status"] == "interrupted" else []
+    )

@@ -1,0 +1,90 @@
+"""Shows a running sweep: as a live table, or as one line for each thing that happens."""
+
+from rich.console import Group, RenderableType
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.report.wording import number, printable, short_params
+from orchestrator.sweep.state import Event, SweepState, Trial
+
+_STYLES = {"completed": "green", "collapsed": "yellow", "diverged": "yellow", "failed": "red"}
+LINES_AROUND_THE_TABLE = 6
+
+
+def live_table(state: SweepState, height: int) -> RenderableType:
+    """The running trials, and then as many of the best and the latest as the window holds."""
+    trials = list(state.trials.values())
+    running = [trial for trial in trials if trial.is_running]
+    finished = [trial for trial in trials if trial.is_finished]
+    shown = {each.id: each for each in [*running, *state.ranking()[:3], *reversed(finished)]}
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for name in (
+        "trial",
+        "progress",
+        state.config["metric"]["name"],
+        "batch",
+        "settled",
+        "state",
+        "parameters",
+    ):
+        table.add_column(Text(name), no_wrap=name != "parameters", overflow="ellipsis")
+    for trial in sorted(
+        list(shown.values())[: max(3, height - LINES_AROUND_THE_TABLE)], key=lambda each: int(each.id)
+    ):
+        table.add_row(
+            trial.id,
+            ProgressBar(1, trial.fraction_done, width=12),
+            *map(number, (trial.score, trial.batch_size, trial.settled_batch_size)),
+            Text(_doing(trial), _STYLES.get(trial.outcome or "", "")),
+            Text(printable(short_params(trial.params)), no_wrap=True),
+        )
+    return Group(table, Text(f"{len(finished)} of {state.config['search']['max_trials']} trials finished"))
+
+
+def _doing(trial: Trial) -> str:
+    if trial.outcome:
+        return trial.outcome
+    return "starting" if trial.settled_batch_size is None else "training"
+
+
+class Lines:
+    """A live table shows the routine, so beside one only the exceptions get a line."""
+
+    def __init__(self, state: SweepState, with_routine: bool) -> None:
+        self._state = state
+        self._with_routine = with_routine
+        self._settled: dict[str, int | None] = {}
+
+    def of(self, event: Event) -> str | None:
+        if "trial" not in event:
+            return event["text"] if event["event"] == "notice" else None
+        trial = self._state.trials[event["trial"]]
+        text = _exception(trial, event) or (self._routine(trial, event) if self._with_routine else None)
+        return text and f"trial {trial.id}: {text}"
+
+    def _routine(self, trial: Trial, event: Event) -> str | None:
+        metric = self._state.config["metric"]["name"]
+        match event["event"]:
+            case "trial_launched":
+                return f"starts with {short_params(trial.params) or 'the fixed settings'}"
+            case "progress" if trial.settled_batch_size != self._settled.get(trial.id):
+                self._settled[trial.id] = trial.settled_batch_size
+                return f"batch {number(trial.batch_size)} requested, {trial.settled_batch_size} settled"
+            case "evaluated":
+                done = f"{trial.examples_seen:,} examples ({trial.fraction_done:.0%})"
+                return f"{metric} {number(event['score'])} after {done}"
+            case "trial_ended":
+                return f"{trial.outcome}: {trial.reason or f'best {metric} {number(trial.score)}'}"
+        return None
+
+
+def _exception(trial: Trial, event: Event) -> str | None:
+    match event["event"]:
+        case "notice":
+            return event["text"]
+        case "trial_requeued":
+            return event["reason"]
+        case "trial_ended" if trial.outcome in ("collapsed", "diverged", "failed"):
+            return f"{trial.outcome}: {trial.reason}"
+    return None

@@ -1,0 +1,85 @@
+"""The command's own hold on standard output and error, out of the reach of libraries and users' code."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.live import Live
+
+from orchestrator.report.progress import Lines, live_table
+from orchestrator.report.wording import printable
+from orchestrator.sweep.state import Event
+
+if TYPE_CHECKING:
+    from orchestrator.sweep.folder import SweepFolder
+    from orchestrator.sweep.ledger import Ledger
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+        self._err = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        os.dup2(2, 1)  # a stray print must not spoil the JSON
+        self._console = Console(file=self._err, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+    def result(self, text: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            print(printable(text), file=self._out, flush=True)
+
+    def say(self, text: str) -> None:
+        # A closed pipe or a lost terminal is no reason to give up hours of training.
+        with contextlib.suppress(OSError):
+            if self._console.is_terminal:
+                self._console.print(printable(text))
+            else:
+                os.write(self._err.fileno(), f"{printable(text)}\n".encode(errors="backslashreplace"))
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    @contextlib.contextmanager
+    def noise_to(self, path: Path) -> Iterator[None]:
+        """Ray writes from C++ and from other processes too, so the descriptors themselves are turned."""
+        with path.open("a") as log:
+            _point_output_at(log.fileno())
+        try:
+            yield
+        finally:
+            _point_output_at(self._err.fileno())
+
+    @contextlib.contextmanager
+    def following(self, ledger: "Ledger", folder: "SweepFolder", address: str | None) -> Iterator[None]:
+        state, console = ledger.state, self._console
+        is_live = console.is_terminal and not console.is_dumb_terminal
+        lines = Lines(state, with_routine=not is_live)
+        where = f"the Ray cluster at {address}" if address else "this machine"
+        self.say(f"Sweep {folder.id}: up to {state.config['search']['max_trials']} trials on {where}")
+
+        def show(event: Event) -> None:
+            if line := lines.of(event):
+                self.say(line if is_live else f"{time.strftime('%H:%M:%S')} {line}")
+
+        live = Live(
+            console=console,
+            get_renderable=lambda: live_table(state, console.height) if is_live else "",
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        ledger.listeners.append(show)
+        with live if is_live else contextlib.nullcontext():
+            yield
+
+
+def _point_output_at(descriptor: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)

@@ -1,0 +1,94 @@
+"""The words and numbers that every view of a sweep shares."""
+
+import json
+import re
+import shlex
+from collections import Counter
+from typing import Any
+
+Summary = dict[str, Any]
+
+MOST_RANKED_IN_MLFLOW = 15
+LONGEST_NOTE = 4900
+
+
+def number(value: Any) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def short_params(params: dict[str, Any]) -> str:
+    """Each key goes by its last part, unless two would then read the same."""
+    uses = Counter(key.rpartition(".")[2] for key in params)
+    names = {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in params}
+    return " ".join(f"{names[key]}={_value(value)}" for key, value in params.items())
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def printable(text: str) -> str:
+    """Text from data or code must not steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+def in_order(summary: Summary) -> list[dict[str, Any]]:
+    """The trials that can win, best first, and then the others."""
+    sign = -1 if summary["metric"]["goal"] == "maximize" else 1
+
+    def place(trial: dict[str, Any]) -> tuple[bool, float]:
+        return (False, sign * trial["score"]) if can_win(trial) else (True, 0)
+
+    return sorted(summary["trials"], key=place)
+
+
+def can_win(trial: dict[str, Any]) -> bool:
+    return trial["outcome"] in ("completed", "stopped_early") and trial["score"] is not None
+
+
+def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows."""
+    header = ["rank", "trial", summary["metric"]["name"], "batch", "settled", "outcome", "parameters"]
+    rows = [
+        [
+            str(rank) if can_win(trial) else "-",
+            trial["trial_id"],
+            *(number(trial[name]) for name in ("score", "batch_size", "settled_batch_size")),
+            (trial["outcome"] or "running")
+            + (" (approximate)" if trial["exactness"] == "approximate" else ""),
+            short_params(trial["params"]),
+        ]
+        for rank, trial in enumerate(in_order(summary), start=1)
+    ]
+    return header, rows
+
+
+def outcome_counts(summary: Summary) -> str:
+    counts = Counter((trial["outcome"] or "running").replace("_", " ") for trial in summary["trials"])
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no trials"
+
+
+def ranking_markdown(summary: Summary) -> str:
+    header, rows = ranking_rows(summary)
+    text = f"Trials: {outcome_counts(summary)}.\n\n{_markdown_row(header)}{'|---' * len(header)}|\n"
+    for row in map(_markdown_row, rows[:MOST_RANKED_IN_MLFLOW]):
+        text += row if len(text) + len(row) <= LONGEST_NOTE else ""
+    return text
+
+
+def _markdown_row(cells: list[str]) -> str:
+    escaped = (re.sub(r"[\\`*_\[\]<>|!&~]", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
+    return f"| {' | '.join(escaped)} |\n"
+
+
+def mlflow_link(summary: Summary) -> str:
+    mlflow = summary["mlflow"]
+    uri = mlflow["tracking_uri"]
+    if not uri.startswith(("http://", "https://")):
+        return shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
+    server = re.sub(r"//.*@", "//", uri).rstrip("/")
+    return f"{server}/#/experiments/{mlflow['experiment_id']}" if mlflow["experiment_id"] else server

@@ -1,0 +1,1 @@
+"""Runs a sweep on Ray Tune, and keeps its ledger."""

@@ -1,0 +1,96 @@
+"""Where a sweep's files lie, and who may write them."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trials.spec import MODEL
+
+# `status` takes the lock for an instant to see whether it is free.
+LOCK_WAIT_SECONDS = 1
+
+
+class Locked(Exception):
+    """Another job holds the lock."""
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, output_dir: Path, name: str) -> "SweepFolder":
+        stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
+        for number in itertools.count(1):
+            path = output_dir / name / (stamp if number == 1 else f"{stamp}-{number}")
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            break
+        return cls(path)
+
+    @classmethod
+    def newest_first(cls, output_dir: Path, name: str) -> list["SweepFolder"]:
+        ledgers = (output_dir / name).glob("*/ledger.jsonl")
+        folders = sorted((each.parent for each in ledgers if _has_a_line(each)), reverse=True)
+        return [cls(path) for path in folders]
+
+    @property
+    def id(self) -> str:
+        return f"{self.path.parent.name}/{self.path.name}"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def driver_log(self) -> Path:
+        return self.path / "driver.log"
+
+    @property
+    def delivered(self) -> Path:
+        """How much of the ledger has reached MLflow."""
+        return self.path / "delivered"
+
+    def trial(self, trial_id: str) -> Path:
+        return self.path / "trials" / trial_id
+
+    def model(self, trial_id: str) -> Path:
+        return self.trial(trial_id) / MODEL
+
+    @contextmanager
+    def locked(self, wait: float = LOCK_WAIT_SECONDS) -> Iterator[None]:
+        """The kernel frees the lock when its holder dies."""
+        lock = FileLock(self.path / "lock")
+        try:
+            lock.acquire(timeout=wait)
+        except Timeout:
+            raise Locked(f"another process is running the sweep in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_in_use(self) -> bool:
+        try:
+            with self.locked(wait=0):
+                return False
+        except Locked:
+            return True
+        except OSError:  # someone else's folder, which we may only read
+            return False
+
+
+def _has_a_line(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.readline().endswith(b"\n")

@@ -1,0 +1,78 @@
+"""Checks a sweep's data, model and settings before any trial starts."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.space import Choice
+from orchestrator.sweep.preflight import check_arguments, check_code, check_model
+from trials.data.errors import DataError
+from trials.data.loading import load_splits
+from trials.spec import Splits
+from trials.tasks import find_task
+
+MOST_VALUES_CHECKED = 50  # of one key. A bad value past these fails only its own trials
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Inputs:
+    """Each distinct data source is read once, into a folder of its own under `directory`."""
+
+    def __init__(self, loaded: LoadedConfig, directory: Path) -> None:
+        self._loaded = loaded
+        self._directory = directory
+        self._splits: dict[str, Splits] = {}
+        self._models: dict[str, str] = {}
+        self.warnings = list(loaded.warnings)
+
+    def check(self) -> dict[str, str]:
+        """Raises InputError for what would fail trials. Gives the inputs' fingerprints."""
+        loaded = self._loaded
+        data = [splits.fingerprint for params in self._corners() if (splits := self.splits(params))]
+        for params in self._corners():
+            settings = loaded.settings(params)
+            check_code(loaded, settings)
+            if data:
+                check_arguments(loaded, settings)
+                key = digest([settings["model"], settings["data.max_length"]])
+                self._models[key] = self._models.get(key) or check_model(loaded, settings)
+        found = {"data": data, "base model": list(self._models.values())}
+        return {name: " ".join(dict.fromkeys(prints)) for name, prints in found.items() if prints}
+
+    def splits(self, params: dict[str, Any]) -> Splits | None:
+        source = self._loaded.data_source(params)
+        if source is None:
+            return None
+        key = digest(asdict(source))
+        if key not in self._splits:
+            roles = find_task(self._loaded.config.task).roles
+            try:
+                self._splits[key] = load_splits(source, roles, self._directory / f"data-{key}")
+            except DataError as error:
+                raise self._loaded.error(error.key or "data", str(error)) from None
+            self.warnings += [each for each in self._splits[key].warnings if each not in self.warnings]
+        return self._splits[key]
+
+    def all_splits(self) -> list[Splits]:
+        return list(self._splits.values())
+
+    def _corners(self) -> Iterator[dict[str, Any]]:
+        """Every listed value and every bound once, with the other keys at their first."""
+        values = {
+            key: space.values
+            if isinstance(space, Choice)
+            else [int(bound) if space.integer else bound for bound in (space.min, space.max)]
+            for key, space in self._loaded.config.parameters.items()
+        }
+        first = {key: listed[0] for key, listed in values.items()}
+        yield first
+        for key, listed in values.items():
+            for value in listed[1:MOST_VALUES_CHECKED]:
+                yield first | {key: value}

@@ -1,0 +1,67 @@
+"""Every private name of Ray that the project uses."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.state import state
+from ray.air.execution._internal.actor_manager import RayActorManager
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
+
+MOST_NODES_OF_A_TYPE = 1024
+
+
+def cluster_on_this_node() -> str | None:
+    """The address of a cluster that `ray start` runs here. Another program's embedded Ray is not one."""
+    address = services.find_bootstrap_address(None)
+    return address if address and address in services.find_gcs_addresses() else None
+
+
+@contextmanager
+def starting_on_loopback() -> Iterator[None]:
+    """Ray finds its address by a route to 8.8.8.8, and its dashboard asks the clouds' metadata servers."""
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    with mock.patch.object(Node, "start_api_server"):
+        yield
+
+
+def nodes_on_demand() -> list[dict[str, float]]:
+    """Every node that the cluster's autoscaler may start."""
+    config = state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return [
+        dict(group.resources)
+        for group in groups
+        for _ in range(
+            group.max_count if 0 <= group.max_count < MOST_NODES_OF_A_TYPE else MOST_NODES_OF_A_TYPE
+        )
+    ]
+
+
+def actor_of(trial: Any) -> Any:
+    return trial.temporary_state.ray_actor
+
+
+@contextmanager
+def surviving_lost_workers(lost_to: dict[Any, Exception]) -> Iterator[None]:
+    """Tune ends the whole run on errors that it does not expect, such as a kill by the memory monitor.
+
+    Each error is noted in `lost_to`, by its actor's handle.
+    """
+    original = RayActorManager._actor_task_failed
+
+    def task_failed(manager: Any, task: Any, error: Exception) -> None:
+        live = manager._live_actors_to_ray_actors_resources.get(task._tracked_actor)
+        if live is not None:
+            lost_to[live[0]] = error
+        if isinstance(error, RayError) and not isinstance(error, RayActorError | RayTaskError):
+            error = ActorUnavailableError(str(error), None)
+        original(manager, task, error)
+
+    with mock.patch.object(RayActorManager, "_actor_task_failed", task_failed):
+        yield

@@ -1,0 +1,77 @@
+"""The head node's care of a sweep's stored files: where they lie, which are kept, and bringing them home."""
+
+import shutil
+from pathlib import Path
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.uris import redact_text, redact_uri
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.state import SweepState, Trial
+from trials.fetching import INPUTS, MARKER
+from trials.spec import CHECKPOINTS, LOG, MODEL, TENSORBOARD, TRAINER_OUTPUT
+from trials.storage import Storage, draft_of
+
+
+class Store:
+    def __init__(self, loaded: LoadedConfig, folder: SweepFolder) -> None:
+        self._loaded = loaded
+        self._folder = folder
+        place = loaded.config.storage
+        if place and "://" in place:
+            self.storage = Storage(folder.path, place, folder.id)
+        else:
+            self.storage = Storage(Path(place, folder.id) if place else folder.path)
+        self.inputs = self.storage.root / INPUTS
+        self._with_models: set[str] | None = None
+
+    def open(self) -> None:
+        shutil.rmtree(self.inputs, ignore_errors=True)  # a killed sweep's may be out of date
+        try:
+            self.inputs.mkdir(parents=True)
+            (self.inputs / MARKER).write_text(self._folder.id)
+            self.storage.send(self.inputs / MARKER)
+        except (OSError, ValueError) as error:
+            place = redact_uri(self._loaded.config.storage or str(self.storage.root))
+            key = "storage" if self._loaded.config.storage else "output_dir"
+            raise self._loaded.error(key, f"cannot write to {place}: {redact_text(str(error))}") from None
+
+    def trial(self, trial_id: str) -> Path:
+        return self.storage.root / "trials" / trial_id
+
+    def tidy_after(self, trial: Trial, state: SweepState) -> None:
+        """A finished trial needs no checkpoint, and only the best few keep their weights."""
+        if self._with_models is None:  # a kill may have cut an earlier tidying short
+            newly = [each.id for each in state.trials.values() if each.is_finished]
+            self._with_models = set()
+        else:
+            newly = [trial.id]
+        for trial_id in newly:
+            shutil.rmtree(self.trial(trial_id) / TRAINER_OUTPUT, ignore_errors=True)
+            shutil.rmtree(draft_of(self.trial(trial_id) / MODEL), ignore_errors=True)
+            for name in CHECKPOINTS:
+                self.storage.discard(self.trial(trial_id) / name)
+        kept = {each.id for each in state.ranking()[: self._loaded.config.keep_models]}
+        for trial_id in self._with_models.union(newly) - kept:
+            self.storage.discard(self.trial(trial_id) / MODEL)
+            shutil.rmtree(self._folder.model(trial_id), ignore_errors=True)
+        self._with_models = kept
+
+    def bring_home(self, state: SweepState) -> None:
+        """Copies the logs and the kept models from the shared storage into the sweep's own folder."""
+        if self._loaded.config.storage is None:
+            return
+        kept = {each.id for each in state.ranking()[: self._loaded.config.keep_models]}
+        for trial_id in state.trials:
+            for name in (LOG, TENSORBOARD, *([MODEL] if trial_id in kept else [])):
+                stored, home = self.trial(trial_id) / name, self._folder.trial(trial_id) / name
+                if self.storage.receive(stored) and stored != home:
+                    home.parent.mkdir(parents=True, exist_ok=True)
+                    if stored.is_dir():
+                        shutil.copytree(stored, home, dirs_exist_ok=True)
+                    else:
+                        shutil.copy(stored, home)
+
+    def close(self) -> None:
+        for entry in list(self.inputs.glob("*")):
+            self.storage.discard(entry)
+        shutil.rmtree(self.inputs, ignore_errors=True)

@@ -1,0 +1,65 @@
+"""Brings a trial's inputs to the node that runs it."""
+
+import hashlib
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from trials.spec import Settings, TrialSpec
+from trials.storage import Storage, StorageFailed
+
+INPUTS = "inputs"  # under the storage's root, with one entry for each data set, model or folder of code
+MARKER = "marker"
+
+
+def on_this_node(storage: Storage) -> Storage:
+    if storage.bucket is None:
+        return storage
+    digest = hashlib.sha256(repr(storage).encode()).hexdigest()[:16]
+    return replace(storage, root=Path(tempfile.gettempdir(), f"sweep-{digest}"))
+
+
+def relocated(spec: TrialSpec, rank: int) -> TrialSpec:
+    """The spec with a folder that this node can write to."""
+    storage = on_this_node(spec.storage)
+    if storage is spec.storage:
+        return spec
+    storage = replace(storage, root=storage.root / f"rank-{rank}")
+    directory = storage.root / Path(spec.directory).relative_to(spec.storage.root)
+    return replace(spec, storage=storage, directory=str(directory))
+
+
+def with_inputs(spec: TrialSpec, head: Storage) -> TrialSpec:
+    """The spec with this node's copy of each input. A node fetches an input once for all its trials."""
+    storage = on_this_node(head)
+
+    def fetched(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: fetched(item) for key, item in value.items()}
+        if not (isinstance(value, str) and Path(value).is_relative_to(head.root / INPUTS)):
+            return value
+        inside = Path(value).relative_to(head.root)
+        _fetch(storage, storage.root.joinpath(*inside.parts[:2]))
+        return str(storage.root / inside)
+
+    splits = spec.splits and replace(spec.splits, directory=fetched(spec.splits.directory))
+    settings = Settings(fetched(dict(spec.settings)))
+    return replace(spec, splits=splits, settings=settings, code_folder=fetched(spec.code_folder))
+
+
+def sees(head: Storage) -> bool:
+    """Whether this node reaches the head node's storage."""
+    storage = on_this_node(head)
+    return storage.receive(storage.root / INPUTS / MARKER)
+
+
+def _fetch(storage: Storage, entry: Path) -> None:
+    if storage.bucket is None:
+        return
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):
+        if not entry.exists() and not storage.receive(entry):
+            raise StorageFailed(f"the trial's input {entry.name} is missing from the bucket")

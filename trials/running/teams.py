@@ -1,0 +1,28 @@
+"""Joins the workers of a data-parallel trial."""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+from torch.distributed import TCPStore
+
+from trials.batching.team import Team
+from trials.spec import Seat, TrialSpec
+
+LONGEST_WAIT = timedelta(minutes=10)
+
+
+def join_team(spec: TrialSpec, seat: Seat) -> Team:
+    # Gloo would take the address of the host's name, which other nodes often cannot reach.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == seat.own_host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # Left to itself the store listens on every interface.
+    listener = socket.create_server((seat.host, seat.port)).detach() if seat.rank == 0 else None
+    store = TCPStore(
+        seat.host, seat.port, spec.workers, seat.rank == 0, LONGEST_WAIT, master_listen_fd=listener
+    )
+    device = torch.device("cuda", 0) if spec.gpus and torch.cuda.is_available() else torch.device("cpu")
+    return Team(seat.rank, spec.workers, store, device)
