@@ -1,0 +1,9 @@
+# Classifies pairs of texts. It needs no data files.
+task: text-classification
+model: google/bert_uncased_L-2_H-128_A-2
+data:
+  loader: sample_data:opinion_pairs
+training:
+  num_train_epochs: 4
+parameters:
+  training.learning_rate: [3e-4, 1e-3]
