@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,15 +35,14 @@ class Cluster:
 
 @contextmanager
 def connected(loaded: LoadedConfig) -> Iterator[Cluster]:
-    address = loaded.config.ray.address or os.environ.get("RAY_ADDRESS") or "auto"
-    must_attach = bool(loaded.config.ray.address or os.environ.get("RAY_ADDRESS"))
-    if address == "auto" and not must_attach:
-        address = private_ray.cluster_on_this_node() or "local"
-    os.environ.pop("RAY_ADDRESS", None)  # Ray lets it win over its own argument
+    from_environment = os.environ.pop("RAY_ADDRESS", None)  # Ray would let it win over the config
+    address = loaded.config.ray.address or from_environment or private_ray.cluster_on_this_node() or "local"
     quiet: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
     try:
         if address == "local":
             os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+            # Ray would keep a token in the home folder, which a scheduled job may not have.
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
             with private_ray.starting_on_loopback():
                 ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **quiet)
             yield Cluster(None, [])

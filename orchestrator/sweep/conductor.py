@@ -141,6 +141,7 @@ class Conductor:
             self._on_finished(trial)
 
     def _end_test(self, trial: Trial, ended: Ended) -> None:
+        self._on_finished(trial)
         if trial.test_metrics is not None or self.stopping:
             return
         if ended.fault and self._test_restarts < self._loaded.config.recovery.max_restarts:

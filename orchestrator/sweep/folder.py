@@ -27,7 +27,7 @@ class SweepFolder:
     def create(cls, output_dir: Path, name: str) -> "SweepFolder":
         stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
         for number in itertools.count(1):
-            path = output_dir / name / (stamp if number == 1 else f"{stamp}-{number}")
+            path = output_dir / name / (stamp if number == 1 else f"{stamp}-{number:03}")
             try:
                 path.mkdir(parents=True)
             except FileExistsError:

@@ -55,13 +55,13 @@ def surviving_lost_workers(lost_to: dict[Any, Exception]) -> Iterator[None]:
     """
     original = RayActorManager._actor_task_failed
 
-    def task_failed(manager: Any, task: Any, error: Exception) -> None:
-        live = manager._live_actors_to_ray_actors_resources.get(task._tracked_actor)
+    def task_failed(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:
+        live = manager._live_actors_to_ray_actors_resources.get(tracked_actor_task._tracked_actor)
         if live is not None:
-            lost_to[live[0]] = error
-        if isinstance(error, RayError) and not isinstance(error, RayActorError | RayTaskError):
-            error = ActorUnavailableError(str(error), None)
-        original(manager, task, error)
+            lost_to[live[0]] = exception
+        if isinstance(exception, RayError) and not isinstance(exception, RayActorError | RayTaskError):
+            exception = ActorUnavailableError(str(exception), None)
+        original(manager, tracked_actor_task, exception)
 
     with mock.patch.object(RayActorManager, "_actor_task_failed", task_failed):
         yield

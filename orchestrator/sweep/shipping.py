@@ -86,7 +86,7 @@ class Shipper:
                 raise self._loaded.error(
                     "task",
                     f"other nodes cannot see {folder}, and it holds over {MOST_FOLDER_BYTES // 10**9} GB. "
-                    "Move the config and the script to a folder of their own, and name the data in data.files",
+                    "Give the config and the script a folder of their own, and name the data in data.files",
                 )
         for path in files:
             (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from filelock import FileLock
 
 from orchestrator.config.uris import redact_text
 
@@ -25,10 +28,25 @@ def open_client(uri: str) -> Any:
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    if (database := database_file(uri)) is not None:
-        database.parent.mkdir(parents=True, exist_ok=True)
+    if (database := database_file(uri)) is not None and not database.exists():
+        _create_database(database)
     uri = _with_credentials_moved(uri)
     return MlflowClient(uri, registry_uri=uri)
+
+
+def _create_database(path: Path) -> None:
+    """MLflow's migrations leave a database unusable if two run at once, or if one is killed."""
+    from mlflow import MlflowClient
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        MlflowClient(f"{SQLITE}{draft}", registry_uri=f"{SQLITE}{draft}").search_experiments()
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.exists():
+                draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def database_file(uri: str) -> Path | None:

@@ -1,0 +1,195 @@
+"""Runs the real command, and real servers, in processes that the tests own."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+REPOSITORY = Path(__file__).parents[2]
+PATIENCE_SECONDS = 400
+needs_isolation = pytest.mark.skipif(
+    [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"],
+    reason="needs the network namespace of scripts/loopback",
+)
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.1)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        for each in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
+class Run:
+    def __init__(self, command, folder, environment):
+        self._out, self._err = (folder / f"{uuid.uuid4().hex}.{name}" for name in ("out", "err"))
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=environment, stdout=out, stderr=err, start_new_session=True
+            )
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    @property
+    def summary(self):
+        return json.loads(self.out)
+
+    def ends_with(self, status):
+        assert self.process.wait(PATIENCE_SECONDS) == status, self.err
+        return self
+
+    def wait_for(self, condition, what):
+        wait_for(lambda: self.process.poll() is not None or condition(), what)
+        assert self.process.poll() is None, self.err
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+
+class Project:
+    """A user's folder with a config. Commands run from another folder."""
+
+    def __init__(self, root):
+        self.root, self.folder, self.signs = root, root / "head" / "project", root / "signs"
+        self.config = self.folder / "x.yaml"
+        self.folder.mkdir(parents=True)
+        self.signs.mkdir()
+        self._ray_folder = tempfile.mkdtemp(prefix="ray")  # short, for the sockets in it
+        self._runs = []
+        inherited = {
+            key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "MLFLOW_"))
+        }
+        self.environment = inherited | {"RAY_TMPDIR": self._ray_folder, "PROJECT_MARK": uuid.uuid4().hex}
+        self.environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+    def write(self, **config):
+        self.config.write_text(json.dumps(config, indent=1))
+
+    def write_scripted(self, parameters, **config):
+        shutil.copy(Path(__file__).with_name("scripted.py"), self.folder)
+        defaults = {
+            "task": "scripted:build",
+            "model": {"signs": str(self.signs)},
+            "training": {"batch_size": 16, "num_train_epochs": 3, "optim": "sgd", "learning_rate": 0.3},
+            "metric": {"name": "recall@10", "goal": "maximize"},
+            "recovery": {"checkpoint_seconds": 0, "max_restarts": 2},
+        }
+        self.write(parameters=parameters, **defaults | config)
+
+    def start(self, name, *options, prefix=(), **environment):
+        command = [*prefix, sys.executable, "-m", "orchestrator", name, str(self.config), *options]
+        return self.start_program(command, **environment)
+
+    def start_program(self, command, **environment):
+        self._runs.append(Run(command, self.root, self.environment | environment))
+        return self._runs[-1]
+
+    def processes(self):
+        """All that the project's commands have started, however they were orphaned."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("PROJECT_MARK") == self.environment["PROJECT_MARK"]:
+                    found.append(process)
+        return found
+
+    def close(self):
+        for run in self._runs:
+            if run.process.poll() is None:
+                kill_tree(run.process)
+        shutil.rmtree(self._ray_folder, ignore_errors=True)
+
+
+class TrackingServer:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.uri = f"http://127.0.0.1:{self.port}"
+        self._folder = folder
+        self._process = None
+
+    def start(self):
+        command = [sys.executable, "-m", "mlflow", "server", "--port", str(self.port), "--workers", "1"]
+        command += ["--backend-store-uri", f"sqlite:///{self._folder}/server.db"]
+        quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+        environment = os.environ | quiet | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        with (self._folder / "server.log").open("a") as log:
+            self._process = subprocess.Popen(
+                command, cwd=self._folder, env=environment, stdout=log, stderr=log
+            )
+        return self
+
+    def ready(self):
+        wait_for(lambda: is_listening(self.port) or self._process.poll() is not None, "the MLflow server")
+        assert self._process.poll() is None, (self._folder / "server.log").read_text()
+        return self
+
+    def stop(self):
+        if self._process is not None:
+            kill_tree(self._process)
+            self._process = None
+
+
+class Records:
+    """A sweep as MLflow has it."""
+
+    def __init__(self, summary, uri=None):
+        from mlflow import MlflowClient
+
+        self.client = MlflowClient(uri or summary["mlflow"]["tracking_uri"])
+        self.parent = self.client.get_run(summary["mlflow"]["run_id"])
+        self.all = self.client.search_runs([summary["mlflow"]["experiment_id"]])
+        children = [
+            run for run in self.all if run.data.tags.get("mlflow.parentRunId") == self.parent.info.run_id
+        ]
+        self.children = {run.info.run_id: run for run in children}
+
+    def of(self, trial):
+        return self.children[trial["run_id"]]
+
+    def history(self, trial, key):
+        """Steps and values, in the order in which they happened."""
+        points = self.client.get_metric_history(trial["run_id"], key)
+        return [
+            (each.step, each.value) for each in sorted(points, key=lambda each: (each.timestamp, each.step))
+        ]
+
+
+def by(summary, key):
+    return {trial["params"][key]: trial for trial in summary["trials"]}

@@ -1,0 +1,131 @@
+"""Sweeps on a real cluster whose worker nodes cannot see the head node's folder."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.end_to_end.cluster import RAY, S3_ENVIRONMENT, Cluster, bucket
+from tests.end_to_end.support import Records, by, needs_isolation, wait_for
+
+pytestmark = needs_isolation
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_project):
+    root = shared_project.root
+    with contextlib.closing(
+        Cluster(root, root / "head", shared_project.environment | S3_ENVIRONMENT)
+    ) as cluster:
+        yield cluster.start()
+
+
+@pytest.fixture
+def project(shared_project, cluster):
+    shared_project.environment = cluster.environment
+    for sign in shared_project.signs.iterdir():
+        sign.unlink()
+    return shared_project
+
+
+def test_what_can_never_run_is_refused_before_any_trial(project, cluster):
+    project.write_scripted({}, name="refused")
+    attached = ("--set", f"ray.address={cluster.address}")
+    runs = {
+        "the storage is not shared": project.start("sweep"),  # it finds the cluster on this node by itself
+        "no node has 1 CPU and 1 GPU (H100)": project.start(
+            "sweep", *attached, "--set", "resources.accelerator=H100"
+        ),
+        "refused the token": project.start("sweep", *attached, RAY_AUTH_TOKEN="another"),
+    }
+    for message, run in runs.items():
+        assert message in run.ends_with(2).err
+        assert "Traceback" not in run.err
+    assert not list((project.folder / "sweeps" / "refused").iterdir())
+
+
+def test_a_submitted_job_ships_code_and_data_through_a_bucket_and_outlives_a_node(project, cluster):
+    (project.folder / "beside.txt").write_text("shipped")
+    (project.folder / ".gitignore").write_text("*.txt\n")
+    (project.root / "head" / "note.txt").write_text("shipped")
+    (project.signs / "hold-fine-2").touch()
+    with bucket() as (uri, stored):
+        project.write_scripted(
+            {"twin": [1, 2]},
+            name="submitted",
+            data={"files": {"note": "../note.txt"}},
+            storage=uri,
+            keep_models=1,
+            recovery={"checkpoint_seconds": 1},
+        )
+        job = [sys.executable, "-m", "orchestrator", "sweep", str(project.config)]
+        dashboard = f"http://127.0.0.1:{cluster.dashboard_port}"
+        run = project.start_program([RAY, "job", "submit", "--address", dashboard, "--", *job])
+        run.wait_for(lambda: any("002/checkpoint" in key for key in stored()), "a checkpoint in the bucket")
+        held = project.signs / "held-fine-2"
+        node = wait_for(lambda: held.exists() and held.read_text(), "the trial that is held")
+        cluster.lose(node)
+        (project.signs / "hold-fine-2").unlink()
+        cluster.add(node)
+        run.ends_with(0)
+        cluster.wait_until_up(node)
+        left = {key.rpartition("/trials/")[2] for key in stored()}
+
+    summary = json.loads(next(project.folder.glob("sweeps/submitted/*/summary.json")).read_text())
+    undisturbed, moved = summary["trials"]
+    assert (moved["outcome"], moved["restarts"], moved["score"]) == ("completed", 1, undisturbed["score"])
+    assert "trial 002: it goes on from its checkpoint" in run.out
+    assert left == {"001/model.tar", "001/trial.log.tar", "002/trial.log.tar"}
+    assert Path(summary["best"]["model_dir"], "model.safetensors").exists()
+    assert summary["best"]["test_metrics"]["recall@10"] > 0.5
+    assert len(Records(summary).children) == 2
+
+
+def test_a_collapsed_trial_moves_up_a_tier_and_two_workers_equal_one(project, cluster):
+    shared = project.root / "shared"
+    common = {"model": {"signs": str(project.signs), "dropout": 0}, "storage": str(shared)}
+    tiers = [{"gpus": 1, "accelerator": "A100", "memory_limit": "200MB"}]
+    project.write_scripted(
+        {"behaviour": ["fine", "needs_room", "collapses"]},
+        name="tiers",
+        training={"batch_size": 16, "max_steps": 20, "optim": "sgd", "learning_rate": 0.3},
+        memory={"limit": "10MB", "min_batch_size": 4},
+        resources={"gpus": 0.5, "accelerator": "T4", "tiers": tiers},
+        **common,
+    )
+    run = project.start("sweep", "--json", RAY_ADDRESS=cluster.address).ends_with(0)
+    alone = by(run.summary, "behaviour")
+    assert {name: (trial["outcome"], trial["tier"]) for name, trial in alone.items()} == {
+        "fine": ("completed", 0),
+        "needs_room": ("completed", 1),
+        "collapses": ("collapsed", 1),
+    }
+    assert Path(run.summary["best"]["model_dir"]).is_relative_to(project.folder)
+    assert Path(run.summary["best"]["model_dir"], "model.safetensors").exists()
+
+    project.write_scripted(
+        {"behaviour": ["collapses", "tight_on_one_node", "raises", "killed_once"]},
+        name="workers",
+        training={"batch_size": 16, "max_steps": 20, "optim": "sgd", "learning_rate": 0.3},
+        memory={"min_batch_size": 4},
+        resources={"workers": 2},
+        **common,
+    )
+    together = by(project.start("sweep", "--json").ends_with(0).summary, "behaviour")
+    assert [trial["outcome"] for trial in together.values()] == [
+        "collapsed",
+        "completed",
+        "failed",
+        "completed",
+    ]
+    assert "a bug in the script" in together["raises"]["reason"]
+    assert (together["tight_on_one_node"]["settled_batch_size"], together["killed_once"]["restarts"]) == (
+        4,
+        1,
+    )
+    for name in ("tight_on_one_node", "killed_once"):
+        assert together[name]["score"] == pytest.approx(alone["fine"]["score"], abs=1e-5)
+        assert together[name]["examples_seen"] == alone["fine"]["examples_seen"]
+    assert wait_for(lambda: not cluster.trial_processes(), "the workers to be freed")

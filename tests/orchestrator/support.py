@@ -1,0 +1,69 @@
+"""Plays whole sweeps through the conductor and a real ledger, with made-up scores in place of training."""
+
+import json
+
+from orchestrator.config.loading import load_config
+from orchestrator.sweep.conductor import Conductor
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.ledger import Ledger
+from trials.records import Ended, Evaluated, Progress, Started, Tested
+
+EPOCH = 100
+
+
+def configured(folder, parameters, **config):
+    defaults = {"task": "script:build", "metric": {"name": "quality", "goal": "maximize"}}
+    (folder / "x.yaml").write_text(json.dumps({**defaults, **config, "parameters": parameters}, indent=1))
+    return load_config(folder / "x.yaml")
+
+
+def progress(examples, settled=8, **metrics):
+    return Progress(examples, examples // 10, 0.5, settled, 1, "exact", metrics)
+
+
+def training(scores, batch_size=10):
+    """The records of a trial with one score for each epoch."""
+    records = [Started(batch_size, 42, {"device": "cpu"})]
+    for epoch, score in enumerate(scores, start=1):
+        records.append(progress(epoch * EPOCH, eval_quality=score))
+        records.append(Evaluated(score, epoch * EPOCH, epoch == len(scores), max(scores[:epoch])))
+    return [*records, Ended("completed")]
+
+
+def collapse():
+    return [
+        Started(10, 42, {}),
+        progress(0, settled=2),
+        Ended("collapsed", "only 2 rows fit. Raise the limit"),
+    ]
+
+
+class Play:
+    def __init__(self, loaded, folder=None):
+        self.loaded = loaded
+        self.folder = folder or SweepFolder.create(loaded.config.output_dir, loaded.config.name)
+        self.ledger = Ledger(self.folder.ledger)
+        self.state = self.ledger.state
+        self.ledger.append("sweep_started", config=loaded.resolved(), inputs={})
+        self.conductor = Conductor(loaded, self.ledger, lambda trial: None)
+        self.launched = []
+
+    def run(self, records_of, most_records=None):
+        """One attempt at a time. With `most_records`, it stops dead after that many, as if killed."""
+        while attempt := self.conductor.next_attempt():
+            self.launched.append((attempt.trial.id, attempt.job))
+            tested = [Tested({"quality": 0.5}), Ended("completed")]
+            for record in records_of(attempt.trial) if attempt.job == "train" else tested:
+                if most_records is not None and (most_records := most_records - 1) < 0:
+                    return self
+                if not self.conductor.note(attempt, [record]):
+                    break
+        self.conductor.close()
+        return self
+
+    def resumed(self, loaded=None):
+        self.ledger.close()
+        return Play(loaded or self.loaded, self.folder)
+
+    def results(self):
+        return [(trial.params, trial.outcome, trial.score) for trial in self.state.trials.values()]
