@@ -30,6 +30,7 @@ class Attempts:
         self.memory = memory
         self.oom_count = 0
         self.last_shortage: Shortage | None = None
+        self.was_forewarned = False  # whether an attempt was left out because it is known to fail
 
     def run(self, work: Callable[[], Result]) -> Result | Shortage:
         """The work's result under the memory limit, or the shortage that it met. Other errors pass."""
@@ -59,6 +60,8 @@ class Attempts:
 
     def cause(self, nothing_fits: bool) -> str:
         """Why more does not fit. An error that only looked like memory is raised if no size cures it."""
+        if self.last_shortage is None and self.was_forewarned:
+            return "an earlier trial ran out of memory with more"
         if self.last_shortage is None:
             return "the host's free RAM would not hold more"
         if nothing_fits and not self.last_shortage.certain:

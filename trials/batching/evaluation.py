@@ -1,7 +1,6 @@
 """Evaluation in passes of its own size, with a loss that does not depend on that size."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import chain
@@ -15,6 +14,7 @@ from trials.batching.attempts import Attempts, Shortage
 from trials.batching.batch import Batch, map_tensors, to_host
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.gradients import Loss, Parts
+from trials.batching.pass_size import PassSize
 from trials.batching.private_transformers import on_device
 from trials.batching.samples import SAMPLE_ROWS
 from trials.batching.settling import Sizer
@@ -24,22 +24,6 @@ from trials.batching.team import Team
 from trials.batching.untouched import replaced
 
 Prediction = tuple[Any, Any, Any]  # loss, predictions, labels
-
-
-class PassSize:
-    """A budget of tokens for one pass, halved whenever it fails. It lasts over all evaluations."""
-
-    def __init__(self, most_rows: int) -> None:
-        self._tokens = sys.maxsize
-        self._most_rows = most_rows
-        self.rows = most_rows  # at the length that last failed
-
-    def rows_at(self, length: int) -> int:
-        return max(1, min(self._most_rows, self._tokens // length))
-
-    def lower(self, rows: int, length: int) -> None:
-        self._tokens = min(self._tokens, (rows + 1) // 2 * length)
-        self.rows = self.rows_at(length)
 
 
 class _Pass(NamedTuple):
@@ -108,6 +92,8 @@ class Evaluation:
             trim = self._trim and bool(passes)
             rows = self._next_rows(batch, left, trim)
             parts = Parts(batch, [rows], trim)
+            if self._size.lower_if_known_to_fail(*parts.current_shape()):
+                continue
             if len(rows) < batch.rows and self._may_differ:
                 self._check_splitting(batch, len(rows), stock_step)
             outcome = self._attempts.run(partial(self._run_pass, stock_step, parts))
@@ -153,6 +139,8 @@ class Evaluation:
         single_row_failures = 0
         while True:
             parts = Parts(batch, plan_passes(batch.lengths(self._trim), self._size.rows_at, rows), self._trim)
+            if any(self._size.lower_if_known_to_fail(*parts.shape(each)) for each in parts.passes):
+                continue
             outcome = self._attempts.run(partial(work, parts))
             if not isinstance(outcome, Shortage):
                 return outcome
@@ -171,6 +159,8 @@ class Evaluation:
         """For a loss that training has not cleared. One that it refused may pass here, as with BatchNorm."""
         sample = self._telling_rows or batch
         rows = min(sample.rows, SAMPLE_ROWS, self._size.rows_at(sample.width))
+        while self._size.lower_if_known_to_fail(rows, sample.width):
+            rows = self._size.rows_at(sample.width)
         tolerance = exactness.tolerance(self._trainer)
         if self._telling_rows is not None:
             is_close = partial(math.isclose, rel_tol=tolerance / 10)

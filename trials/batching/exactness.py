@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from trials.batching import oom
 from trials.batching.attempts import Attempts, Shortage
 from trials.batching.batch import Batch
+from trials.batching.findings import Findings
 from trials.batching.gradients import Gradients, Parts
 from trials.batching.private_transformers import stock_item_count
 from trials.batching.untouched import dropout_zeroed
@@ -32,16 +33,22 @@ class Verdict:
     evidence: str = ""
 
 
-def check(gradients: Gradients, attempts: Attempts, mixed: Batch, most_rows: int) -> Verdict:
+def check(
+    gradients: Gradients, attempts: Attempts, findings: Findings, mixed: Batch, most_rows: int
+) -> Verdict:
     """`mixed` holds a few rows of different labels and lengths, with a short one first."""
     rows = min(mixed.rows, most_rows)
+    is_fresh = not gradients.loss.trainer.optimizer.state  # a resumed run has less room here than others
     with dropout_zeroed(gradients.model):
         while rows >= 2:
-            comparison = _Comparison(gradients, gradients.loss.batch(mixed.take(range(rows), trim=False)))
-            verdict = attempts.run(comparison.verdict)
-            gradients.drop()
-            if not isinstance(verdict, Shortage):
-                return verdict
+            if findings.fits("check", rows, mixed.width) is not False:
+                sample = gradients.loss.batch(mixed.take(range(rows), trim=False))
+                verdict = attempts.run(_Comparison(gradients, sample).verdict)
+                gradients.drop()
+                if not isinstance(verdict, Shortage):
+                    return verdict
+                if verdict.certain and is_fresh:
+                    findings.note("check", rows, mixed.width, fitted=False)
             rows = 2 if rows == 3 else rows // 2
     return unverified(gradients.loss.trainer.model, "two rows do not fit, so splitting could not be checked")
 

@@ -29,10 +29,13 @@ class Parts:
         self._current = rows
         return self.batch.take(rows, self.trim)
 
-    def current_shape(self) -> tuple[int, int]:
+    def shape(self, rows: Sequence[int]) -> tuple[int, int]:
         """Rows and length."""
         lengths = self.batch.lengths(self.trim)
-        return len(self._current), pass_length([lengths[row] for row in self._current])
+        return len(rows), pass_length([lengths[row] for row in rows])
+
+    def current_shape(self) -> tuple[int, int]:
+        return self.shape(self._current)
 
 
 class Loss:

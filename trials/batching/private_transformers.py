@@ -30,6 +30,11 @@ def forget_evaluation_loaders(trainer: Any) -> None:
     vars(trainer).pop("_eval_dataloaders", None)
 
 
+def save_checkpoint(trainer: Any) -> None:
+    """Writes all that a resume needs to `checkpoint-<step>` in the Trainer's output folder."""
+    trainer._save_checkpoint(trainer.model, None)
+
+
 def load_saved_model(trainer: Any, folder: str) -> None:
     """Loads what `save_pretrained` wrote, shards and adapters too, into the Trainer's model."""
     trainer._load_from_checkpoint(folder)

@@ -9,16 +9,23 @@ import torch
 
 from trials.batching.attempts import Attempts, Shortage
 from trials.batching.batch import Batch
+from trials.batching.findings import Findings
 from trials.batching.gradients import Gradients
 from trials.batching.optimizer_room import rehearse_step, weights_kept
 from trials.batching.private_transformers import stock_item_count
 from trials.batching.sizing import largest_that_fits
 
+# Findings hold the weights, the gradients and the optimizer's step as one row of no length.
+_ROOM = 1, 0
+
 
 class Probe:
-    def __init__(self, gradients: Gradients, attempts: Attempts) -> None:
+    """With no `findings` it tries everything and notes nothing, as after a shortage that may be passing."""
+
+    def __init__(self, gradients: Gradients, attempts: Attempts, findings: Findings | None) -> None:
         self._gradients = gradients
         self._attempts = attempts
+        self._findings = findings
         self._trainer = gradients.loss.trainer
         self._safe_rows = 1
         self.fewest_rows = 1
@@ -26,17 +33,26 @@ class Probe:
     @contextmanager
     def room_taken(self) -> Iterator[bool]:
         """Holds what stays in memory between passes. Yields whether even that, and the step, fit."""
+        if self._known(*_ROOM) is False:
+            yield False
+            return
         try:
             with weights_kept(self._trainer.optimizer):
                 room = self._attempts.run(self._take_room)
+            if isinstance(room, Shortage):
+                self._note(*_ROOM, room)
             yield not isinstance(room, Shortage)
         finally:
             self._gradients.drop()
 
     def largest(self, sample: Batch, upper: int) -> int:
-        return largest_that_fits(partial(self.fits, sample), upper)
+        guess = None if self._findings is None else self._findings.likely_rows(sample.width)
+        return largest_that_fits(partial(self.fits, sample), upper, guess)
 
     def fits(self, sample: Batch, rows: int) -> bool:
+        rows = max(rows, self.fewest_rows)
+        if (known := self._known(rows, sample.width)) is not None:
+            return known
         # Where too large a try would be killed, not refused, work up to it.
         tried = 0
         while self._safe_rows < rows:
@@ -47,10 +63,20 @@ class Probe:
     def _try(self, sample: Batch, rows: int) -> bool:
         rows = max(rows, self.fewest_rows)
         outcome = self._attempts.run(lambda: self._run_pass(sample, rows))
+        self._note(rows, sample.width, outcome)
         if isinstance(outcome, Shortage):
             return False
         self._safe_rows = max(rows, int(rows * self._attempts.memory.safe_growth()))
         return True
+
+    def _known(self, rows: int, length: int) -> bool | None:
+        known = None if self._findings is None else self._findings.fits("probe", rows, length)
+        self._attempts.was_forewarned |= known is False
+        return known
+
+    def _note(self, rows: int, length: int, shortage: Shortage | None) -> None:
+        if self._findings is not None and (shortage is None or shortage.certain):
+            self._findings.note("probe", rows, length, fitted=shortage is None)
 
     def _run_pass(self, sample: Batch, rows: int) -> None:
         self._place_gradients()  # an OOM in backward may have taken some

@@ -24,7 +24,7 @@ _LABEL_NAMES = ("labels", "label")
 @dataclass(frozen=True)
 class Samples:
     batch_size: int
-    longest: Batch  # one row
+    longest: Batch  # the longest row, repeated
     typical: Batch  # rows at the 99th percentile of length, and just under it
     mixed: Batch  # different labels and lengths
 
@@ -67,11 +67,19 @@ def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: in
     by_rarity = [label for label, _ in reversed(Counter(survey.labels).most_common())]
     others = [shortest_with[label] for label in by_rarity if label != survey.labels[order[0]]]
     mixed = list(dict.fromkeys([order[0], *others[:3], *others[-1:], *reversed(spread)]))
-    longest, near_typical, mixed_rows = (
-        fetch([survey.rows[at] for at in positions])
-        for positions in (order[-1:], typical[::-1][:SAMPLE_ROWS], mixed[: min(SAMPLE_ROWS, batch_size)])
+    samples = (
+        _with_padding(order[-1:] * SAMPLE_ROWS, order, survey),
+        _with_padding(typical[::-1][:SAMPLE_ROWS], order, survey),
+        mixed[: min(SAMPLE_ROWS, batch_size)],
     )
-    return Samples(batch_size, longest, near_typical, mixed_rows)
+    return Samples(batch_size, *(fetch([survey.rows[at] for at in positions]) for positions in samples))
+
+
+def _with_padding(longest_first: list[int], order: list[int], survey: _Survey) -> list[int]:
+    """Makes the second row a shorter one. Models drop a mask that hides nothing, and then take less room."""
+    first = longest_first[0]
+    shorter = next((at for at in reversed(order) if survey.sizes[at] < survey.sizes[first]), first)
+    return [first, shorter, *longest_first[2:]]
 
 
 def _survey(dataset: Any) -> _Survey:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,13 +12,13 @@ from trials.batching import exactness
 from trials.batching.attempts import Attempts
 from trials.batching.batch import Batch
 from trials.batching.errors import BatchCollapsed, CannotSplit
+from trials.batching.findings import Findings
 from trials.batching.gradients import Gradients
+from trials.batching.options import Splitting
 from trials.batching.probe import Probe
 from trials.batching.samples import Samples, choose_samples
 from trials.batching.sizing import LATE_FALL, Capacity, is_collapse
 from trials.batching.untouched import Snapshot
-
-Splitting = Literal["exact", "always", "never"]
 
 PASSING_SHORTAGE_SECONDS = 1.0
 _UNMEASURED = Capacity.tight(0, 0)
@@ -31,6 +31,7 @@ class Sizer:
         self,
         gradients: Gradients,
         attempts: Attempts,
+        findings: Findings,
         min_batch_size: int,
         splitting: Splitting,
         most_rows: int,
@@ -40,7 +41,9 @@ class Sizer:
         self._devices = devices
         self._gradients = gradients
         self._attempts = attempts
-        self._probe = Probe(gradients, attempts)
+        self._findings = findings
+        self._probe = Probe(gradients, attempts, findings)
+        self._late_probe = Probe(gradients, attempts, findings=None)
         self._min_batch_size = min_batch_size
         self._splitting = splitting
         self.capacity = _UNMEASURED
@@ -64,25 +67,34 @@ class Sizer:
             if samples.batch_size == 1:
                 self.verdict = exactness.Verdict("exact", trim=False)
             else:
-                self.verdict = exactness.check(self._gradients, self._attempts, samples.mixed, self.most_rows)
+                self.verdict = exactness.check(
+                    self._gradients, self._attempts, self._findings, samples.mixed, self.most_rows
+                )
 
     def settle(self) -> None:
         samples, share = self.samples, self._share
         if self.verdict.exactness == "unsplittable":
-            self._probe.fewest_rows = min(2, self.most_rows)  # BatchNorm refuses a single row
+            # BatchNorm refuses a single row.
+            self._probe.fewest_rows = self._late_probe.fewest_rows = min(2, self.most_rows)
+        upper = min(share, self.most_rows)
         with self._leaving_no_trace(), self._room_taken():
-            if share <= self.most_rows and self._probe.fits(samples.longest, share):
-                self.capacity = Capacity.ample(share, samples.longest.width)
-                return
-            if not self.may_split:
-                rows = self._probe.largest(samples.longest, min(share - 1, self.most_rows))
-                self._refuse(rows, samples.longest.width)
-            longest, typical = self._as_run(samples.longest), self._as_run(samples.typical)
+            if upper == share or not self.may_split:
+                # The exact limit, and not just a yes or no, also answers runs with other batch sizes.
+                rows = self._probe.largest(samples.longest, upper)
+                if rows == share:
+                    self.capacity = Capacity.ample(share, samples.longest.width)
+                    return
+                if not self.may_split:
+                    self._refuse(rows, samples.longest.width)
+            longest = self._gradients.loss.batch(samples.longest.take([0], self.verdict.trim))
+            typical = self._as_run(samples.typical)
             if longest.width > typical.width and not self._probe.fits(longest, 1):
                 self.collapse(0, longest.width)
-            failed_already = typical.width == samples.longest.width
-            rows = self._probe.largest(typical, min(share - failed_already, self.most_rows))
-            self._adopt(rows, typical.width)
+            self._adopt(self._probe.largest(typical, upper), typical.width)
+
+    def note_shortage(self, rows: int, length: int) -> None:
+        """For the record only. A later run that avoided this pass would draw other dropout masks."""
+        self._findings.note("training", rows, length, fitted=False)
 
     def lower(self, rows: int, length: int) -> None:
         """Takes in that a pass of this shape did not fit. The gradients must have been dropped."""
@@ -126,8 +138,8 @@ class Sizer:
         """The rows that fit now. Too few are measured again, in case the shortage was passing."""
         for pause in (0, PASSING_SHORTAGE_SECONDS):
             time.sleep(pause)
-            with self._leaving_no_trace(), self._probe.room_taken() as has_room:
-                rows = self._probe.largest(sample, upper) if has_room else 0
+            with self._leaving_no_trace(), self._late_probe.room_taken() as has_room:
+                rows = self._late_probe.largest(sample, upper) if has_room else 0
             if rows >= enough:
                 break
         return rows

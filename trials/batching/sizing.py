@@ -11,11 +11,15 @@ RowLengths = tuple[int, ...]
 LATE_FALL = 0.85
 
 
-def largest_that_fits(fits: Callable[[int], bool], upper: int) -> int:
-    """The largest size up to `upper` that fits, or 0, in at most log2(upper) + 2 tries."""
-    if upper < 1 or fits(upper):
-        return max(upper, 0)
-    fitting, failing = 0, upper
+def largest_that_fits(fits: Callable[[int], bool], upper: int, guess: int | None = None) -> int:
+    """The largest size up to `upper` that fits, or 0, in at most log2(upper) + 2 tries.
+
+    A right `guess` takes two tries. A wrong one costs two more, and changes nothing else.
+    """
+    fitting, failing = 0, upper + 1
+    for size in (upper,) if guess is None else (min(guess, upper), guess + 1, upper):
+        if fitting < size < failing:
+            fitting, failing = (size, failing) if fits(size) else (fitting, size)
     while failing - fitting > 1:
         middle = (fitting + failing) // 2
         if fits(middle):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trials.batching.findings import Table, most_cautious
+
 
 class Standing(NamedTuple):
     settled_batch_size: int | None
@@ -10,6 +12,7 @@ class Standing(NamedTuple):
     oom_count: int
     peak_bytes: int | None
     is_approximate: bool
+    findings: Table
 
 
 def of_team(ranks: Sequence[Standing]) -> Standing:
@@ -19,4 +22,5 @@ def of_team(ranks: Sequence[Standing]) -> Standing:
         sum(each.oom_count for each in ranks),
         max((each.peak_bytes for each in ranks if each.peak_bytes is not None), default=None),
         any(each.is_approximate for each in ranks),
+        most_cautious([each.findings for each in ranks]),
     )

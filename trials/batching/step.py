@@ -85,6 +85,7 @@ class Step:
         self._forget_progress()
         self._attempts.memory.release()
         rows, length = self._parts.current_shape()
+        self._sizer.note_shortage(rows, length)
         self._irreducible_failures += rows == 1 or not self._sizer.may_split
         last_chance = self._irreducible_failures == TRIES_AT_THE_SMALLEST_SIZE
         if not self._sizer.may_split:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Trainer
@@ -15,13 +15,15 @@ from trials.batching.attempts import Attempts
 from trials.batching.batch import tensors_in
 from trials.batching.errors import cannot_share
 from trials.batching.evaluation import Evaluation, PassSize
+from trials.batching.findings import Findings, Table
 from trials.batching.gradients import Gradients, Loss
 from trials.batching.loaders import Loaders, with_own_generator
 from trials.batching.memory import device_memory
 from trials.batching.optimizer_room import refuse_if_fused_with_backward
+from trials.batching.options import Splitting, check_options, refuse_if_distributed
 from trials.batching.private_torch import stop_workers
 from trials.batching.private_transformers import PrivateTrainerNames, forget_evaluation_loaders
-from trials.batching.settling import Sizer, Splitting
+from trials.batching.settling import Sizer
 from trials.batching.standing import Standing
 from trials.batching.step import Step
 from trials.batching.team import Team
@@ -45,6 +47,9 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             "always" accepts the change. "never" raises `CannotSplit` whenever a training batch does not fit.
         max_micro_batch: No pass has more rows than this, in probes, training or evaluation.
         team: The processes that share each batch. The batch sizes in `args` are then the whole team's.
+        findings: The `findings` of earlier runs with the same model, data, precision, optimizer, device and
+            limit. They say where to probe first.
+        trust_findings: Take them as they are, and try nothing again that they answer.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -60,9 +65,12 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         splitting: Splitting = "exact",
         max_micro_batch: int | None = None,
         team: Team | None = None,
+        findings: Table | None = None,
+        trust_findings: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        self._findings = Findings(findings, trust_findings)
         self._set_up_batching(min_batch_size, memory_limit, splitting, max_micro_batch, team)
 
     def _set_up_batching(
@@ -73,19 +81,9 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         max_micro_batch: int | None,
         team: Team | None,
     ) -> None:
-        if max_micro_batch is not None and (not isinstance(max_micro_batch, int) or max_micro_batch < 1):
-            raise ValueError(f"max_micro_batch must be an integer of 1 or more, not {max_micro_batch!r}.")
-        if not isinstance(min_batch_size, int) or min_batch_size < 1:
-            raise ValueError(f"min_batch_size must be an integer of 1 or more, not {min_batch_size!r}.")
-        if splitting not in get_args(Splitting):
-            raise ValueError(f"splitting must be one of {get_args(Splitting)}, not {splitting!r}.")
+        check_options(min_batch_size, splitting, max_micro_batch)
+        refuse_if_distributed(self)
         args = self.args
-        if args.world_size > 1 or args.n_gpu > 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise ValueError(
-                "AutoBatchMixin trains on one device, without DDP, DataParallel, FSDP or DeepSpeed. "
-                "On a machine with several GPUs, choose one with CUDA_VISIBLE_DEVICES. To use several, "
-                "start one plain process for each, and pass `team`."
-            )
         if args.auto_find_batch_size:
             logger.warning("auto_find_batch_size is turned off: it would change the batch, and so the run.")
             args.auto_find_batch_size = False
@@ -99,7 +97,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._most_rows = max_micro_batch or sys.maxsize
         self._team = team if team is not None and team.size > 1 else None
         self._teamwork = None if self._team is None else Teamwork(self._team, self, self._own_standing)
-        self._evaluation_size = PassSize(self._most_rows)
+        self._evaluation_size = PassSize(self._most_rows, self._findings)
         self._evaluation: Evaluation | None = None
         self._sizer: Sizer | None = None
         self._step: Step | None = None
@@ -125,6 +123,11 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return None if peak is None else peak / MB
 
     @property
+    def findings(self) -> Table:
+        """What this run has itself seen to fit and to fail. See `trials.batching.findings`."""
+        return self._standing().findings
+
+    @property
     def exactness(self) -> str:
         """One of exact, unverified, unsplittable (and never split) and approximate (split all the same)."""
         if self._standing().is_approximate:
@@ -143,6 +146,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self._attempts.oom_count,
             self._attempts.memory.peak_bytes() if with_peak else None,  # CUDA is slow to say
             self._is_approximate,
+            self._findings.own,
         )
 
     @property
@@ -154,6 +158,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._sizer = self._step = None
+        self._findings.own = {}  # memory may have changed since an earlier call
         self._is_approximate = False
         try:
             with self._together(), self._attempts.memory.limited():
@@ -186,9 +191,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         if self._teamwork is not None:
             self._teamwork.share_weights()
         self._gradients = gradients = Gradients(Loss(self), model, super().training_step)
-        self._sizer = sizer = Sizer(
-            gradients, self._attempts, self.min_batch_size, self._splitting, self._most_rows, self._devices
-        )
+        bounds = self.min_batch_size, self._splitting, self._most_rows, self._devices
+        self._sizer = sizer = Sizer(gradients, self._attempts, self._findings, *bounds)
         sizer.check(self.callback_handler.train_dataloader, gradients.loss.batch(inputs))
         if self._teamwork is not None:
             sizer.verdict = self._teamwork.agree(sizer.verdict)

@@ -46,6 +46,20 @@ def test_a_saved_model_loads_into_a_trainer_from_its_shards(tmp_path):
     assert weight_gap(saved, trainer) == 0
 
 
+def test_a_checkpoint_can_be_written_with_saving_turned_off(tmp_path):
+    trainer = make_trainer(tmp_path, args={"max_steps": 2})
+    trainer.train()
+    private_transformers.save_checkpoint(trainer)
+    written = {path.name for path in (tmp_path / "checkpoint-2").iterdir()}
+    assert {
+        "model.safetensors",
+        "optimizer.pt",
+        "scheduler.pt",
+        "rng_state.pth",
+        "trainer_state.json",
+    } <= written
+
+
 def test_the_core_imports_without_the_sweeps_libraries():
     hidden = "ray", "mlflow", "datasets", "optuna", "pyarrow", "sklearn", "pandas", "peft"
     code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import trials.batching"

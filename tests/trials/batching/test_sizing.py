@@ -17,6 +17,15 @@ def test_the_search_finds_the_largest_size_in_few_tries(most, upper):
 
 
 @seeded
+@given(st.integers(0, 300), st.integers(1, 256), st.integers(0, 300))
+def test_a_guess_changes_only_the_number_of_tries(most, upper, guess):
+    tried = []
+    found = largest_that_fits(lambda size: tried.append(size) or size <= most, upper, guess)
+    assert found == min(most, upper)
+    assert len(tried) <= (2 if guess == most else math.ceil(math.log2(upper)) + 3)
+
+
+@seeded
 @given(
     st.lists(st.tuples(st.integers(1, 300), st.integers(1, 40)), min_size=1, max_size=80),
     st.integers(1, 64),
