@@ -32,8 +32,8 @@ _OWNED = {
 _ALIASES = {"gradient_checkpointing": "activation_checkpointing"}
 
 
-def chosen_fields(args: TrainingArguments) -> dict[str, Any]:
-    """What a script has set. The rest is left to be derived again from the merged values."""
+def chosen_fields(args: TrainingArguments, training: Mapping[str, Any]) -> dict[str, Any]:
+    """What a script has set, but for what would defeat the config. The rest is derived again."""
     untouched = type(args)(output_dir=args.output_dir, use_cpu=args.use_cpu)
     chosen = {
         field.name: getattr(args, field.name)
@@ -42,6 +42,12 @@ def chosen_fields(args: TrainingArguments) -> dict[str, Any]:
     }
     if args.fsdp or args.deepspeed:
         raise InputError("the script's TrainingArguments use FSDP or DeepSpeed. Use resources.workers")
+    if _epochs_replace_steps(args, training):
+        del chosen["max_steps"]
+    if "logging_steps" in training:
+        chosen.pop("logging_strategy", None)
+    if training.get("warmup_steps") and args.lr_scheduler_type == "constant":
+        chosen["lr_scheduler_type"] = "constant_with_warmup"
     return {name: value for name, value in chosen.items() if _ALIASES.get(name) not in chosen}
 
 
@@ -54,7 +60,13 @@ def notices(args: TrainingArguments, training: Mapping[str, Any]) -> list[str]:
         found.append(f"the script's {steps} accumulation steps of {rows} rows are folded into {result}")
     if args.auto_find_batch_size:
         found.append("the script's auto_find_batch_size is turned off: it would change the batch")
+    if _epochs_replace_steps(args, training):
+        found.append(f"training.num_train_epochs replaces the script's max_steps of {args.max_steps}")
     return found
+
+
+def _epochs_replace_steps(args: TrainingArguments, training: Mapping[str, Any]) -> bool:
+    return args.max_steps > 0 and "num_train_epochs" in training and "max_steps" not in training
 
 
 def merge_arguments(

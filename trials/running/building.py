@@ -4,12 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import EarlyStoppingCallback
+from transformers.trainer_utils import has_length
 
 from trials.batching import AutoBatchMixin
 from trials.errors import InputError
 from trials.running.arguments import merge_arguments
-from trials.running.optimizers import find_optimizer, optimizer_keywords
+from trials.running.honouring import Honouring
+from trials.running.optimizers import choose_optimizer, configure_ready_made, find_optimizer
 from trials.running.parts import Parts
+from trials.running.private_trainer import Positioned
 from trials.running.reporting import Reported
 from trials.spec import TRAINER_OUTPUT, TrialSpec
 from trials.units import MB
@@ -32,15 +36,15 @@ def build_trainer(spec: TrialSpec, parts: Parts, batch_size: int | None = None, 
         Path(spec.directory, TRAINER_OUTPUT),
         spec.gpus > 0,
     )
-    keywords = parts.keywords | optimizer_keywords(parts.keywords, optimizer_class, args, training)
-    if spec.tensorboard and (team is None or team.rank == 0):
-        keywords["callbacks"] = [*(keywords.get("callbacks") or []), _tensorboard(spec)]
-    is_mixed = issubclass(parts.trainer_class, AutoBatchMixin)
-    bases = (Reported, parts.trainer_class) if is_mixed else (Reported, AutoBatchMixin, parts.trainer_class)
+    keywords = parts.keywords | _optimizer_keywords(parts, optimizer_class, args, training)
+    _complete_arguments(args, keywords, spec)
+    bases: list[type] = [Reported, Positioned, *([Honouring] if parts.settings is not None else [])]
+    if not issubclass(parts.trainer_class, AutoBatchMixin):
+        bases.append(AutoBatchMixin)
     memory, limit = spec.memory, spec.memory.limit_bytes
     if args.device.type == "cuda":
         limit = limit_for_share(limit, spec.gpus, torch.cuda.get_device_properties(args.device).total_memory)
-    return type(parts.trainer_class.__name__, bases, {})(
+    trainer = type(parts.trainer_class.__name__, (*bases, parts.trainer_class), {})(
         **keywords,
         args=args,
         min_batch_size=memory.min_batch_size,
@@ -49,6 +53,9 @@ def build_trainer(spec: TrialSpec, parts: Parts, batch_size: int | None = None, 
         team=team,
         splitting="never" if memory.on_oom == "shrink" else "always" if memory.allow_inexact else "exact",
     )
+    if parts.settings is not None:
+        trainer.honour(parts.settings, training, optimizer_class)
+    return trainer
 
 
 def limit_for_share(limit: int | None, share: float, device_bytes: int) -> int | None:
@@ -64,8 +71,28 @@ def limit_for_share(limit: int | None, share: float, device_bytes: int) -> int |
     return min(cap, limit or cap)
 
 
-def _tensorboard(spec: TrialSpec) -> Any:
-    from tensorboardX import SummaryWriter
-    from transformers.integrations import TensorBoardCallback
+def _optimizer_keywords(parts: Parts, optimizer_class: Any, args: Any, training: dict[str, Any]) -> Any:
+    ready_made, schedule = parts.keywords.get("optimizers") or (None, None)
+    if ready_made is None or parts.settings is None:
+        chosen = choose_optimizer(parts.keywords, optimizer_class, args, training, parts.notices)
+        # A subclass's constructor need not take this keyword.
+        is_needed = chosen is not None or "optimizer_cls_and_kwargs" in parts.keywords
+        return {"optimizer_cls_and_kwargs": chosen} if is_needed else {}
+    unread = {key: value for key, value in training.items() if not parts.settings.was_read(f"training.{key}")}
+    configure_ready_made(ready_made, schedule is not None, unread)
+    if schedule is not None:
+        parts.notices += [
+            f"training.{key} sets the number of steps, but the script's schedule was made without reading it"
+            for key in ("batch_size", "num_train_epochs", "max_steps")
+            if key in unread
+        ]
+    return {}
 
-    return TensorBoardCallback(SummaryWriter(str(spec.tensorboard_dir)))
+
+def _complete_arguments(args: Any, keywords: dict[str, Any], spec: TrialSpec) -> None:
+    stream = keywords.get("train_dataset")
+    if stream is not None and not has_length(stream) and args.max_steps <= 0:
+        raise InputError("the training data has no length, so epochs cannot bound it. Set training.max_steps")
+    stops_early = any(isinstance(each, EarlyStoppingCallback) for each in keywords.get("callbacks") or [])
+    if stops_early and args.metric_for_best_model is None:
+        args.metric_for_best_model, args.greater_is_better = spec.metric, spec.goal == "maximize"

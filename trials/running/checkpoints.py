@@ -5,21 +5,27 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tarfile import TarError
 from typing import Any
 
+import numpy
+import torch
 from transformers import TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from trials.batching import oom
 from trials.records import Notice
-from trials.running.reporting import Send
+from trials.running.private_trainer import checkpoint_folder, write_checkpoint
+from trials.running.reporting import Send, Tally
 from trials.running.saving import storing
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed
 
 FORMAT = 1
-MANIFEST = "manifest.json"
+MANIFEST, POSITION = "manifest.json", "position.json"
 READ_BYTES = 1 << 22
 
 
@@ -29,12 +35,22 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    slot: int
-    step: int
-    examples_seen: int
-    batch_size: int
-    oom_count: int
+    """The defaults are those of a trial that has not begun."""
+
     data_fingerprint: str
+    shrunk_to: int | None
+    tally: Tally
+    slot: int = 1
+    step: int = 0
+    epoch: int = 0
+    steps_into_epoch: int = 0
+
+
+def numpy_numbers_allowed() -> AbstractContextManager[Any]:
+    """Trainer loads a checkpoint with `weights_only`, and a schedule that uses numpy leaves its numbers."""
+    numbers: list[Any] = [numpy.float64(0), numpy.float32(0), numpy.int64(0)]
+    rebuild = numbers[0].__reduce__()[0]
+    return torch.serialization.safe_globals([rebuild, numpy.dtype, *(type(each.dtype) for each in numbers)])
 
 
 def newest_checkpoint(spec: TrialSpec, send: Send) -> Checkpoint | None:
@@ -44,7 +60,7 @@ def newest_checkpoint(spec: TrialSpec, send: Send) -> Checkpoint | None:
         try:
             if spec.storage.receive(folder):
                 whole.append(_verified(folder, slot))
-        except (ValueError, KeyError, TypeError, FileNotFoundError, TarError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError, TarError) as error:
             send(Notice(f"the checkpoint {folder} is damaged ({error}), so the last good state is used"))
         except OSError as error:
             raise StorageFailed(f"cannot read the checkpoint {folder}: {error}") from error
@@ -53,11 +69,15 @@ def newest_checkpoint(spec: TrialSpec, send: Send) -> Checkpoint | None:
 
 def _verified(folder: Path, slot: int) -> Checkpoint:
     manifest = json.loads((folder / MANIFEST).read_text())
-    found = _checksums(folder)
-    for name, checksum in manifest["files"].items():
-        if found.get(name) != checksum:
+    if manifest["format"] != FORMAT:
+        raise ValueError(f"its format is {manifest['format']}, not {FORMAT}")
+    found, written = _checksums(folder), manifest["files"]
+    for name in sorted((found.keys() | written.keys()) - {MANIFEST}):
+        # Files that the system adds, such as .DS_Store, do no harm.
+        if found.get(name) != written.get(name) and not Path(name).name.startswith("."):
             raise ValueError(f"{name} is {'not as it was written' if name in found else 'missing'}")
-    return Checkpoint(**manifest["checkpoint"] | {"slot": slot})
+    position = json.loads((folder / POSITION).read_text())
+    return Checkpoint(**position | {"slot": slot, "tally": Tally(**position["tally"])})
 
 
 def _checksums(folder: Path) -> dict[str, int]:
@@ -91,16 +111,22 @@ class Checkpointer(TrainerCallback):
         self._is_interrupted = is_interrupted
         self._last = last
         self._saved_at = time.monotonic()
-        self._epochs_first_step = 0
+        self._epoch = last.epoch
+        self._steps_into_epoch = last.steps_into_epoch
         self._can_save = True
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._epochs_first_step = state.global_step
         self._save_if_due(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step != self._epochs_first_step:
+        if self._steps_into_epoch:
             self._save_if_due(state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._steps_into_epoch += 1
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._epoch, self._steps_into_epoch = self._epoch + 1, 0
 
     def _save_if_due(self, step: int) -> None:
         is_interrupted = self._is_interrupted()
@@ -111,29 +137,39 @@ class Checkpointer(TrainerCallback):
             except StorageFailed:
                 raise
             except Exception as error:  # such as a script's schedule that cannot be pickled
+                if oom.classify(error) in (oom.Fault.POISONED, oom.Fault.NEEDS_RESTART):
+                    raise
                 self._can_save = False
-                self._send(Notice(f"it cannot be checkpointed, so a restart begins again: {error!r}"))
+                self._send(Notice(f"it cannot be checkpointed, so a restart loses its work: {error!r:.300}"))
             self._saved_at = time.monotonic()
         if is_interrupted:
             raise Interrupted
 
     def _save(self, step: int) -> None:
-        trainer, last = self._trainer, self._last
-        reporter = trainer.reporter
-        checkpoint = Checkpoint(
-            1 - last.slot,
-            step,
-            reporter.examples_seen,
-            last.batch_size,
-            reporter.oom_count,
-            last.data_fingerprint,
+        checkpoint = replace(
+            self._last,
+            tally=self._trainer.reporter.tally,
+            slot=1 - self._last.slot,
+            step=step,
+            epoch=self._epoch,
+            steps_into_epoch=self._steps_into_epoch,
         )
-        folder = self._spec.checkpoint_dirs[checkpoint.slot]
-        draft = Path(trainer.args.output_dir, f"checkpoint-{step}")
-        shutil.rmtree(trainer.args.output_dir, ignore_errors=True)
+        draft = checkpoint_folder(self._trainer)
+        for left_by_a_kill in draft.parent.glob("checkpoint-*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         with storing(draft, "a checkpoint"):
-            trainer._save_checkpoint(trainer.model, None)
-            manifest = {"format": FORMAT, "checkpoint": asdict(checkpoint), "files": _checksums(draft)}
-            (draft / MANIFEST).write_text(json.dumps(manifest))
-            self._spec.storage.publish(draft, folder)
+            write_checkpoint(self._trainer)
+            _check_loadable(draft)
+            (draft / POSITION).write_text(json.dumps(asdict(checkpoint)))
+            (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": _checksums(draft)}))
+            self._spec.storage.publish(draft, self._spec.checkpoint_dirs[checkpoint.slot])
         self._last = checkpoint
+
+
+def _check_loadable(folder: Path) -> None:
+    """State that Trainer would refuse to load must not make every restart fail."""
+    for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+        with numpy_numbers_allowed():
+            refused = torch.serialization.get_unsafe_globals_in_checkpoint(folder / name)
+        if refused:
+            raise TypeError(f"{name} holds {', '.join(sorted(refused))}, which Trainer does not load")

@@ -1,5 +1,9 @@
 """Says why a trial ended, and what to change."""
 
+import errno
+import traceback
+from pathlib import Path
+
 from trials.batching import BatchCollapsed, CannotSplit, oom
 from trials.errors import InputError
 from trials.records import Ended
@@ -10,7 +14,9 @@ from trials.storage import StorageFailed
 LONGEST_ERROR = 600
 
 
-def ending(error: Exception, spec: TrialSpec) -> Ended:
+def ending(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
+    if isinstance(error, SystemExit):
+        return Ended("failed", f"the script called sys.exit({error.code!r}){_place(error, spec)}")
     if isinstance(error, BatchCollapsed):
         return Ended("collapsed", f"{error.finding}. {_remedies(error, spec)}. Cause: {error.cause}")
     if isinstance(error, Diverged):
@@ -20,6 +26,8 @@ def ending(error: Exception, spec: TrialSpec) -> Ended:
     if isinstance(error, StorageFailed):
         return Ended("failed", str(error), "storage")
     text = " ".join(f"{type(error).__name__}: {error}".split())[:LONGEST_ERROR]
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Ended("failed", f"the disk is full: {text}", "storage")
     fault = oom.classify(error)
     if fault is oom.Fault.POISONED:
         return Ended("failed", text, "crash")
@@ -29,7 +37,17 @@ def ending(error: Exception, spec: TrialSpec) -> Ended:
         return Ended(
             "failed", f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
         )
-    return Ended("failed", text)
+    return Ended("failed", text + _place(error, spec))
+
+
+def _place(error: BaseException, spec: TrialSpec) -> str:
+    """The last line of the user's own code on the way to the error."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        is_library = "site-packages" in path.parts or path.is_relative_to(Path(__file__).parents[1])
+        if path.is_relative_to(spec.code_folder) and not is_library:
+            return f" ({path.relative_to(spec.code_folder)}:{frame.lineno})"
+    return ""
 
 
 def _remedies(collapse: BatchCollapsed, spec: TrialSpec) -> str:
@@ -39,7 +57,8 @@ def _remedies(collapse: BatchCollapsed, spec: TrialSpec) -> str:
     else:
         remedies.append("lower data.max_length" if spec.splits else "shorten the rows")
         names = ("gradient_checkpointing", "activation_checkpointing")
-        if not any(spec.settings.get(f"training.{name}") for name in names):
+        # A script's own model need not support it.
+        if spec.splits and not any(spec.settings.get(f"training.{name}") for name in names):
             remedies.append("turn on training.gradient_checkpointing")
     if collapse.settled_batch_size:
         remedies.append(f"lower memory.min_batch_size to {collapse.settled_batch_size}")

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch.utils.data import IterableDataset
 
+from trials.batching.untouched import Snapshot
 from trials.spec import TrialSpec
 
 LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "ray")
@@ -30,17 +31,24 @@ def gather_facts(spec: TrialSpec, trainer: Any) -> dict[str, str]:
 
 def _sampled_fingerprint(trainer: Any) -> str:
     """Of a script's own data: the sets' sizes and a spread of rows, since each may be costly to fetch."""
-    digest = hashlib.sha256()
     evaluated = trainer.eval_dataset
-    for rows in [
-        trainer.train_dataset,
-        *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
-    ]:
-        if isinstance(rows, IterableDataset) or not hasattr(rows, "__len__"):
-            continue
-        spread = numpy.linspace(0, len(rows) - 1, min(ROWS_HASHED, len(rows))).round().astype(int)
-        digest.update(repr([len(rows), *(_plain(rows[row]) for row in spread.tolist())]).encode())
-    return f"sampled-{digest.hexdigest()[:16]}"
+    sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, dict) else [evaluated])]
+    sized = [rows for rows in sets if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset)]
+    random_state = Snapshot(trainer.args.device)
+    samples = [_hash_rows(rows) for rows in sized]
+    # Rows that are drawn at random as they are fetched would differ after a restart too.
+    found = [
+        (len(rows), each == _hash_rows(rows) and each) for rows, each in zip(sized, samples, strict=True)
+    ]
+    random_state.restore()
+    return f"sampled-{hashlib.sha256(repr(found).encode()).hexdigest()[:16]}"
+
+
+def _hash_rows(rows: Any) -> str:
+    digest = hashlib.sha256()
+    for row in numpy.linspace(0, len(rows) - 1, min(ROWS_HASHED, len(rows))).round().astype(int).tolist():
+        digest.update(repr(_plain(rows[row])).encode())
+    return digest.hexdigest()
 
 
 def _plain(value: Any) -> Any:

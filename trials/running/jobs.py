@@ -1,21 +1,32 @@
 """The two jobs of a worker: training a trial, and scoring the winner on the test split."""
 
+import contextlib
 import gc
 import traceback
+import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit, oom
 from trials.errors import InputError
-from trials.records import Ended, Notice, Progress, Started, Tested
+from trials.records import Ended, Notice, Progress, Record, Started, Tested
 from trials.running.building import build_trainer
-from trials.running.checkpoints import Checkpoint, Checkpointer, Interrupted, newest_checkpoint
+from trials.running.checkpoints import (
+    Checkpoint,
+    Checkpointer,
+    Interrupted,
+    newest_checkpoint,
+    numpy_numbers_allowed,
+)
 from trials.running.endings import ending
 from trials.running.facts import gather_facts
 from trials.running.parts import Parts, built_in_parts, own_parts
-from trials.running.reporting import Reporter, Send, real_metrics
+from trials.running.reporting import Reporter, Send, Tally, real_metrics
 from trials.running.saving import load_weights, saved_score
-from trials.spec import Seat, TrialSpec
+from trials.running.tensorboard import Board
+from trials.spec import Seat, Settings, TrialSpec
+from trials.storage import StorageFailed
 
 
 def train(
@@ -29,19 +40,40 @@ def train(
 
 def test(spec: TrialSpec, send: Send) -> Ended:
     try:
-        spec.storage.receive(spec.model_dir)
-        parts = _parts(spec, for_test=True)
-        if parts.test_dataset is not None:
-            trainer = build_trainer(spec, parts)
-            if spec.splits is None:
-                load_weights(trainer, spec.model_dir)
-            metrics = real_metrics(trainer.evaluate(parts.test_dataset, metric_key_prefix="test"))
-            trainer.end()
-            send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
-    except Exception as error:
-        traceback.print_exc()
+        if not spec.storage.receive(spec.model_dir):
+            raise StorageFailed(f"the trial's model is missing from {spec.model_dir}")
+        metrics = _test_metrics(spec)
+    except (Exception, SystemExit) as error:
+        _print_traceback()
         return ending(error, spec)
+    if metrics is not None:
+        send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
     return Ended("completed")
+
+
+def _test_metrics(spec: TrialSpec) -> dict[str, float] | None:
+    parts = _parts(spec, for_test=True)
+    if parts.test_dataset is None:
+        return None
+    trainer = build_trainer(spec, parts)
+    if spec.splits is None:
+        load_weights(trainer, spec.model_dir)
+    with contextlib.ExitStack() as stack:
+        stack.callback(trainer.end)
+        return real_metrics(trainer.evaluate(parts.test_dataset, metric_key_prefix="test"))
+
+
+def _print_traceback() -> None:
+    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+        traceback.print_exc()
+
+
+def _with_batch_size(spec: TrialSpec, batch_size: int | None) -> TrialSpec:
+    """A script may derive its schedule from the batch size, so it must see the one that is trained."""
+    if batch_size is None:
+        return spec
+    training = spec.settings["training"] | {"batch_size": batch_size}
+    return replace(spec, settings=Settings({**spec.settings, "training": training}))
 
 
 def _parts(spec: TrialSpec, for_test: bool) -> Parts:
@@ -53,27 +85,43 @@ class _Training:
         self._spec = spec
         self._seat = seat
         self._is_first_rank = seat is None or seat.rank == 0
-        self._send: Send = send if self._is_first_rank else lambda record: None
+        self._send_to_head = send
+        self._is_dismissed = False
         self._is_interrupted = is_interrupted
         self._team: Any = None
+        self._board: Board | None = None
         self._shrunk_to: int | None = None
         self._earlier_ooms = 0
+        self._trained_weights: Callable[[], Any] = lambda: None
 
     def attempt(self) -> Ended | None:
         """How the trial ended, or None if it is to start over with a smaller batch."""
+        try:
+            return self._attempt()
+        finally:
+            if self._board is not None:
+                self._board.close()
+                self._board = None
+
+    def _attempt(self) -> Ended | None:
         spec = self._spec
         trainer: Any = None
         try:
             trainer, checkpoint = self._prepare()
-            trainer.train(resume_from_checkpoint=checkpoint and str(spec.checkpoint_dirs[checkpoint.slot]))
+            with numpy_numbers_allowed():
+                trainer.train(
+                    resume_from_checkpoint=checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
+                )
             ended = Ended("completed")
         except Interrupted:
             ended = Ended("interrupted")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if self._is_dismissed:
+                raise
             if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
-                self._shrink(error, trainer.reporter.oom_count)
+                self._shrink(error, trainer)
                 return None
-            traceback.print_exc()
+            _print_traceback()
             if trainer is None and oom.classify(error) is oom.Fault.OUT_OF_MEMORY:
                 ooms = self._earlier_ooms + 1
                 self._send(
@@ -86,29 +134,41 @@ class _Training:
             trainer.reporter.report(None if ended.outcome == "failed" else {})
         return ended
 
+    def _send(self, record: Record) -> None:
+        if not self._is_first_rank:
+            return
+        if self._board is not None:
+            self._board.write(record)
+        try:
+            self._send_to_head(record)
+        except SystemExit:  # nobody is listening, which is not the script's own call of sys.exit
+            self._is_dismissed = True
+            raise
+
     def _prepare(self) -> tuple[Any, Checkpoint | None]:
-        spec, send = self._spec, self._send
+        send = self._send
         if self._seat is not None and self._team is None:
             from trials.running.teams import join_team
 
-            self._team = join_team(spec, self._seat)
-        checkpoint = None if self._shrunk_to else newest_checkpoint(spec, send)
+            self._team = join_team(self._spec, self._seat)
+        checkpoint = None if self._shrunk_to else newest_checkpoint(self._spec, send)
+        shrunk_to = checkpoint.shrunk_to if checkpoint else self._shrunk_to
+        spec = _with_batch_size(self._spec, shrunk_to)
         parts = _parts(spec, for_test=False)
-        trainer = build_trainer(
-            spec, parts, checkpoint.batch_size if checkpoint else self._shrunk_to, self._team
-        )
+        trainer = build_trainer(spec, parts, shrunk_to, self._team)
+        self._insist_on_fresh_weights(trainer)
         batch_size, facts = trainer.args.per_device_train_batch_size, gather_facts(spec, trainer)
-        start = checkpoint or Checkpoint(1, 0, 0, batch_size, self._earlier_ooms, facts["data_fingerprint"])
+        start = checkpoint or Checkpoint(facts["data_fingerprint"], shrunk_to, Tally(0, self._earlier_ooms))
         if start.data_fingerprint != facts["data_fingerprint"]:
             raise InputError("the script's data has changed since the trial's checkpoint. Start a new sweep")
         best = saved_score(spec, batch_size) if self._is_first_rank else None
-        trainer.reporter = Reporter(
-            trainer, spec, send, self._is_first_rank, start.examples_seen, start.oom_count, best
-        )
+        trainer.reporter = Reporter(trainer, spec, send, self._is_first_rank, start.tally, best)
         trainer.add_callback(trainer.reporter)
         if self._is_first_rank:
             trainer.add_callback(Checkpointer(trainer, spec, send, self._is_interrupted, start))
+            self._board = Board(spec, start.tally.examples_seen) if spec.tensorboard else None
         if checkpoint is not None:
+            trainer.resume_position = checkpoint.epoch, checkpoint.steps_into_epoch
             trainer.args.eval_on_start = False
             send(Notice(f"it goes on from its checkpoint at step {checkpoint.step}"))
         for notice in parts.notices:
@@ -116,8 +176,17 @@ class _Training:
         send(Started(batch_size, trainer.args.seed, facts))
         return trainer, checkpoint
 
-    def _shrink(self, error: CannotSplit, ooms: int) -> None:
-        self._shrunk_to, self._earlier_ooms = error.rows_that_fit, ooms
+    def _insist_on_fresh_weights(self, trainer: Any) -> None:
+        earlier = self._trained_weights()
+        if any(each is earlier for each in trainer.model.parameters()):
+            raise InputError(
+                f"{self._spec.task} returned the same model again, so the smaller batch cannot start from "
+                "fresh weights. Make the model inside that function"
+            )
+
+    def _shrink(self, error: CannotSplit, trainer: Any) -> None:
+        self._shrunk_to, self._earlier_ooms = error.rows_that_fit, trainer.reporter.tally.oom_count
+        self._trained_weights = weakref.ref(next(p for p in trainer.model.parameters() if p.requires_grad))
         self._send(
             Notice(f"a batch of {error.batch_size} does not fit, so it starts over with {self._shrunk_to}")
         )

@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from trials.errors import InputError
+from trials.errors import InputError, suggestion
 from trials.importing import import_object
 
 _NAMED = {"lamb": "pytorch_optimizer:Lamb"}
+# The config's keys, and their names in an optimizer's parameter groups.
+_IN_GROUPS = {"learning_rate": "lr", "weight_decay": "weight_decay", "adam_epsilon": "eps"}
+_BETAS = ("adam_beta1", "adam_beta2")
+OPTIMIZER_KEYS = ("optim", "optim_args", "optim_kwargs", *_IN_GROUPS, *_BETAS)
 
 
 def find_optimizer(name: str | None, code_folder: str) -> Any:
@@ -23,52 +27,104 @@ def find_optimizer(name: str | None, code_folder: str) -> Any:
     return found
 
 
-def optimizer_keywords(
-    given: dict[str, Any], optimizer_class: Any, args: Any, training: dict[str, Any]
-) -> dict[str, Any]:
-    """The Trainer's keywords that make its optimizer the config's, over what a script has `given`."""
-    ready_made, schedule = given.get("optimizers") or (None, None)
-    if ready_made is not None:
-        _configure_ready_made(ready_made, schedule, training)
-        return {}
-    scripts_choice = None if "optim" in training else given.get("optimizer_cls_and_kwargs")
-    extra = training.get("optim_kwargs", {})
+def choose_optimizer(
+    given: dict[str, Any], optimizer_class: Any, args: Any, training: dict[str, Any], notices: list[str]
+) -> tuple[Any, dict[str, Any]] | None:
+    """Trainer's `optimizer_cls_and_kwargs`: the config's choice over the one that a script has `given`."""
+    scripts_choice: Any = given.get("optimizer_cls_and_kwargs") or (None, {})
+    scripts_class, scripts_kwargs = scripts_choice
+    if "learning_rate" not in training and scripts_kwargs.get("lr") is not None:
+        args.learning_rate = scripts_kwargs["lr"]
+    extra = training.get("optim_kwargs") or {}
     if optimizer_class is not None:
-        chosen = _arguments(optimizer_class, args, training)
-    elif scripts_choice is not None:
-        optimizer_class, chosen = scripts_choice
-        configured = _arguments(optimizer_class, args, training)
-        if "learning_rate" not in training and "lr" in chosen:
-            del configured["lr"]
-        chosen = chosen | configured
+        chosen = _with_configured(optimizer_class, {"lr": args.learning_rate}, training)
+    elif scripts_class is not None and "optim" not in training:
+        optimizer_class, chosen = scripts_class, _with_configured(scripts_class, scripts_kwargs, training)
     elif extra:
         optimizer_class, chosen = Trainer.get_optimizer_cls_and_kwargs(args, given.get("model"))
     else:
-        return {"optimizer_cls_and_kwargs": None} if "optimizer_cls_and_kwargs" in given else {}
-    return {"optimizer_cls_and_kwargs": (optimizer_class, chosen | extra)}
+        return None
+    notices += _check_keywords(optimizer_class, extra, training)
+    return optimizer_class, chosen | extra
 
 
-def _configure_ready_made(optimizer: Any, schedule: Any, training: dict[str, Any]) -> None:
-    """Trainer ignores its arguments for an optimizer that is made already, and the record would lie."""
-    for key, name in (("learning_rate", "lr"), ("weight_decay", "weight_decay")):
-        held = {group.get(f"initial_{name}", group.get(name)) for group in optimizer.param_groups}
-        if key not in training or training[key] in held:
-            continue
-        if len(held) > 1 or None in held or (schedule is not None and name == "lr"):
-            raise InputError(
-                f"training.{key} is {training[key]}, but the script's optimizer was made with another. "
-                f'Make it with settings["training.{key}"]'
-            )
-        for group in optimizer.param_groups:
-            group[name] = training[key]
+def configure_ready_made(optimizer: Any, has_schedule: bool, training: dict[str, Any]) -> None:
+    """Trainer ignores its arguments for such an optimizer. This sets those that have one clear place."""
+    groups = optimizer.param_groups
+    wanted = {name: training[key] for key, name in _IN_GROUPS.items() if key in training}
+    wanted |= training.get("optim_kwargs") or {}
+    if "betas" in groups[0] and training.keys() & set(_BETAS):
+        wanted["betas"] = _betas(groups[0]["betas"], training)
+    if has_schedule:  # it has copied the rate already
+        wanted.pop("lr", None)
+    for name, value in wanted.items():
+        # Biases and norms are often exempt from decay, and stay so.
+        places = [group for group in groups if name != "weight_decay" or group.get(name)] or groups
+        if all(name in group and group[name] == places[0][name] for group in places):
+            for group in places:
+                group[name] = value
 
 
-def _arguments(optimizer_class: Any, args: Any, training: dict[str, Any]) -> dict[str, Any]:
-    """The rate, and Adam's betas and epsilon where the config sets them. Trainer adds the weight decay."""
-    accepted = inspect.signature(optimizer_class).parameters
-    arguments = {"lr": args.learning_rate}
-    if "betas" in accepted and training.keys() & {"adam_beta1", "adam_beta2"}:
-        arguments["betas"] = args.adam_beta1, args.adam_beta2
+def keys_held(optimizer: Any, training: dict[str, Any], optimizer_class: Any) -> list[str]:
+    """The configured keys whose values this optimizer has. Of several groups' values, the highest counts."""
+    groups = optimizer.param_groups
+
+    def values(name: str) -> list[Any]:
+        return [group.get(f"initial_{name}", group[name]) for group in groups if group.get(name) is not None]
+
+    def is_held(key: str, value: Any) -> bool:
+        if key == "optim":
+            return type(optimizer) is optimizer_class
+        if key == "optim_kwargs":
+            return all(_plain(groups[0].get(name)) == _plain(each) for name, each in (value or {}).items())
+        if key in _BETAS:
+            return any(betas[_BETAS.index(key)] == value for betas in values("betas"))
+        return key in _IN_GROUPS and max(values(_IN_GROUPS[key]), default=None) == value
+
+    return [key for key in OPTIMIZER_KEYS if key in training and is_held(key, training[key])]
+
+
+def _with_configured(
+    optimizer_class: Any, kwargs: dict[str, Any], training: dict[str, Any]
+) -> dict[str, Any]:
+    """The rate, and Adam's betas and epsilon, where the config sets them. Trainer adds the weight decay."""
+    accepted, kwargs = inspect.signature(optimizer_class).parameters, dict(kwargs)
+    if "learning_rate" in training:
+        kwargs["lr"] = training["learning_rate"]
+    if "betas" in accepted and training.keys() & set(_BETAS):
+        kwargs["betas"] = _betas(kwargs.get("betas", accepted["betas"].default), training)
     if "eps" in accepted and "adam_epsilon" in training:
-        arguments["eps"] = args.adam_epsilon
-    return arguments
+        kwargs["eps"] = training["adam_epsilon"]
+    return kwargs
+
+
+def _betas(before: Any, training: dict[str, Any]) -> tuple[Any, ...]:
+    """A beta that the config does not set stays. Some optimizers have three."""
+    first, second, *others = before if isinstance(before, list | tuple) else (0.9, 0.999)
+    return training.get("adam_beta1", first), training.get("adam_beta2", second), *others
+
+
+def _check_keywords(optimizer_class: Any, extra: dict[str, Any], training: dict[str, Any]) -> list[str]:
+    if "weight_decay" in extra:
+        raise InputError(
+            "training.optim_kwargs.weight_decay: Trainer gives each group of parameters its own decay, "
+            "so this would be ignored. Use training.weight_decay"
+        )
+    for key, name in (*_IN_GROUPS.items(), *((key, "betas") for key in _BETAS)):
+        if key in training and name in extra:
+            raise InputError(f"training.optim_kwargs.{name} would replace training.{key}. Keep one of them")
+    accepted = inspect.signature(optimizer_class).parameters
+    named = [name for name, each in accepted.items() if each.kind is not each.VAR_KEYWORD]
+    doubts = [
+        f"training.optim_kwargs.{name}: {optimizer_class.__name__} names no such argument"
+        f"{', and may ignore it' if len(named) < len(accepted) else ''}. {suggestion(name, named[1:])}"
+        for name in extra
+        if name not in named
+    ]
+    if doubts and len(named) == len(accepted):
+        raise InputError(doubts[0])
+    return doubts
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

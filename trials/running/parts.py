@@ -1,17 +1,17 @@
 """The parts of a trial's Trainer, from a built-in task or from the user's own function."""
 
-from collections.abc import Mapping
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import Trainer, TrainingArguments, set_seed
 
 from trials.data.tokenising import tokenised_split
-from trials.errors import InputError
-from trials.importing import import_object
 from trials.running import arguments
 from trials.running.lora import with_lora
+from trials.running.noting import NotedSettings
 from trials.running.pretrained import load_base_model, load_tokenizer
+from trials.running.scripts import call_build, find_build
 from trials.spec import TrialSpec
 from trials.tasks import find_task
 
@@ -24,6 +24,7 @@ class Parts:
     base_arguments: dict[str, Any]  # the config's `training` goes on top
     test_dataset: Any = None
     notices: list[str] = field(default_factory=list)
+    settings: NotedSettings | None = None  # as the user's own function got them
 
 
 def built_in_parts(spec: TrialSpec, for_test: bool) -> Parts:
@@ -45,27 +46,20 @@ def built_in_parts(spec: TrialSpec, for_test: bool) -> Parts:
 
 
 def own_parts(spec: TrialSpec) -> Parts:
-    build = import_object(spec.task, spec.code_folder)
+    _seed(spec)  # a module may draw as it is imported
+    build = find_build(spec.task, spec.code_folder)
     _seed(spec)
-    returned = build(spec.settings)
-    if not isinstance(returned, Mapping):
-        raise InputError(
-            f"{spec.task} returned {type(returned).__name__}. Return the Trainer's keyword arguments: "
-            "dict(model=..., train_dataset=..., eval_dataset=...), with trainer_class=... for a subclass"
-        )
-    given = dict(returned)
-    missing = [key for key in ("train_dataset", "eval_dataset") if given.get(key) is None]
-    if given.get("model") is None and given.get("model_init") is None:
-        missing.insert(0, "model")
-    if missing:
-        raise InputError(f"{spec.task} returned no {' and no '.join(missing)}. A sweep needs it")
+    settings = NotedSettings(copy.deepcopy(dict(spec.settings)))
+    given = call_build(spec.task, build, settings)
     args = given.pop("args", None)
     if args is None:
-        return _assemble(given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, [])
-    if not isinstance(args, TrainingArguments):
-        raise InputError(f"{spec.task} returned {type(args).__name__} as args, not TrainingArguments")
-    notices = arguments.notices(args, spec.settings["training"])
-    return _assemble(given, type(args), arguments.chosen_fields(args), notices)
+        parts = _assemble(given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, [])
+    else:
+        training = spec.settings["training"]
+        base = arguments.chosen_fields(args, training)
+        parts = _assemble(given, type(args), base, arguments.notices(args, training))
+    parts.settings = settings
+    return parts
 
 
 def _assemble(given: dict[str, Any], arguments_class: Any, base: dict[str, Any], notices: list[str]) -> Parts:

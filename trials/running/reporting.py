@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from transformers.trainer_utils import has_length
 
 from trials.batching.batch import Batch
 from trials.errors import InputError, suggestion
-from trials.records import Evaluated, Progress, Record
+from trials.records import Evaluated, Notice, Progress, Record
 from trials.running.saving import save_best, save_weights
 from trials.spec import TrialSpec, is_better
 
@@ -24,16 +25,32 @@ STEPS_TO_DIVERGE_WITH_SCALER = 20
 # A sign of life comes after this share of the time so far, within bounds.
 BEAT_SHARE, SHORTEST_BEAT_SECONDS, LONGEST_BEAT_SECONDS = 0.01, 1, 30
 _BOOKKEEPING = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
+_NO_METRICS = (
+    "Trainer gives no metrics without labels: name their inputs with label_names in the script's "
+    "TrainingArguments, or give the model's forward a return_loss=True argument"
+)
 
 
 class Diverged(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Tally:
+    """What a trial's record carries from one attempt to the next."""
+
+    examples_seen: int = 0
+    oom_count: int = 0
+    is_approximate: bool = False
+
+
 def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    plain = {
+        name: each.item() if getattr(each, "ndim", None) == 0 else each for name, each in metrics.items()
+    }
     return {
         name: float(value)
-        for name, value in metrics.items()
+        for name, value in plain.items()
         if isinstance(value, Real) and name != "epoch" and not name.endswith(_BOOKKEEPING)
     }
 
@@ -57,7 +74,8 @@ class Reported:
         finally:
             self._is_evaluating = is_inner
         if self.reporter is not None and not is_inner:
-            is_validation = not any(args) and kwargs.get("eval_dataset") is None
+            has_other_data = (args[0] if args else kwargs.get("eval_dataset")) is not None
+            is_validation = not has_other_data and kwargs.get("metric_key_prefix", "eval") == "eval"
             self.reporter.note_evaluation(real_metrics(metrics), is_validation)
         return metrics
 
@@ -72,16 +90,15 @@ class Reporter(TrainerCallback):
         spec: TrialSpec,
         send: Send,
         saves: bool,
-        examples_seen: int,
-        earlier_ooms: int,
+        earlier: Tally,
         best: float | None,
     ) -> None:
         self._saves = saves
         self._trainer = trainer
         self._spec = spec
         self._send = send
-        self._earlier_ooms = earlier_ooms
-        self.examples_seen = examples_seen
+        self._earlier = earlier
+        self.examples_seen = earlier.examples_seen
         self._is_timed = False
         self._rows_in_step = 0
         self._bad_steps = 0
@@ -92,18 +109,23 @@ class Reporter(TrainerCallback):
         self._timed_seconds, self._timed_examples = 0.0, 0
 
     @property
-    def oom_count(self) -> int:
-        return self._trainer.oom_count + self._earlier_ooms
+    def tally(self) -> Tally:
+        trainer, earlier = self._trainer, self._earlier
+        is_approximate = earlier.is_approximate or trainer.exactness == "approximate"
+        return Tally(self.examples_seen, earlier.oom_count + trainer.oom_count, is_approximate)
+
+    def notify(self, text: str) -> None:
+        self._send(Notice(text))
 
     def report(self, metrics: dict[str, float] | None = None) -> None:
         """With `metrics`, even empty ones, the sizes and the memory go on record beside them."""
         trainer = self._trainer
-        settled, oom_count = trainer.settled_batch_size, self.oom_count
+        settled, tally = trainer.settled_batch_size, self.tally
         if metrics is not None:
             sizes = {
                 "batch_size": trainer.args.per_device_train_batch_size,
                 "settled_batch_size": settled,
-                "oom_count": oom_count,
+                "oom_count": tally.oom_count,
                 "peak_memory_mb": trainer.peak_memory_mb,
             }
             metrics = metrics | real_metrics(sizes)
@@ -116,8 +138,8 @@ class Reporter(TrainerCallback):
                 steps,
                 steps / all_steps,
                 settled,
-                oom_count,
-                trainer.exactness,
+                tally.oom_count,
+                "approximate" if tally.is_approximate else trainer.exactness,
                 metrics or {},
             )
         )
@@ -140,12 +162,15 @@ class Reporter(TrainerCallback):
         if not is_validation:  # a callback's own look at other data
             return
         self._evaluated_step = trainer.state.global_step
-        if not math.isfinite(metrics.get("eval_loss", 0)):
-            raise Diverged(f"the validation loss was {metrics['eval_loss']} at step {self._evaluated_step}")
+        sets = trainer.eval_dataset
+        names = [f"eval_{name}_loss" for name in sets] if isinstance(sets, dict) else ["eval_loss"]
+        losses = [metrics[name] for name in names if name in metrics]
+        if losses and not any(map(math.isfinite, losses)):
+            raise Diverged(f"the validation loss was {losses[0]} at step {self._evaluated_step}")
         score = metrics.get(f"eval_{spec.metric}")
         if score is None:
             names = [name.removeprefix("eval_") for name in metrics]
-            advice = suggestion(spec.metric, names) if names else "It gave no metric at all."
+            advice = suggestion(spec.metric, names) if names else _NO_METRICS
             raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
         if self._saves and is_better(score, self._best, spec.goal):
             save_best(trainer, spec, score)

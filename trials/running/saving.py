@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from trials.batching.private_transformers import load_saved_model
 from trials.running.lora import merged_copy
@@ -17,6 +19,7 @@ from trials.storage import StorageFailed, draft_of
 
 WEIGHTS_FILE = "model.safetensors"
 SCORE_FILE = "score.json"
+_READING = ("columns", "max_length", "prefix", "max_target_length")
 # torch.save and the tokenizers report a failed write in these words, and not as an OSError.
 _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os error")
 
@@ -28,10 +31,13 @@ def save_best(trainer: Any, spec: TrialSpec, score: float) -> None:
     model = merged_copy(trainer.model) if merges_lora else trainer.model
     shutil.rmtree(draft, ignore_errors=True)
     with storing(draft, "the model"):
-        save_weights(model, draft)
+        save_weights(model, draft, as_published=spec.splits is not None)
         if hasattr(trainer.processing_class, "save_pretrained"):
             trainer.processing_class.save_pretrained(draft)
         kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
+        if spec.splits is not None:  # what `predict` needs to read rows as training did
+            data = spec.settings["data"]
+            kept |= {"task": spec.task, "data": {key: data[key] for key in _READING if key in data}}
         (draft / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
         spec.storage.publish(draft, spec.model_dir)
 
@@ -47,19 +53,31 @@ def saved_score(spec: TrialSpec, batch_size: int) -> float | None:
     return kept["score"] if kept["batch_size"] == batch_size else None
 
 
-def save_weights(model: Any, folder: Path) -> None:
+def save_weights(model: Any, folder: Path, as_published: bool = False) -> None:
+    """A published model may name or stack its weights otherwise, which only `from_pretrained` undoes."""
     folder.mkdir(parents=True, exist_ok=True)
-    if hasattr(model, "save_pretrained"):
+    if isinstance(model, PreTrainedModel):
+        model.save_pretrained(folder, save_original_format=as_published)
+    elif _has_adapters(model):
         model.save_pretrained(folder)
-    else:  # unlike Trainer's own saving, this copes with shared towers
-        save_model(model, str(folder / WEIGHTS_FILE))
+    else:
+        # Copies, since safetensors refuses tensors that share memory, and Trainer needs every name.
+        copies = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in model.state_dict().items()
+        }
+        save_file(copies, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def load_weights(trainer: Any, folder: Path) -> None:
-    if hasattr(trainer.model, "save_pretrained"):
+    if isinstance(trainer.model, PreTrainedModel) or _has_adapters(trainer.model):
         load_saved_model(trainer, str(folder))
     else:
-        load_model(trainer.model, folder / WEIGHTS_FILE)
+        trainer.model.load_state_dict(load_file(folder / WEIGHTS_FILE))
+
+
+def _has_adapters(model: Any) -> bool:
+    return hasattr(model, "peft_config") and hasattr(model, "save_pretrained")
 
 
 @contextmanager
