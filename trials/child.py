@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from trials import fetching
-from trials.records import Ended, Evaluated, Record
+from trials.records import AWAITED, Ended, Record
 from trials.spec import Assignment
 
 
@@ -47,7 +47,7 @@ def _run(assignment: Assignment, connection: Connection, alarm: Connection) -> E
     def send(record: Record) -> None:
         try:
             connection.send(record)
-            if isinstance(record, Evaluated):
+            if isinstance(record, AWAITED):
                 connection.recv()
         except (EOFError, OSError):
             raise SystemExit from None
@@ -70,7 +70,7 @@ def _run(assignment: Assignment, connection: Connection, alarm: Connection) -> E
         torch.set_num_threads(max(1, math.floor(spec.cpus)))
         if assignment.job == "test":
             return jobs.test(replace(spec, workers=1), send)
-        return jobs.train(spec, send, alarm.poll, assignment.seat)
+        return jobs.train(spec, send, alarm.poll, assignment.seat, assignment.job == "rehearse")
     finally:
         if spec.storage.bucket is not None:
             with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from trials.child import serve
-from trials.records import Ended, Evaluated, Record
+from trials.records import AWAITED, Ended, Record
 from trials.spec import Assignment
 
 SECONDS_TO_UNWIND = 3
@@ -41,7 +41,7 @@ class TrialProcess:
         self._alarm.close()
 
     def next_records(self, timeout: float) -> list[Record]:
-        """What has arrived, up to an evaluation. The trial waits there until it is asked again."""
+        """What has arrived, up to a record after which the trial waits until it is asked again."""
         records: list[Record] = []
         try:
             if self._is_waiting:
@@ -49,8 +49,8 @@ class TrialProcess:
                 self._connection.send(None)
             while self._connection.poll(0 if records else timeout):
                 records.append(self._connection.recv())
-                if isinstance(records[-1], Evaluated | Ended):
-                    self._is_waiting = isinstance(records[-1], Evaluated)
+                if isinstance(records[-1], (*AWAITED, Ended)):
+                    self._is_waiting = isinstance(records[-1], AWAITED)
                     return records
             # Its data-loader workers hold the pipe open after it has died.
             if not records and not self._process.is_alive() and not self._connection.poll():

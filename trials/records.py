@@ -1,7 +1,7 @@
 """Plain data that comes back from a trial."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
 # A failure that is not the trial's own: a lost process, a kill for memory, or storage that cannot be used.
@@ -13,7 +13,7 @@ class Started:
     """The Trainer is built. Sent again if the trial starts over with a smaller batch."""
 
     batch_size: int
-    seed: int
+    seed: int | None
     facts: dict[str, str]  # the device, the libraries' versions and the like
 
 
@@ -41,6 +41,28 @@ class Evaluated:
     compare_at: int | None  # in examples seen, at points that every batch size reaches alike
     is_last: bool
     best: float | None  # the score of the saved weights
+    epoch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A checkpoint comes next. A trial that goes on from it will not send the earlier records again."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Measured:
+    """All that the attempt has learned of memory so far."""
+
+    device: str
+    findings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    examples_per_second: float
+    seconds: float  # that all of the trial's steps would take
 
 
 @dataclass(frozen=True)
@@ -57,4 +79,6 @@ class Tested:
     metrics: dict[str, float]
 
 
-Record = Started | Notice | Progress | Evaluated | Ended | Tested
+Record = Started | Notice | Progress | Evaluated | Saving | Measured | Rehearsed | Ended | Tested
+# After one of these a trial waits until the head node has written it down and decided what follows.
+AWAITED = (Evaluated, Saving)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from trials.storage import Storage
 
 Goal = Literal["maximize", "minimize"]
-Job = Literal["train", "test"]
+Job = Literal["train", "test", "rehearse"]
 
 # What a trial's folder holds.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
@@ -90,12 +90,21 @@ class Settings(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
+class Known:
+    """What earlier trials found to fit and to fail. Unless trusted, it only says where to probe first."""
+
+    findings: dict[str, Any]
+    is_trusted: bool
+
+
+@dataclass(frozen=True)
 class MemorySpec:
     min_batch_size: int = 1
     limit_bytes: int | None = None
     on_oom: Literal["split", "shrink"] = "split"
     allow_inexact: bool = False
     max_micro_batch: int | None = None  # set after a kill for host memory
+    known: dict[str, Known] = field(default_factory=dict)  # by device
 
 
 @dataclass(frozen=True)
@@ -107,8 +116,11 @@ class TrialSpec:
     goal: Goal
     directory: str  # the trial's own folder
     code_folder: str  # where the user's modules are sought
-    memory: MemorySpec = MemorySpec()
+    memory: MemorySpec = field(default_factory=MemorySpec)
     evaluate_every_epoch: bool = False  # the scheduler compares trials there
+    evaluate_at_epochs: tuple[float, ...] = ()  # and at these points inside epochs
+    pause_at_epoch: float | None = None
+    is_mutated: bool = False  # its checkpoint was made with other values of the optimizer's
     tensorboard: bool = False
     cpus: float = 1
     gpus: float = 0

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import tune
 
-from trials.process import Launcher, TrialProcess
+from trials.process import SECONDS_TO_UNWIND, Launcher, TrialProcess
 from trials.ranks import OtherRanks
 from trials.records import Ended, Record
 from trials.spec import Assignment
@@ -25,7 +25,7 @@ class TrialTrainable(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         assignment = self._assignment
-        has_others = assignment.spec.workers > 1 and assignment.job == "train"
+        has_others = assignment.spec.workers > 1 and assignment.job != "test"
         if self._process is None:
             seat = self._others.begin(assignment) if has_others else None
             self._process = self._launcher.launch(replace(assignment, seat=seat))
@@ -51,8 +51,11 @@ class TrialTrainable(tune.Trainable):
 
     def _with_failure_of_others(self, records: list[Record]) -> list[Record]:
         if not records:  # the first rank may be waiting for one that has failed
-            failure = self._others.failure(0)
-            return [] if failure is None else [failure]
+            if (failure := self._others.failure(0)) is None:
+                return []
+            # Or they have failed because the first has ended, which it is about to say.
+            assert self._process is not None
+            records = self._process.next_records(SECONDS_TO_UNWIND) or [failure]
         if isinstance(records[-1], Ended) and records[-1].outcome == "failed":
             failure = self._others.failure(LONGEST_WAIT_SECONDS)
             if failure is not None and failure.fault:

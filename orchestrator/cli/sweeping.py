@@ -22,12 +22,35 @@ def sweep(
         loaded = load_config(config, overrides or ())
 
         from orchestrator.sweep.driver import run_sweep
+        from orchestrator.sweep.resuming import sweep_to_resume
 
-        summary = run_sweep(loaded, resume, terminal, signals)
+        resumed = sweep_to_resume(loaded) if resume else None
+        if resume and resumed is None:
+            terminal.say("There is no sweep to resume, so a new one starts.")
+        summary = run_sweep(loaded, terminal, signals, resumed)
         _show(terminal, summary, as_json)
     if summary["status"] == "interrupted":
         raise typer.Exit(128 + signals.received if signals.received else Status.FAILURE)
     if summary["best"] is None:
+        raise typer.Exit(Status.NO_MODEL)
+
+
+def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Measure what fits, what would collapse and how long the sweep would take, without training."""
+    with command() as (terminal, signals):
+        from orchestrator.config.loading import load_config
+
+        loaded = load_config(config, overrides or ())
+
+        from orchestrator.report.plan import plan_lines
+        from orchestrator.sweep.planning import make_plan
+        from orchestrator.sweep.summary import as_json as to_json
+
+        made = make_plan(loaded, terminal, signals)
+        (terminal.say if as_json else terminal.result)("\n".join(plan_lines(made)))
+        if as_json:
+            terminal.result(to_json(made).rstrip())
+    if not any(each["outcome"] in ("fits", "splits", "shrinks") for each in made["settings"]):
         raise typer.Exit(Status.NO_MODEL)
 
 

@@ -12,6 +12,7 @@ from orchestrator.config.parameters import read_parameters
 from orchestrator.config.problems import Problems
 from orchestrator.config.scalars import Scalar
 from orchestrator.config.schema import ResourcesConfig, SweepConfig, TrainingConfig, as_plain_data
+from orchestrator.config.search_rules import check_search
 from orchestrator.config.space import Choice, Range
 from orchestrator.config.trees import enclosing_keys, find, put
 
@@ -33,7 +34,7 @@ def make_checker(tree: dict[str, Any], folder: Path, problems: Problems) -> Chec
 def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> SweepConfig:
     """The config with every default filled in. It is complete only if no problem was recorded."""
     catalog, problems = checker.catalog, checker.problems
-    parameters = read_parameters(tree.get("parameters"), checker)
+    parameters = read_parameters(tree, checker)
     if catalog.own_trainer:
         tree = {"model": None, "data": None} | tree
     elif isinstance(tree.get("parameters"), dict):
@@ -57,7 +58,7 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
     if catalog.own_trainer and "batch_size" not in training.model_fields_set:
         training = training.model_copy(update={"batch_size": None})
     search = defaults.complete_search(config.search, parameters, problems)
-    return config.model_copy(
+    config = config.model_copy(
         update={
             "training": training,
             "metric": defaults.complete_metric(config.metric, catalog, problems),
@@ -66,6 +67,8 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
             "mlflow": defaults.complete_mlflow(config.mlflow, config.name, config.output_dir, problems),
         }
     )
+    check_search(config, catalog.own_trainer, problems)
+    return config
 
 
 def _make_room_for_swept_keys(tree: dict[str, Any], problems: Problems) -> None:

@@ -39,17 +39,18 @@ def complete_search(
 ) -> SearchConfig:
     if problems.found_in("search.method"):
         return search
-    ranges = [key for key, space in parameters.items() if isinstance(space, Range)]
+    ranges = [key for key, space in parameters.items() if isinstance(space, Range) and not space.step]
     method = search.method or ("tpe" if ranges else "grid")
     trials = search.max_trials or DEFAULT_TRIALS
     if method == "grid" and ranges:
         for key in ranges:
             problems.add(
                 f"parameters.{key}",
-                "grid search cannot cover a range. List values, or set search.method to tpe or random",
+                "grid search cannot cover a range. List values, give a step, "
+                "or set search.method to tpe or random",
             )
     elif method == "grid" or not parameters:
-        trials = _grid_trials(grid_size(parameters), search.max_trials, problems)
+        trials = _grid_trials(int(grid_size(parameters)), search.max_trials, problems)
     return search.model_copy(update={"method": method, "max_trials": trials})
 
 

@@ -106,16 +106,18 @@ def _space() -> dict[str, Any]:
     bounds = {
         "min": {"description": "The lowest value.", **number},
         "max": {"description": "The highest value.", **number},
+        "step": {"description": "Take only every such value from min on.", **number},
         "log": {
             "description": "Draw on a logarithmic scale.",
             "anyOf": [{"type": "boolean"}, _BOOLEAN_WORD, _VARIABLE],
         },
     }
+    when = {"when": {"description": "Sweep it only where earlier keys have these values.", "type": "object"}}
     mapping = {"type": "object", "additionalProperties": False}
     return {
         "anyOf": [
             values,
-            {**mapping, "properties": {"values": values}, "required": ["values"]},
-            {**mapping, "properties": bounds, "required": ["min", "max"]},
+            {**mapping, "properties": {"values": values, **when}, "required": ["values"]},
+            {**mapping, "properties": bounds | when, "required": ["min", "max"]},
         ]
     }

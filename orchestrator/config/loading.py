@@ -24,6 +24,8 @@ from trials.spec import DataSource, HubSource, MemorySpec, Settings
 from trials.tasks import is_own_trainer
 from trials.units import parse_bytes
 
+_SCALING_POWERS = {"none": 0, "linear": 1, "sqrt": 0.5}
+
 
 @dataclass(frozen=True)
 class LoadedConfig:
@@ -43,6 +45,9 @@ class LoadedConfig:
         tree = self._fixed_settings()
         for key, value in {**self._own_values, **params}.items():
             put(tree, key, deepcopy(value))
+        search, training = self.config.search, tree["training"]
+        if power := _SCALING_POWERS[search.learning_rate_scaling]:
+            training["learning_rate"] *= (training["batch_size"] / search.reference_batch_size) ** power
         return Settings(tree)
 
     def data_source(self, params: Mapping[str, Any]) -> DataSource | None:

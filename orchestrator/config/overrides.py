@@ -92,8 +92,11 @@ def _set_parameter(tree: dict[str, Any], key: str, value: Any, problems: Problem
     if swept and part in SPACE_KEYS and is_part and key not in parameters:
         entry = parameters.get(swept)
         # Giving values drops the range, and giving a bound drops the values.
-        if part == "values" or not isinstance(entry, dict) or "values" in entry:
-            entry = parameters[swept] = {}
+        if part == "when" and isinstance(entry, list | dict):
+            entry = parameters[swept] = entry if isinstance(entry, dict) else {"values": entry}
+        elif part == "values" or not isinstance(entry, dict) or "values" in entry:
+            kept = {"when": entry["when"]} if isinstance(entry, dict) and "when" in entry else {}
+            entry = parameters[swept] = kept
             problems.origins.mark_overridden(f"parameters.{swept}")
         entry[part] = value
         if _is_null(value):

@@ -6,10 +6,12 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
+from pydantic import Field
 from pydantic.fields import FieldInfo
 
 from orchestrator.config.catalog import FREE_FORM, Catalog, Setting
 from orchestrator.config.checking import Checker
+from orchestrator.config.conditions import read_condition
 from orchestrator.config.scalars import Scalar, shown
 from orchestrator.config.schema import SWEEPABLE_SECTIONS, SweepConfig, as_plain_data
 from orchestrator.config.space import Choice, Range
@@ -17,27 +19,37 @@ from orchestrator.config.trees import enclosing_keys
 from orchestrator.config.yaml_events import MAX_DEPTH
 from trials.errors import suggestion
 
-SPACE_KEYS = ("values", "min", "max", "log")
+SPACE_KEYS = ("values", "min", "max", "log", "step", "when")
 _FORMS = "{values: [...]} or {min: ..., max: ...}"
+_STEP = Setting("step", FieldInfo.from_annotated_attribute(float, Field(gt=0)))
 _LOG = Setting("log", FieldInfo.from_annotation(bool))
 
 
-def read_parameters(node: Any, checker: Checker) -> dict[str, Choice | Range]:
+def read_parameters(tree: dict[str, Any], checker: Checker) -> dict[str, Choice | Range]:
     """The entries that are right. The others are recorded as problems."""
-    problems = checker.problems
+    node, problems = tree.get("parameters"), checker.problems
     if node is None:
         return {}
     if not isinstance(node, dict):
         problems.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}")
         return {}
-    parameters = {}
+    parameters: dict[str, Choice | Range] = {}
     for key, entry in node.items():
         place = f"parameters.{key}"
         try:
             setting = swept_setting(key, checker.catalog)
             if outer := next((outer for outer in enclosing_keys(key)[1:] if outer in node), None):
                 raise ValueError(f"{outer} is swept as a whole, so no key under it can be. Keep one of them")
-            space = _space(setting, entry, place, checker)
+            written = entry.get("when") if isinstance(entry, dict) else None
+            bare = (
+                {name: item for name, item in entry.items() if name != "when"}
+                if isinstance(entry, dict)
+                else entry
+            )
+            space = _space(setting, bare, place, checker)
+            if space and written is not None:
+                when = read_condition(written, f"{place}.when", parameters, tree, checker)
+                space = None if when is None else replace(space, when=when)
         except ValueError as error:
             problems.add(place, str(error))
             continue
@@ -119,10 +131,17 @@ def _range(setting: Setting, entry: dict[str, Any], place: str, checker: Checker
         raise ValueError(f"min ({low:g}) must be under max ({high:g})")
     if log and low <= 0:
         raise ValueError(f"a log range needs bounds above 0, but min is {low:g}")
+    step = checker.check(_STEP, entry["step"], f"{place}.step") if "step" in entry else None
+    if step and (log or step > high - low):
+        raise ValueError(
+            "a log range takes no step" if log else f"a step of {step:g} is wider than the range"
+        )
     # Checking has given each bound its field's type, or left it as written where there is none.
-    if isinstance(low, int) and isinstance(high, int):
-        return Range(low, high, log, integer=True)
-    return Range(float(low), float(high), log)
+    if isinstance(low, int) and isinstance(high, int) and (not step or step.is_integer()):
+        return Range(low, high, log, integer=True, step=step and int(step))
+    if int in setting.kinds:
+        raise ValueError(f"{setting.key} is a whole number, so its step must be one too")
+    return Range(float(low), float(high), log, step=step)
 
 
 def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float | None:

@@ -115,6 +115,7 @@ class TrainingConfig(Section):
 class MetricConfig(Section):
     name: str = _derived("What the sweep optimises. By default the task's first metric.")
     goal: Goal = _derived("By default the metric's natural direction.")
+    target: float | None = Field(None, description="The sweep ends as soon as a trial reaches this score.")
 
 
 class SearchConfig(Section):
@@ -123,11 +124,27 @@ class SearchConfig(Section):
     )
     max_trials: int = _derived("By default 20, or the whole grid.", ge=1, le=MAX_TRIALS)
     seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the search's draws.")
+    max_minutes: float | None = Field(None, gt=0, description="Running trials are stopped after this time.")
+    warm_start: int = Field(
+        0, ge=0, description="Begin with this many of the best settings of earlier sweeps."
+    )
+    learning_rate_scaling: Literal["none", "linear", "sqrt"] = Field(
+        "none", description="How the learning rate grows with the batch size."
+    )
+    reference_batch_size: int = Field(32, ge=1, description="The batch size at which the rate is as written.")
+    finalists: int = Field(
+        0, ge=0, description="Rerun this many of the best trials, and rank them by their mean."
+    )
+    finalist_seeds: int = Field(
+        3, ge=2, le=100, description="Seeds for each finalist, its first run included."
+    )
 
 
 class SchedulerConfig(Section):
-    type: Literal["none", "asha", "median"] = _derived("By default none for a grid, else asha.")
-    grace_epochs: int = Field(1, ge=1, description="Epochs that a trial runs before it can be stopped.")
+    type: Literal["none", "asha", "median", "pbt"] = _derived("By default none for a grid, else asha.")
+    grace_epochs: float = Field(
+        1.0, gt=0, description="Epochs before a trial can be stopped, or between pbt's rounds."
+    )
     reduction_factor: float = Field(2.0, gt=1, description="ASHA keeps one trial in this many at each rung.")
 
 
@@ -219,7 +236,8 @@ def as_plain_data(value: Any) -> Any:
     if isinstance(value, list):
         return [as_plain_data(item) for item in value]
     if isinstance(value, Choice):
-        return {"values": as_plain_data(value.values)}
+        return {"values": as_plain_data(value.values)} | ({"when": value.when} if value.when else {})
     if isinstance(value, Range):
-        return {"min": value.min, "max": value.max, "log": value.log}
+        optional = {name: item for name in ("step", "when") if (item := getattr(value, name))}
+        return {"min": value.min, "max": value.max, "log": value.log, **optional}
     return str(value) if isinstance(value, Path) else value

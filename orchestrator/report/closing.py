@@ -4,6 +4,7 @@ from pathlib import Path
 
 from orchestrator.report.wording import (
     Summary,
+    aligned,
     mlflow_link,
     number,
     outcome_counts,
@@ -17,11 +18,9 @@ MOST_ROWS = 20
 
 def closing_lines(summary: Summary) -> list[str]:
     header, rows = ranking_rows(summary)
-    table = [header, *rows[:MOST_ROWS]]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["", f"Sweep {summary['name']} {summary['status']}: {outcome_counts(summary)}."]
     lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
-    lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
+    lines += ["", *aligned([header, *rows[:MOST_ROWS]])]
     lines += [f"... and {len(rows) - MOST_ROWS} more"] if len(rows) > MOST_ROWS else []
     lines += ["", "batch: examples per optimizer step. settled: rows per pass that fit on one device.", ""]
     return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary)]
@@ -33,11 +32,13 @@ def _pointers(summary: Summary) -> list[tuple[str, str]]:
         pointers = [("Best", "no trial gave a usable model" if is_over else "none so far")]
     else:
         score = f"{summary['metric']['name']} {number(best['score'])}"
+        score += "" if best["mean_score"] is None else f" (mean over seeds {number(best['mean_score'])})"
         pointers = [("Best", f"trial {best['trial_id']}, {score}  {short_params(best['params'])}".rstrip())]
         if best["test_metrics"]:
             pointers.append(
                 ("Test", ", ".join(f"{key} {number(each)}" for key, each in best["test_metrics"].items()))
             )
+        pointers += [("Note", caveat) for caveat in best["caveats"]]
         pointers += [("Model", best["model_dir"])] if is_over else []
     if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
         pointers.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))

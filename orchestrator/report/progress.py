@@ -15,7 +15,7 @@ LINES_AROUND_THE_TABLE = 6
 def live_table(state: SweepState, height: int) -> RenderableType:
     """The running trials, and then as many of the best and the latest as the window holds."""
     trials = list(state.trials.values())
-    running = [trial for trial in trials if trial.is_running]
+    running = [trial for trial in trials if trial.outcome is None]
     finished = [trial for trial in trials if trial.is_finished]
     shown = {each.id: each for each in [*running, *state.ranking()[:3], *reversed(finished)]}
     table = Table(box=None, header_style="bold", pad_edge=False)
@@ -39,12 +39,15 @@ def live_table(state: SweepState, height: int) -> RenderableType:
             Text(_doing(trial), _STYLES.get(trial.outcome or "", "")),
             Text(printable(short_params(trial.params)), no_wrap=True),
         )
-    return Group(table, Text(f"{len(finished)} of {state.config['search']['max_trials']} trials finished"))
+    searched = sum(trial.repeat_of is None for trial in finished)
+    return Group(table, Text(f"{searched} of {state.config['search']['max_trials']} trials finished"))
 
 
 def _doing(trial: Trial) -> str:
     if trial.outcome:
         return trial.outcome
+    if not trial.is_running:
+        return "waiting"
     return "starting" if trial.settled_batch_size is None else "training"
 
 
@@ -58,7 +61,7 @@ class Lines:
 
     def of(self, event: Event) -> str | None:
         if "trial" not in event:
-            return event["text"] if event["event"] == "notice" else None
+            return None
         trial = self._state.trials[event["trial"]]
         text = _exception(trial, event) or (self._routine(trial, event) if self._with_routine else None)
         return text and f"trial {trial.id}: {text}"
@@ -67,7 +70,14 @@ class Lines:
         metric = self._state.config["metric"]["name"]
         match event["event"]:
             case "trial_launched":
-                return f"starts with {short_params(trial.params) or 'the fixed settings'}"
+                verb = (
+                    f"reruns trial {trial.repeat_of}"
+                    if trial.repeat_of
+                    else "goes on"
+                    if trial.rounds
+                    else "starts"
+                )
+                return f"{verb} with {short_params(trial.params) or 'the fixed settings'}"
             case "progress" if trial.settled_batch_size != self._settled.get(trial.id):
                 self._settled[trial.id] = trial.settled_batch_size
                 return f"batch {number(trial.batch_size)} requested, {trial.settled_batch_size} settled"
@@ -83,6 +93,8 @@ def _exception(trial: Trial, event: Event) -> str | None:
     match event["event"]:
         case "notice":
             return event["text"]
+        case "trial_mutated":
+            return f"goes on from trial {event['donor']} with {short_params(trial.params)}"
         case "trial_requeued":
             return event["reason"]
         case "trial_ended" if trial.outcome in ("collapsed", "diverged", "failed"):

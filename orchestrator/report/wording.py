@@ -1,6 +1,7 @@
 """The words and numbers that every view of a sweep shares."""
 
 import json
+import math
 import re
 import shlex
 from collections import Counter
@@ -36,33 +37,27 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
 
-def in_order(summary: Summary) -> list[dict[str, Any]]:
-    """The trials that can win, best first, and then the others."""
-    sign = -1 if summary["metric"]["goal"] == "maximize" else 1
-
-    def place(trial: dict[str, Any]) -> tuple[bool, float]:
-        return (False, sign * trial["score"]) if can_win(trial) else (True, 0)
-
-    return sorted(summary["trials"], key=place)
-
-
-def can_win(trial: dict[str, Any]) -> bool:
-    return trial["outcome"] in ("completed", "stopped_early") and trial["score"] is not None
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows."""
-    header = ["rank", "trial", summary["metric"]["name"], "batch", "settled", "outcome", "parameters"]
+    """The header, and a row for each trial: those that can win come first. Reruns show only in the mean."""
+    trials = [trial for trial in summary["trials"] if trial["repeat_of"] is None]
+    scores = {"score": summary["metric"]["name"]}
+    scores |= {"mean_score": "mean"} if any(trial["mean_score"] is not None for trial in trials) else {}
+    header = ["rank", "trial", *scores.values(), "batch", "settled", "outcome", "parameters"]
     rows = [
         [
-            str(rank) if can_win(trial) else "-",
+            number(trial["rank"]),
             trial["trial_id"],
-            *(number(trial[name]) for name in ("score", "batch_size", "settled_batch_size")),
+            *(number(trial[name]) for name in (*scores, "batch_size", "settled_batch_size")),
             (trial["outcome"] or "running")
             + (" (approximate)" if trial["exactness"] == "approximate" else ""),
             short_params(trial["params"]),
         ]
-        for rank, trial in enumerate(in_order(summary), start=1)
+        for trial in sorted(trials, key=lambda trial: trial["rank"] or math.inf)
     ]
     return header, rows
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from orchestrator.config.loading import LoadedConfig
 from orchestrator.config.trees import flatten, put
-from orchestrator.sweep.conductor import Attempt
 from orchestrator.sweep.inputs import Inputs
+from orchestrator.sweep.pruning import part_epochs
 from orchestrator.sweep.resources import Tier
 from orchestrator.sweep.shipping import Shipper
 from orchestrator.sweep.state import Trial
 from orchestrator.sweep.stores import Store
-from trials.spec import Assignment, Settings, TrialSpec
+from trials.spec import Settings, TrialSpec
 from trials.tasks import is_own_trainer
 
 
@@ -19,16 +19,11 @@ class Assigner:
     def __init__(
         self, loaded: LoadedConfig, inputs: Inputs, store: Store, shipper: Shipper, tiers: list[Tier]
     ):
+        self._tiers = tiers
         self._loaded = loaded
         self._inputs = inputs
         self._store = store
         self._shipper = shipper
-        self._tiers = tiers
-
-    def assign(self, attempt: Attempt) -> tuple[Assignment, list[dict[str, float]]]:
-        """The assignment, and each worker's resources."""
-        spec = self.spec(attempt.trial)
-        return Assignment(attempt.job, spec), [self._tiers[attempt.trial.tier].bundle] * spec.workers
 
     def spec(self, trial: Trial) -> TrialSpec:
         config, tier = self._loaded.config, self._tiers[trial.tier]
@@ -38,6 +33,7 @@ class Assigner:
         memory = replace(
             self._loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
         )
+        scheduler = config.scheduler
         return TrialSpec(
             task=config.task,
             settings=self._settings(trial),
@@ -47,7 +43,10 @@ class Assigner:
             directory=str(self._store.trial(trial.id)),
             code_folder=self._shipper.code_folder(),
             memory=memory,
-            evaluate_every_epoch=config.scheduler.type != "none",
+            evaluate_every_epoch=scheduler.type != "none",
+            evaluate_at_epochs=part_epochs(scheduler),
+            pause_at_epoch=(trial.rounds + 1) * scheduler.grace_epochs if scheduler.type == "pbt" else None,
+            is_mutated=trial.is_mutated,
             tensorboard=config.tensorboard,
             cpus=tier.cpus,
             gpus=tier.gpus,

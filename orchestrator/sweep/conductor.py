@@ -1,19 +1,22 @@
 """Decides what runs next and what stops, and writes each decision to the ledger. It starts nothing itself."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.uris import redact_text, without_secrets
+from orchestrator.config.uris import redact_text
+from orchestrator.sweep.budget import target_reached, time_is_up
 from orchestrator.sweep.faults import Retry, shared_error, what_follows
 from orchestrator.sweep.ledger import Ledger, read_events
 from orchestrator.sweep.looking import closing_events
+from orchestrator.sweep.population import mutations
+from orchestrator.sweep.proposals import Proposals
 from orchestrator.sweep.pruning import Pruner
-from orchestrator.sweep.search import Search
 from orchestrator.sweep.state import Event, SweepState, Trial
-from trials.records import Ended, Notice, Record
+from trials.records import Ended, Evaluated, Notice, Record
 from trials.spec import Job
 
 
@@ -25,60 +28,103 @@ class Attempt:
     job: Job
 
 
+class Files(Protocol):
+    def tidy_after(self, trial: Trial, state: SweepState) -> None: ...
+
+    def hand_over(self, donor: Trial, trial: Trial) -> None: ...
+
+
 class Conductor:
-    def __init__(self, loaded: LoadedConfig, ledger: Ledger, on_finished: Callable[[Trial], None]) -> None:
-        config = loaded.config
-        self._loaded = loaded
+    def __init__(self, loaded: LoadedConfig, ledger: Ledger, files: Files) -> None:
+        self._config = config = loaded.config
         self._ledger = ledger
-        self._state = ledger.state
-        self._on_finished = on_finished
-        self._search = Search(config.parameters, config.search, config.metric.goal)
+        self._state = state = ledger.state
+        self._files = files
+        self._proposals = Proposals(loaded, state)
         self._pruner = Pruner(config.scheduler, config.metric.goal)
-        self._is_exhausted = False
+        self._clock_started = time.monotonic() - state.seconds
+        self._attempts_out = 0
         self._test_restarts = 0
-        self.attempts_out = 0
+        self._reached = next(
+            filter(None, (target_reached(config, state, each) for each in state.trials.values())), None
+        )
         self.stopping: tuple[str, str] | None = None  # the sweep's status and its reason
         self._take_up_history()
-        self._queue = deque(trial for trial in self._state.trials.values() if not trial.is_finished)
+        self._queue = deque(trial for trial in self._unfinished() if trial.rounds < state.round)
 
     def next_attempt(self) -> Attempt | None:
         """None if nothing can start now. With no attempt out either, the sweep is over."""
         if self.stopping:
             return None
-        if trial := self._queue.popleft() if self._queue else self._new_trial():
+        if trial := self._next_trial():
             self._ledger.append("trial_launched", trial=trial.id)
             attempt = Attempt(trial, "train")
-        elif not self.attempts_out and (winner := self._state.winner()) and winner.test_metrics is None:
+        elif not self._attempts_out and (winner := self._state.winner()) and winner.test_metrics is None:
             attempt = Attempt(winner, "test")
         else:
             return None
-        self.attempts_out += 1
+        self._attempts_out += 1
         return attempt
 
     def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
         """Takes in an attempt's records, and says whether it is to go on."""
-        trial = attempt.trial
+        trial, ended = attempt.trial, None
         for record in records:
-            ended = record if isinstance(record, Ended) else self._write(trial, record)
-            if ended is not None:
-                self.attempts_out -= 1
-                (self._end_training if attempt.job == "train" else self._end_test)(trial, ended)
-                return False
-        return True
+            if ended := record if isinstance(record, Ended) else self._write(trial, record):
+                break
+        # A trial that has trained to its end is only saying so.
+        is_ending = records and isinstance(records[-1], Evaluated) and records[-1].is_last
+        if not ended and attempt.job == "train" and not is_ending and (reason := self._reason_to_wind_up()):
+            ended = Ended("stopped_early", reason)
+        if ended:
+            self._attempts_out -= 1
+            (self._end_training if attempt.job == "train" else self._end_test)(trial, ended)
+        return ended is None
 
     def stop(self, status: str, reason: str) -> None:
         self.stopping = self.stopping or (status, reason)
 
     def close(self) -> None:
-        for event in closing_events(self._state, *self.stopping or ("completed", None)):
+        is_cut_short = any(each.reason == self._reason_to_wind_up() for each in self._state.trials.values())
+        is_short = is_cut_short or len(self._state.trials) < self._config.search.max_trials
+        exhausted = "every setting in the space has been tried" if self._proposals.is_exhausted else None
+        reason = exhausted or (self._reason_to_wind_up() if is_short else None)
+        for event in closing_events(self._state, *self.stopping or ("completed", reason)):
             self._ledger.append(event.pop("event"), **event)
+
+    def _next_trial(self) -> Trial | None:
+        if reason := self._reason_to_wind_up():
+            self._queue.clear()
+            for trial in self._unfinished():
+                if not trial.is_running:
+                    self._finish(trial, Ended("stopped_early", reason))
+            return None
+        if not self._queue and (fields := self._proposals.next()):
+            self._append("trial_created", fields.pop("trial"), **fields)
+            return next(reversed(self._state.trials.values()))
+        if not self._queue and not self._attempts_out and self._unfinished():
+            self._start_next_round()
+        return self._queue.popleft() if self._queue else None
+
+    def _start_next_round(self) -> None:
+        for each in mutations(self._state, self._config.parameters, self._config.search.seed):
+            self._files.hand_over(each.donor, each.trial)
+            self._append("trial_mutated", each.trial.id, donor=each.donor.id, params=each.params)
+        self._ledger.append("round_started", round=self._state.round + 1)
+        self._queue.extend(self._unfinished())
+
+    def _unfinished(self) -> list[Trial]:
+        return [trial for trial in self._state.trials.values() if not trial.is_finished]
+
+    def _reason_to_wind_up(self) -> str | None:
+        return self._reached or time_is_up(self._config, time.monotonic() - self._clock_started)
 
     def _take_up_history(self) -> None:
         """Gives the search and the pruner the ledger's events in order, as if they had just happened."""
         past, stops = SweepState(), {}
         for event, _ in read_events(self._ledger.path):
             past.apply(event)
-            if reason := self._learn(past, event):
+            if "trial" in event and (reason := self._learn(past, event)):
                 stops[event["trial"]] = reason
         for trial_id, reason in stops.items():
             if not self._state.trials[trial_id].is_finished:  # the driver died before it could say so
@@ -86,41 +132,26 @@ class Conductor:
 
     def _learn(self, state: SweepState, event: Event) -> str | None:
         """Gives the reason to stop the event's trial, if the event is one."""
-        match event["event"]:
-            case "trial_created":
-                self._search.note_created(state.trials[event["trial"]])
-            case "trial_ended" if state.trials[event["trial"]].is_finished:
-                self._search.note_finished(state.trials[event["trial"]])
-            case "evaluated":
-                return self._pruner.reason_to_stop(state.trials[event["trial"]], event)
-        return None
+        self._proposals.learn(state, event)
+        is_score = event["event"] == "evaluated"
+        return self._pruner.reason_to_stop(state.trials[event["trial"]], event) if is_score else None
 
     def _append(self, kind: str, trial_id: str, **fields: Any) -> str | None:
         self._ledger.append(kind, trial=trial_id, **fields)
         return self._learn(self._state, {"event": kind, "trial": trial_id, **fields})
 
-    def _new_trial(self) -> Trial | None:
-        count, most = len(self._state.trials), self._loaded.config.search.max_trials
-        if count >= most or self._is_exhausted:
-            return None
-        params = self._search.suggest()
-        if params is None:
-            self._is_exhausted = True
-            self._ledger.append("notice", text=f"the search space holds only {count} different settings")
-            return None
-        trial_id = f"{count + 1:03}"
-        settings = without_secrets(dict(self._loaded.settings(params)))
-        self._append("trial_created", trial_id, params=params, settings=settings)
-        return self._state.trials[trial_id]
-
     def _write(self, trial: Trial, record: Record) -> Ended | None:
         reason = self._append(type(record).__name__.lower(), trial.id, **asdict(record))
+        self._reached = self._reached or target_reached(self._config, self._state, trial)
         return None if reason is None else Ended("stopped_early", reason)
 
     def _end_training(self, trial: Trial, ended: Ended) -> None:
-        config = self._loaded.config
+        config = self._config
         if self.stopping and (ended.fault or ended.outcome == "interrupted"):
             self._finish(trial, Ended("interrupted", self.stopping[1]))
+            return
+        if ended.outcome == "interrupted":  # it has come to the end of the round
+            self._append("trial_paused", trial.id, rounds=self._state.round)
             return
         sequel = what_follows(trial, ended, 1 + len(config.resources.tiers), config.recovery.max_restarts)
         if isinstance(sequel, Retry):
@@ -134,17 +165,16 @@ class Conductor:
             self.stop("failed", f"the first trials all failed with the same error: {error}")
 
     def _finish(self, trial: Trial, ended: Ended) -> None:
-        self._append(
-            "trial_ended", trial.id, outcome=ended.outcome, reason=ended.reason and redact_text(ended.reason)
-        )
+        reason = ended.reason and redact_text(ended.reason)
+        self._append("trial_ended", trial.id, outcome=ended.outcome, reason=reason)
         if trial.is_finished:
-            self._on_finished(trial)
+            self._files.tidy_after(trial, self._state)
 
     def _end_test(self, trial: Trial, ended: Ended) -> None:
-        self._on_finished(trial)
+        self._files.tidy_after(trial, self._state)
         if trial.test_metrics is not None or self.stopping:
             return
-        if ended.fault and self._test_restarts < self._loaded.config.recovery.max_restarts:
+        if ended.fault and self._test_restarts < self._config.recovery.max_restarts:
             self._test_restarts += 1
             return
         if ended.outcome != "completed":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.space import Choice
+from orchestrator.config.space import corners
 from orchestrator.sweep.preflight import check_arguments, check_code, check_model
 from trials.data.errors import DataError
 from trials.data.loading import load_splits
@@ -64,15 +64,4 @@ class Inputs:
         return list(self._splits.values())
 
     def _corners(self) -> Iterator[dict[str, Any]]:
-        """Every listed value and every bound once, with the other keys at their first."""
-        values = {
-            key: space.values
-            if isinstance(space, Choice)
-            else [int(bound) if space.integer else bound for bound in (space.min, space.max)]
-            for key, space in self._loaded.config.parameters.items()
-        }
-        first = {key: listed[0] for key, listed in values.items()}
-        yield first
-        for key, listed in values.items():
-            for value in listed[1:MOST_VALUES_CHECKED]:
-                yield first | {key: value}
+        return corners(self._loaded.config.parameters, MOST_VALUES_CHECKED)

@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.config.loading import LoadedConfig
 from trials.errors import InputError, suggestion
-from trials.importing import import_object
 from trials.spec import Settings
 from trials.tasks import is_own_trainer
 
@@ -19,11 +18,12 @@ _TASKS_OWN = ("num_labels", "id2label", "label2id", "problem_type")
 
 def check_code(loaded: LoadedConfig, settings: Settings) -> None:
     from trials.running.optimizers import find_optimizer
+    from trials.running.scripts import find_build
 
     task, folder = loaded.config.task, str(loaded.path.parent)
     try:
-        if is_own_trainer(task) and not callable(import_object(task, folder)):
-            raise InputError(f"{task} is not a function")
+        if is_own_trainer(task):
+            find_build(task, folder)
     except InputError as error:
         raise loaded.error("task", str(error)) from None
     try:

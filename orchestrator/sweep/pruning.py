@@ -11,6 +11,7 @@ from orchestrator.sweep.state import Event, Trial
 from trials.spec import Goal
 
 MOST_EPOCHS = 10_000
+MOST_PART_EPOCHS = 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Pruner:
     def reason_to_stop(self, trial: Trial, evaluated: Event) -> str | None:
         examples, score = evaluated["compare_at"], evaluated["score"]
         entry = _Entry(f"{trial.id}/{trial.shrinks}")
+        if trial.repeat_of is not None:  # a finalist's mean needs whole runs
+            return None
         # A restarted trial repeats the evaluations since its checkpoint.
         if examples is None or examples <= self._reached.get(entry, 0) or not math.isfinite(score):
             return None
@@ -46,7 +49,7 @@ class Pruner:
             self._rule.on_trial_add(_NoOtherTrials(), entry)
         self._reached[entry] = examples
         # Where the data's size is swept, the first trial's epoch is the measure for all.
-        self._epoch_size = self._epoch_size or examples
+        self._epoch_size = self._epoch_size or evaluated["epoch_size"] or examples
         result = {"epochs": examples / self._epoch_size, "score": score}
         decision = self._rule.on_trial_result(_NoOtherTrials(), entry, result)
         if decision != TrialScheduler.STOP or evaluated["is_last"]:
@@ -54,6 +57,17 @@ class Pruner:
         return (
             f"{self._name} stopped it after {examples:,} examples, where {score:.4g} was behind other trials"
         )
+
+
+def part_epochs(config: SchedulerConfig) -> tuple[float, ...]:
+    """Where trials are compared between the ends of epochs."""
+    if config.type not in ("asha", "median") or config.grace_epochs % 1 == 0:
+        return ()
+    if config.type == "median":
+        points = [config.grace_epochs * count for count in range(1, MOST_PART_EPOCHS)]
+        return tuple(point for point in points if point < max(1, 2 * config.grace_epochs) and point % 1)
+    points = [config.grace_epochs * config.reduction_factor**power for power in range(MOST_PART_EPOCHS)]
+    return tuple(point for point in points if point % 1)
 
 
 def _rule(config: SchedulerConfig, goal: Goal) -> TrialScheduler:
@@ -64,7 +78,7 @@ def _rule(config: SchedulerConfig, goal: Goal) -> TrialScheduler:
         "grace_period": config.grace_epochs,
     }
     if config.type == "asha":
-        most = max(MOST_EPOCHS, config.grace_epochs)
+        most = max(MOST_EPOCHS, math.ceil(config.grace_epochs))
         return AsyncHyperBandScheduler(
             **shared, max_t=most, reduction_factor=config.reduction_factor, stop_last_trials=False
         )

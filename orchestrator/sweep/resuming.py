@@ -1,5 +1,6 @@
 """Finds the sweep to resume, and refuses a resume that would change its results."""
 
+import math
 from typing import Any
 
 from orchestrator.config.loading import LoadedConfig
@@ -11,8 +12,8 @@ from trials.errors import InputError
 
 # The hardware, the memory and the budget may change. So may a file's place, as its content is compared.
 _FREE = (
-    "search.max_trials memory.limit resources recovery ray output_dir keep_models tensorboard retrain "
-    "data.files data.encoding data.delimiter data.decimal"
+    "search.max_trials search.max_minutes search.warm_start metric.target memory.limit resources recovery "
+    "ray output_dir keep_models tensorboard retrain data.files data.encoding data.delimiter data.decimal"
 )
 
 
@@ -30,7 +31,9 @@ def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
 
 
 def is_extended(state: SweepState, loaded: LoadedConfig) -> bool:
-    return loaded.config.search.max_trials > state.config["search"]["max_trials"]
+    search, before = loaded.config.search, state.config["search"]
+    has_more_time = (search.max_minutes or math.inf) > (before["max_minutes"] or math.inf)
+    return search.max_trials > before["max_trials"] or has_more_time
 
 
 def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str]) -> list[str]:

@@ -1,22 +1,17 @@
 """Chooses each trial's values. They depend only on the seed and the ledger, so a resume changes none."""
 
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
 from orchestrator.config.schema import SearchConfig
-from orchestrator.config.space import Choice, Range, grid
+from orchestrator.config.space import Choice, Params, Range, Space, applies, count, grid, grid_size, index_of
 from orchestrator.sweep.state import Trial
 from trials.spec import Goal
-
-Params = dict[str, Any]
-Space = Mapping[str, Choice | Range]
 
 # After this many draws that were all tried before, TPE gives way to random draws.
 MOST_REPEATED_DRAWS = 3
@@ -28,13 +23,13 @@ def key_of(params: Params) -> str:
 
 
 class Search:
-    def __init__(self, parameters: Space, config: SearchConfig, goal: Goal) -> None:
+    def __init__(self, parameters: Space, config: SearchConfig, goal: Goal, first: Sequence[Params]) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._parameters = parameters
         self._config = config
-        self._distributions = {key: _distribution(space) for key, space in parameters.items()}
+        self._first = first
         self._grid = grid(parameters) if config.method == "grid" else None
-        self._size = math.prod(map(_count, parameters.values()))
+        self._size = grid_size(parameters)
         self._study = optuna.create_study(direction=goal)
         self._tried: set[str] = set()
         self._open: dict[str, optuna.Trial] = {}
@@ -43,6 +38,8 @@ class Search:
         """Values that no trial has had. None when there are no more."""
         if len(self._tried) >= self._size:
             return None
+        if waiting := [each for each in self._first if key_of(each) not in self._tried]:
+            return waiting[0]
         if self._grid is not None:
             return next((each for each in self._grid if key_of(each) not in self._tried), None)
         draw = 0
@@ -53,10 +50,12 @@ class Search:
     def note_created(self, trial: Trial) -> None:
         self._tried.add(key_of(trial.params))
         if self._config.method == "tpe":
+            space = self._parameters
             self._study.enqueue_trial(
-                {key: self._encoded(key, trial.params[key]) for key in self._parameters}
+                {key: _as_optuna_has_it(space[key], each) for key, each in trial.params.items()}
             )
-            self._open[trial.id] = self._study.ask(self._distributions)
+            self._open[trial.id] = self._study.ask()
+            self._asked_of(self._open[trial.id])
 
     def note_finished(self, trial: Trial) -> None:
         asked = self._open.pop(trial.id, None)
@@ -83,30 +82,28 @@ class Search:
             study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials)
         else:
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
-        drawn = study.ask(self._distributions)
-        study.tell(drawn, state=TrialState.FAIL)  # it counts only once it has become a trial
-        return {key: self._decoded(key, drawn.params[key]) for key in self._parameters}
+        asked = study.ask()
+        params = self._asked_of(asked)
+        study.tell(asked, state=TrialState.FAIL)  # it counts only once it has become a trial
+        return params
 
-    def _encoded(self, key: str, value: Any) -> Any:
-        space = self._parameters[key]
-        if isinstance(space, Range):
-            return value
-        return [key_of({key: each}) for each in space.values].index(key_of({key: value}))
-
-    def _decoded(self, key: str, value: Any) -> Any:
-        space = self._parameters[key]
-        return value if isinstance(space, Range) else space.values[value]
-
-
-def _distribution(space: Choice | Range) -> BaseDistribution:
-    if isinstance(space, Choice):  # by position, as Optuna takes no lists or mappings as values
-        return CategoricalDistribution(range(len(space.values)))
-    if space.integer:
-        return IntDistribution(int(space.min), int(space.max), log=space.log)
-    return FloatDistribution(space.min, space.max, log=space.log)
+    def _asked_of(self, asked: optuna.Trial) -> Params:
+        params: Params = {}
+        for key, space in self._parameters.items():
+            if not applies(space, params):
+                continue
+            if isinstance(space, Choice):  # by position, as Optuna takes no lists or mappings as values
+                params[key] = space.values[asked.suggest_categorical(key, range(len(space.values)))]
+            elif space.step:
+                params[key] = space.at(asked.suggest_int(key, 0, int(count(space)) - 1))
+            elif space.integer:
+                params[key] = asked.suggest_int(key, int(space.min), int(space.max), log=space.log)
+            else:
+                params[key] = asked.suggest_float(key, space.min, space.max, log=space.log)
+        return params
 
 
-def _count(space: Choice | Range) -> float:
+def _as_optuna_has_it(space: Choice | Range, value: Any) -> Any:
     if isinstance(space, Choice):
-        return len({key_of({"": each}) for each in space.values})
-    return space.max - space.min + 1 if space.integer or space.min == space.max else math.inf
+        return index_of(value, space.values)
+    return round((value - space.min) / space.step) if space.step else value

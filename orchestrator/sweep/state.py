@@ -1,5 +1,6 @@
 """What the ledger's events add up to."""
 
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from trials.spec import Goal
 Event = dict[str, Any]
 
 CAN_WIN = ("completed", "stopped_early")
+_NOT_IN_A_RUN = ("sweep_started", "sweep_ended")
 _PROGRESS = ("examples_seen", "optimizer_steps", "fraction_done", "oom_count")
 
 
@@ -33,10 +35,25 @@ class Trial:
     max_micro_batch: int | None = None
     shrinks: int = 0  # how often it has started over at another batch size
     test_metrics: dict[str, float] | None = None  # None until it has been tested
+    repeat_of: str | None = None  # the finalist that it reruns with another seed
+    repeats: list["Trial"] = field(default_factory=list, repr=False)
+    last_score: float | None = None
+    rounds: int = 0  # of population-based training, that it has finished
+    is_mutated: bool = False
 
     @property
     def is_finished(self) -> bool:
         return self.outcome not in (None, "interrupted")
+
+    @property
+    def seed_scores(self) -> list[float]:
+        """Its own score and those of its reruns that went to their end."""
+        reruns = (each.score for each in self.repeats if each.outcome == "completed")
+        return [score for score in (self.score, *reruns) if score is not None]
+
+    @property
+    def mean_score(self) -> float | None:
+        return statistics.fmean(self.seed_scores) if len(self.seed_scores) > 1 else None
 
 
 @dataclass
@@ -48,23 +65,45 @@ class SweepState:
     trials: dict[str, Trial] = field(default_factory=dict)
     experiment_id: str | None = None
     run_id: str | None = None
+    first_settings: list[dict[str, Any]] = field(default_factory=list)  # of a warm start
+    validation_rows: int | None = None
+    seconds: float = 0  # of running, over all starts
+    round: int = 1  # of population-based training
+    _last_time: float = 0
 
     @property
     def goal(self) -> Goal:
         return self.config["metric"]["goal"]
 
-    def ranking(self) -> list[Trial]:
+    def by_own_score(self) -> list[Trial]:
         """The trials that can win, best first. A tie goes to the earlier trial."""
-        sign = -1 if self.goal == "maximize" else 1
-        able = (each for each in self.trials.values() if each.outcome in CAN_WIN and each.score is not None)
-        return sorted(able, key=lambda trial: sign * (trial.score or 0))
+        searched = (trial for trial in list(self.trials.values()) if trial.repeat_of is None)
+        able = (trial for trial in searched if trial.outcome in CAN_WIN and trial.score is not None)
+        return sorted(able, key=lambda trial: self.badness(trial.score))
+
+    def ranking(self) -> list[Trial]:
+        """As by their own score, but with the finalists that were rerun first, by their mean."""
+        ranked, count = self.by_own_score(), self.config["search"]["finalists"]
+        finalists = ranked[:count]
+        if all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
+            finalists.sort(key=lambda trial: (trial.mean_score is None, self.badness(trial.mean_score)))
+        return finalists + ranked[count:]
+
+    def badness(self, score: float | None) -> float:
+        return -(score or 0) if self.goal == "maximize" else score or 0
 
     def winner(self) -> Trial | None:
         return next(iter(self.ranking()), None)
 
     def apply(self, event: Event) -> None:
+        if self.config and self.status == "running" and event["event"] not in _NOT_IN_A_RUN:
+            self.seconds += max(0, event["time"] - self._last_time)
+        self._last_time = event["time"]
         match event["event"]:
+            case "round_started":
+                self.round = event["round"]
             case "sweep_started":
+                self.first_settings, self.validation_rows = event["first_settings"], event["validation_rows"]
                 self.config, self.inputs = event["config"], event["inputs"]
                 self.status, self.reason = "running", None
                 for trial in self.trials.values():
@@ -76,7 +115,11 @@ class SweepState:
             case "mlflow_moved":
                 self.config["mlflow"] = event["mlflow"]
             case "trial_created":
-                self.trials[event["trial"]] = Trial(event["trial"], event["params"])
+                trial = self.trials[event["trial"]] = Trial(
+                    event["trial"], event["params"], repeat_of=event["repeat_of"]
+                )
+                if trial.repeat_of is not None:
+                    self.trials[trial.repeat_of].repeats.append(trial)
             case _ if "trial" in event:
                 _apply_to_trial(self.trials[event["trial"]], event)
 
@@ -97,7 +140,12 @@ def _apply_to_trial(trial: Trial, event: Event) -> None:
             if event["settled_batch_size"] is not None:  # a restarted trial has none until it has probed
                 trial.settled_batch_size, trial.exactness = event["settled_batch_size"], event["exactness"]
         case "evaluated":
-            trial.score = event["best"]
+            trial.score, trial.last_score = event["best"], event["score"]
+        case "trial_paused":
+            trial.rounds, trial.is_running = event["rounds"], False
+        case "trial_mutated":
+            trial.params, trial.is_mutated = event["params"], True
+            trial.score = trial.batch_size = None
         case "trial_requeued":
             trial.tier, trial.restarts = event["tier"], event["restarts"]
             trial.max_micro_batch, trial.is_running = event["max_micro_batch"], False

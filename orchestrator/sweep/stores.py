@@ -1,6 +1,8 @@
 """The head node's care of a sweep's stored files: where they lie, which are kept, and bringing them home."""
 
+import contextlib
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.config.loading import LoadedConfig
@@ -13,8 +15,9 @@ from trials.storage import Storage, draft_of
 
 
 class Store:
-    def __init__(self, loaded: LoadedConfig, folder: SweepFolder) -> None:
+    def __init__(self, loaded: LoadedConfig, folder: SweepFolder, warn: Callable[[str], None]) -> None:
         self._loaded = loaded
+        self._warn = warn
         self._folder = folder
         place = loaded.config.storage
         if place and "://" in place:
@@ -40,6 +43,26 @@ class Store:
 
     def tidy_after(self, trial: Trial, state: SweepState) -> None:
         """A finished trial needs no checkpoint, and only the best few keep their weights."""
+        try:
+            self._tidy(trial, state)
+        except OSError as error:
+            self._warn(f"cannot remove the files that trial {trial.id} no longer needs: {error}")
+
+    def hand_over(self, donor: Trial, trial: Trial) -> None:
+        """Gives a trial the donor's checkpoints in place of all that it had."""
+        self.storage.discard(self.trial(trial.id) / MODEL)
+        for name in CHECKPOINTS:
+            source, target = self.trial(donor.id) / name, self.trial(trial.id) / name
+            self.storage.discard(target)
+            if self.storage.receive(source):
+                self.storage.publish(shutil.copytree(source, draft_of(target)), target)
+
+    def _kept(self, state: SweepState) -> set[str]:
+        config = self._loaded.config
+        finalists = state.by_own_score()[: config.search.finalists]  # any of them may yet win
+        return {each.id for each in [*state.ranking()[: config.keep_models], *finalists]}
+
+    def _tidy(self, trial: Trial, state: SweepState) -> None:
         if self._with_models is None:  # a kill may have cut an earlier tidying short
             newly = [each.id for each in state.trials.values() if each.is_finished]
             self._with_models = set()
@@ -50,7 +73,7 @@ class Store:
             shutil.rmtree(draft_of(self.trial(trial_id) / MODEL), ignore_errors=True)
             for name in CHECKPOINTS:
                 self.storage.discard(self.trial(trial_id) / name)
-        kept = {each.id for each in state.ranking()[: self._loaded.config.keep_models]}
+        kept = self._kept(state)
         for trial_id in self._with_models.union(newly) - kept:
             self.storage.discard(self.trial(trial_id) / MODEL)
             shutil.rmtree(self._folder.model(trial_id), ignore_errors=True)
@@ -60,7 +83,7 @@ class Store:
         """Copies the logs and the kept models from the shared storage into the sweep's own folder."""
         if self._loaded.config.storage is None:
             return
-        kept = {each.id for each in state.ranking()[: self._loaded.config.keep_models]}
+        kept = self._kept(state)
         for trial_id in state.trials:
             for name in (LOG, TENSORBOARD, *([MODEL] if trial_id in kept else [])):
                 stored, home = self.trial(trial_id) / name, self._folder.trial(trial_id) / name
@@ -72,6 +95,7 @@ class Store:
                         shutil.copy(stored, home)
 
     def close(self) -> None:
-        for entry in list(self.inputs.glob("*")):
-            self.storage.discard(entry)
+        with contextlib.suppress(OSError):
+            for entry in list(self.inputs.glob("*")):
+                self.storage.discard(entry)
         shutil.rmtree(self.inputs, ignore_errors=True)

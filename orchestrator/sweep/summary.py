@@ -4,18 +4,20 @@ import json
 import math
 from typing import Any
 
+from orchestrator.sweep.caveats import caveats
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.state import SweepState, Trial
 
 FORMAT = 1
 _TRIAL_FIELDS = (
     "run_id params outcome reason score batch_size settled_batch_size oom_count optimizer_steps "
-    "examples_seen exactness restarts tier"
+    "examples_seen exactness restarts tier repeat_of mean_score"
 )
 
 
 def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
-    winner, mlflow = state.winner(), state.config["mlflow"]
+    ranking, mlflow = state.ranking(), state.config["mlflow"]
+    ranks = {trial.id: rank for rank, trial in enumerate(ranking, start=1)}
     return {
         "format": FORMAT,
         "name": state.config["name"],
@@ -28,9 +30,13 @@ def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
             "experiment_id": state.experiment_id,
             "run_id": state.run_id,
         },
-        "best": winner and _best(winner, folder),
+        "best": _best(ranking[0], folder) | {"caveats": caveats(state)} if ranking else None,
         "trials": [
-            {"trial_id": trial.id, **{name: getattr(trial, name) for name in _TRIAL_FIELDS.split()}}
+            {
+                "trial_id": trial.id,
+                "rank": ranks.get(trial.id),
+                **{name: getattr(trial, name) for name in _TRIAL_FIELDS.split()},
+            }
             for trial in list(state.trials.values())
         ],
     }
@@ -54,6 +60,7 @@ def _best(winner: Trial, folder: SweepFolder) -> dict[str, Any]:
         "trial_id": winner.id,
         "params": winner.params,
         "score": winner.score,
+        "mean_score": winner.mean_score,
         "model_dir": str(folder.model(winner.id)),
         "test_metrics": {name: value if math.isfinite(value) else None for name, value in tested.items()},
     }

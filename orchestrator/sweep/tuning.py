@@ -1,20 +1,22 @@
-"""Runs the conductor's attempts on Ray Tune. Each attempt is one trial to Tune."""
+"""Runs attempts on Ray Tune. Each attempt is one trial to Tune."""
 
+import math
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from orchestrator.sweep import private_ray
-from orchestrator.sweep.conductor import Attempt, Conductor
-from trials.errors import InputError
+from orchestrator.sweep.conductor import Attempt
+from orchestrator.sweep.signals import Signals
+from orchestrator.sweep.site import Site
 from trials.ranks import worker_lost
-from trials.records import Ended
+from trials.records import Record
 from trials.spec import Assignment
 from trials.trainable import TrialTrainable
 
@@ -27,24 +29,27 @@ _TUNE_SETTINGS = {
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the slots bound them
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000000",
 }
+PATIENCE_SECONDS = 60
 
-Bundles = list[dict[str, float]]
+
+class Director(Protocol):
+    """Says what to run, and hears what comes of it."""
+
+    stopping: tuple[str, str] | None
+
+    def next_attempt(self) -> Attempt | None: ...
+
+    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool: ...
+
+    def stop(self, status: str, reason: str) -> None: ...
 
 
-class Dispatch:
+class _Dispatch:
     """What the searcher, the scheduler and the stopper share."""
 
-    def __init__(
-        self,
-        conductor: Conductor,
-        assign: Callable[[Attempt], tuple[Assignment, Bundles]],
-        slots: Callable[[], int],
-        tick: Callable[[bool], None],
-    ) -> None:
-        self.conductor = conductor
-        self.assign = assign
-        self.slots = slots
-        self.tick = tick  # is told whether every attempt is waiting for resources
+    def __init__(self, director: Director, site: Site) -> None:
+        self.director = director
+        self.site = site
         self.attempts: dict[str, Attempt] = {}  # by Tune's id
         self.at_work: set[str] = set()
         self.lost_to: dict[Any, Exception] = {}
@@ -59,20 +64,18 @@ class Dispatch:
 
 
 class _Source(Searcher):
-    def __init__(self, dispatch: Dispatch) -> None:
+    def __init__(self, dispatch: _Dispatch) -> None:
         super().__init__()
         self._dispatch = dispatch
 
     def suggest(self, trial_id: str) -> Any:
-        dispatch, conductor = self._dispatch, self._dispatch.conductor
-        while len(dispatch.attempts) < dispatch.slots() and (attempt := conductor.next_attempt()):
-            try:
-                assignment, bundles = dispatch.assign(attempt)
-            except InputError as error:
-                conductor.note(attempt, [Ended("failed", str(error))])
-                continue
-            dispatch.attempts[trial_id] = attempt
-            return {"assignment": assignment, "bundles": bundles}
+        dispatch, site = self._dispatch, self._dispatch.site
+        while len(dispatch.attempts) < site.slots() and (attempt := dispatch.director.next_attempt()):
+            assignment = site.assign(attempt)
+            if isinstance(assignment, Assignment):
+                dispatch.attempts[trial_id] = attempt
+                return {"assignment": assignment, "bundles": site.bundles(attempt)}
+            dispatch.director.note(attempt, assignment)
         return None if dispatch.attempts else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -85,7 +88,7 @@ class _Source(Searcher):
 class _Scheduler(FIFOScheduler):
     """Prunes collapsed and diverged trials, and those that the config's rule finds weak."""
 
-    def __init__(self, dispatch: Dispatch) -> None:
+    def __init__(self, dispatch: _Dispatch) -> None:
         super().__init__()
         self._dispatch = dispatch
 
@@ -93,13 +96,14 @@ class _Scheduler(FIFOScheduler):
         dispatch = self._dispatch
         dispatch.at_work.add(trial.trial_id)
         try:
-            goes_on = dispatch.conductor.note(dispatch.attempts[trial.trial_id], result["records"])
+            attempt = dispatch.attempts[trial.trial_id]
+            goes_on = dispatch.director.note(attempt, dispatch.site.take_in(attempt, result["records"]))
         except Exception as error:  # Tune would bury it in the text of an error of its own
             dispatch.error, goes_on = error, False
         if not goes_on:
             dispatch.forget(trial.trial_id)
             return TrialScheduler.STOP
-        if dispatch.conductor.stopping:
+        if dispatch.director.stopping:
             private_ray.actor_of(trial).interrupt.remote()
         return TrialScheduler.CONTINUE
 
@@ -107,7 +111,7 @@ class _Scheduler(FIFOScheduler):
         dispatch = self._dispatch
         if trial.trial_id in dispatch.attempts:
             error = dispatch.lost_to.pop(private_ray.actor_of(trial), None) or trial.get_error()
-            dispatch.conductor.note(dispatch.attempts[trial.trial_id], [worker_lost(error)])
+            dispatch.director.note(dispatch.attempts[trial.trial_id], [worker_lost(error)])
             dispatch.forget(trial.trial_id)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
@@ -115,24 +119,39 @@ class _Scheduler(FIFOScheduler):
 
 
 class _Stopper(tune.Stopper):
-    def __init__(self, dispatch: Dispatch) -> None:
+    """Tune asks it after every event, and ten times a second while there is none."""
+
+    def __init__(self, dispatch: _Dispatch, signals: Signals, warn: Callable[[str], None]) -> None:
         self._dispatch = dispatch
+        self._signals = signals
+        self._warn = warn
         self._deadline: float | None = None
+        self._complain_at = time.monotonic() + PATIENCE_SECONDS
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        dispatch = self._dispatch
-        dispatch.tick(bool(dispatch.attempts) and not dispatch.at_work)
-        if not dispatch.conductor.stopping:
+        dispatch, now = self._dispatch, time.monotonic()
+        if dispatch.at_work:
+            self._complain_at = now + PATIENCE_SECONDS
+        elif now > self._complain_at:
+            self._complain_at = math.inf
+            self._warn("every trial is waiting for resources: `ray status` shows what holds them")
+        if self._signals.received:
+            dispatch.director.stop("interrupted", f"interrupted by {self._signals.received.name}")
+        if not dispatch.director.stopping:
             return dispatch.error is not None
-        self._deadline = self._deadline or time.monotonic() + SECONDS_TO_SAVE
-        return not dispatch.at_work or time.monotonic() > self._deadline
+        self._deadline = self._deadline or now + SECONDS_TO_SAVE
+        return not dispatch.at_work or now > self._deadline
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()
 
 
-def run_attempts(dispatch: Dispatch) -> None:
+def run_attempts(director: Director, site: Site, signals: Signals, warn: Callable[[str], None]) -> None:
     os.environ.update(_TUNE_SETTINGS)
+    dispatch = _Dispatch(director, site)
     trainable = tune.with_resources(
         TrialTrainable, lambda config: tune.PlacementGroupFactory(config["bundles"])
     )
@@ -141,7 +160,7 @@ def run_attempts(dispatch: Dispatch) -> None:
             trainable,
             search_alg=_Source(dispatch),
             scheduler=_Scheduler(dispatch),
-            stop=_Stopper(dispatch),
+            stop=_Stopper(dispatch, signals, warn),
             num_samples=-1,
             reuse_actors=True,
             storage_path=unused,

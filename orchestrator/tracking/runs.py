@@ -24,6 +24,7 @@ class Runs:
         self._folder = folder
         self._ledger = ledger
         self._client: Any = None
+        self._in_doubt = {PARENT, *ledger.state.trials}
         self._experiment_id: str | None = None
 
     def connect(self) -> None:
@@ -98,7 +99,11 @@ class Runs:
     def _find_or_create(self, run: str, name: str, tags: dict[str, str], created_at: dict[str, int]) -> str:
         """A run may exist although its creation timed out, or although the driver died before noting it."""
         key = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._folder.id}/{created_at[PARENT]}/{run}").hex
-        found = self._client.search_runs([self._experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
+        # A search takes longer with every run in the experiment, so it is made only where there is doubt.
+        is_in_doubt = run in self._in_doubt
+        self._in_doubt.add(run)
+        query = f"tags.`{KEY_TAG}` = '{key}'"
+        found = self._client.search_runs([self._experiment_id], query, max_results=1) if is_in_doubt else []
         made = (
             found[0]
             if found

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config.trees import flatten, is_within
+from orchestrator.sweep.caveats import caveats
 from orchestrator.sweep.state import Event, SweepState
 from orchestrator.tracking.names import Keys
 
 PARENT = ""  # in place of a trial's id
 LONGEST_VALUE = 5000
+_UNSEEN = ("sweep_linked", "trial_linked", "saving", "evaluated", "trial_paused", "round_started")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # A param can never be rewritten, so only what a resume must keep is one.
-_FIXED = ("task", "metric", "search.method", "search.seed", "scheduler", "parameters")
+_FIXED = ("task", "metric.name", "metric.goal", "search.method", "search.seed", "scheduler", "parameters")
 # These say how things stand now, so a restarted trial logs them even while it repeats old steps.
 _SIZES = ("batch_size", "settled_batch_size", "oom_count", "peak_memory_mb")
 
@@ -49,7 +51,7 @@ class Translator:
     def take(self, event: Event) -> None:
         self.state.apply(event)
         kind, run = event["event"], event.get("trial", PARENT)
-        if kind.endswith("_linked") or (kind == "progress" and not event["metrics"]):
+        if kind in _UNSEEN or (kind == "progress" and not event["metrics"]):
             return
         change = self.pending.setdefault(run, RunChange())
         change.time = int(event["time"] * 1000)
@@ -76,7 +78,11 @@ class Translator:
             change.tags |= {"outcome": state.status, "reason": _text(state.reason or "")}
             change.status = _STATUS.get(state.status, "KILLED")
             if winner := state.winner():
-                change.tags["best_trial"] = winner.id
+                change.tags |= {"best_trial": winner.id, "caveats": _text("; ".join(caveats(state)))}
+                for finalist in state.ranking()[: state.config["search"]["finalists"]]:
+                    theirs = self.pending.setdefault(finalist.id, RunChange())
+                    theirs.time = change.time
+                    self._log(theirs, {"mean_score": finalist.mean_score}, self._axes[finalist.id].reached)
                 tested = {f"test_{name}": value for name, value in (winner.test_metrics or {}).items()}
                 step = sum(trial.examples_seen for trial in state.trials.values())
                 step = self._axes[PARENT].reached = max(step, self._axes[PARENT].reached)
@@ -92,6 +98,14 @@ class Translator:
                     key: value for key, value in flatten(event["settings"]).items() if value is not None
                 }
                 change.params |= self._params({"task": config["task"], **memory, **settings, **trial.params})
+                if config["search"]["learning_rate_scaling"] != "none":
+                    change.params["scaled_learning_rate"] = _text(settings["training.learning_rate"])
+                if trial.repeat_of is not None:
+                    change.tags["repeat_of"] = trial.repeat_of
+            case "trial_mutated":
+                numbers = {key: value for key, value in trial.params.items() if type(value) in (int, float)}
+                self._log(change, {**numbers, "donor": int(event["donor"])}, axis.reached)
+                change.tags["current_params"] = _text(trial.params)
             case "trial_launched":
                 change.status = "RUNNING"
                 change.tags |= {
@@ -100,7 +114,9 @@ class Translator:
                     "memory.limit": str(config["memory"]["limit"] or ""),
                 }
             case "started":
-                change.tags |= {"seed": str(event["seed"]), **event["facts"]}
+                change.tags |= event["facts"] | (
+                    {} if event["seed"] is None else {"seed": str(event["seed"])}
+                )
                 if trial.shrinks != axis.shrinks:
                     axis.offset, axis.shrinks = axis.reached, trial.shrinks
             case "progress":

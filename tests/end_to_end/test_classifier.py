@@ -18,7 +18,7 @@ IN_A_TERMINAL = (
 
 @pytest.fixture(scope="module")
 def tickets():
-    made = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=240)
+    made = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=200)
     return {"train": made["train"], "validation": made["validation"][:100], "test": made["test"][:50]}
 
 
@@ -36,9 +36,9 @@ def ample(shared_project, tickets):
         data={
             "files": {name: f"{name}.csv" for name in tickets},
             "columns": {"label": "queue"},
-            "max_length": 32,
+            "max_length": 64,
         },
-        training={"num_train_epochs": 2},
+        training={"num_train_epochs": 4},
         parameters={"training.learning_rate": [2e-3, 5e-4], "training.batch_size": [24, 48]},
         metric="loss",
     )
@@ -47,7 +47,7 @@ def ample(shared_project, tickets):
 
 @pytest.fixture(scope="module")
 def shown(shared_project, ample):
-    options = ("--set", "memory.limit=95MB")
+    options = ("--set", "memory.limit=90MB")
     terminal = {"TERM": "xterm", "COLUMNS": "120", "LINES": "30"}
     return shared_project.start("sweep", *options, prefix=IN_A_TERMINAL, **terminal).ends_with(0).out
 
@@ -71,7 +71,7 @@ def test_the_winner_loads_in_a_pipeline_and_gives_its_test_score(ample, tickets)
     from transformers import pipeline
 
     classify = pipeline("text-classification", ample["best"]["model_dir"], device="cpu")
-    answers = classify([row["text"] for row in tickets["test"]], truncation=True, max_length=32)
+    answers = classify([row["text"] for row in tickets["test"]], truncation=True, max_length=64)
     right = [answer["label"] == row["label"] for answer, row in zip(answers, tickets["test"], strict=True)]
     assert sum(right) / len(right) == ample["best"]["test_metrics"]["accuracy"] > 0.3
 
@@ -81,7 +81,7 @@ def test_sweeps_share_an_experiment_and_a_data_fingerprint(ample, limited):
     assert len(second.all) == 10
     assert len({run.data.tags["data_fingerprint"] for run in second.all}) == 1
     logged = first.of(ample["trials"][0]).data
-    assert (logged.params["training.batch_size"], logged.params["data.max_length"]) == ("24", "32")
+    assert (logged.params["training.batch_size"], logged.params["data.max_length"]) == ("24", "64")
 
 
 def test_a_terminal_gets_a_live_table_and_the_closing_lines(shown):

@@ -6,6 +6,8 @@ from orchestrator.config.loading import load_config
 from orchestrator.sweep.conductor import Conductor
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.ledger import Ledger
+from orchestrator.sweep.stores import Store
+from orchestrator.sweep.warm_start import first_settings
 from trials.records import Ended, Evaluated, Progress, Started, Tested
 
 EPOCH = 100
@@ -26,7 +28,7 @@ def training(scores, batch_size=10):
     records = [Started(batch_size, 42, {"device": "cpu"})]
     for epoch, score in enumerate(scores, start=1):
         records.append(progress(epoch * EPOCH, eval_quality=score))
-        records.append(Evaluated(score, epoch * EPOCH, epoch == len(scores), max(scores[:epoch])))
+        records.append(Evaluated(score, epoch * EPOCH, epoch == len(scores), max(scores[:epoch]), EPOCH))
     return [*records, Ended("completed")]
 
 
@@ -44,8 +46,10 @@ class Play:
         self.folder = folder or SweepFolder.create(loaded.config.output_dir, loaded.config.name)
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
-        self.ledger.append("sweep_started", config=loaded.resolved(), inputs={})
-        self.conductor = Conductor(loaded, self.ledger, lambda trial: None)
+        first = self.state.first_settings if self.state.config else first_settings(loaded)
+        begun = {"first_settings": first, "validation_rows": 400}
+        self.ledger.append("sweep_started", config=loaded.resolved(), inputs={}, **begun)
+        self.conductor = Conductor(loaded, self.ledger, Store(loaded, self.folder, print))
         self.launched = []
 
     def run(self, records_of, most_records=None):

@@ -10,7 +10,9 @@ from transformers.trainer_utils import has_length
 from trials.batching import AutoBatchMixin
 from trials.errors import InputError
 from trials.running.arguments import merge_arguments
+from trials.running.facts import device_name
 from trials.running.honouring import Honouring
+from trials.running.mutation import Mutated
 from trials.running.optimizers import choose_optimizer, configure_ready_made, find_optimizer
 from trials.running.parts import Parts
 from trials.running.private_trainer import Positioned
@@ -39,11 +41,14 @@ def build_trainer(spec: TrialSpec, parts: Parts, batch_size: int | None = None, 
     keywords = parts.keywords | _optimizer_keywords(parts, optimizer_class, args, training)
     _complete_arguments(args, keywords, spec)
     bases: list[type] = [Reported, Positioned, *([Honouring] if parts.settings is not None else [])]
+    if spec.is_mutated:
+        bases.insert(0, Mutated)
     if not issubclass(parts.trainer_class, AutoBatchMixin):
         bases.append(AutoBatchMixin)
     memory, limit = spec.memory, spec.memory.limit_bytes
     if args.device.type == "cuda":
         limit = limit_for_share(limit, spec.gpus, torch.cuda.get_device_properties(args.device).total_memory)
+    known = memory.known.get(device_name(args.device))
     trainer = type(parts.trainer_class.__name__, (*bases, parts.trainer_class), {})(
         **keywords,
         args=args,
@@ -51,6 +56,8 @@ def build_trainer(spec: TrialSpec, parts: Parts, batch_size: int | None = None, 
         memory_limit=limit,
         max_micro_batch=memory.max_micro_batch,
         team=team,
+        findings=known and known.findings,
+        trust_findings=bool(known and known.is_trusted),
         splitting="never" if memory.on_oom == "shrink" else "always" if memory.allow_inexact else "exact",
     )
     if parts.settings is not None:

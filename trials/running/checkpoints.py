@@ -1,6 +1,7 @@
 """Saves a running trial now and then, and finds the point from which it can go on."""
 
 import json
+import math
 import shutil
 import time
 import zlib
@@ -17,7 +18,8 @@ from transformers import TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from trials.batching import oom
-from trials.records import Notice
+from trials.errors import InputError
+from trials.records import Notice, Saving
 from trials.running.private_trainer import checkpoint_folder, write_checkpoint
 from trials.running.reporting import Send, Tally
 from trials.running.saving import storing
@@ -129,9 +131,11 @@ class Checkpointer(TrainerCallback):
         self._epoch, self._steps_into_epoch = self._epoch + 1, 0
 
     def _save_if_due(self, step: int) -> None:
-        is_interrupted = self._is_interrupted()
+        is_paused = self._epoch >= (self._spec.pause_at_epoch or math.inf)
+        is_interrupted = is_paused or self._is_interrupted()
         is_due = is_interrupted or time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
         if is_due and self._can_save and step > self._last.step:
+            self._send(Saving(step))
             try:
                 self._save(step)
             except StorageFailed:
@@ -142,6 +146,8 @@ class Checkpointer(TrainerCallback):
                 self._can_save = False
                 self._send(Notice(f"it cannot be checkpointed, so a restart loses its work: {error!r:.300}"))
             self._saved_at = time.monotonic()
+        if is_paused and not self._can_save:
+            raise InputError("scheduler.type: pbt needs a trial that can be checkpointed")
         if is_interrupted:
             raise Interrupted
 

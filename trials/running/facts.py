@@ -17,10 +17,13 @@ LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "p
 ROWS_HASHED = 64
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 def gather_facts(spec: TrialSpec, trainer: Any) -> dict[str, str]:
-    device = trainer.args.device
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "device": device_name(trainer.args.device),
         "workers": str(spec.workers),
         "host": platform.node(),
         "version.python": platform.python_version(),

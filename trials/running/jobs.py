@@ -22,6 +22,7 @@ from trials.running.checkpoints import (
 from trials.running.endings import ending
 from trials.running.facts import gather_facts
 from trials.running.parts import Parts, built_in_parts, own_parts
+from trials.running.rehearsal import Rehearsal, RehearsalOver
 from trials.running.reporting import Reporter, Send, Tally, real_metrics
 from trials.running.saving import load_weights, saved_score
 from trials.running.tensorboard import Board
@@ -30,9 +31,13 @@ from trials.storage import StorageFailed
 
 
 def train(
-    spec: TrialSpec, send: Send, is_interrupted: Callable[[], bool] = bool, seat: Seat | None = None
+    spec: TrialSpec,
+    send: Send,
+    is_interrupted: Callable[[], bool] = bool,
+    seat: Seat | None = None,
+    is_rehearsal: bool = False,
 ) -> Ended:
-    training = _Training(spec, send, is_interrupted, seat)
+    training = _Training(spec, send, is_interrupted, seat, is_rehearsal)
     while (ended := training.attempt()) is None:
         gc.collect()  # the last attempt's model and optimizer must be gone before the next are built
     return ended
@@ -81,7 +86,15 @@ def _parts(spec: TrialSpec, for_test: bool) -> Parts:
 
 
 class _Training:
-    def __init__(self, spec: TrialSpec, send: Send, is_interrupted: Callable[[], bool], seat: Seat | None):
+    def __init__(
+        self,
+        spec: TrialSpec,
+        send: Send,
+        is_interrupted: Callable[[], bool],
+        seat: Seat | None,
+        is_rehearsal: bool,
+    ):
+        self._is_rehearsal = is_rehearsal
         self._spec = spec
         self._seat = seat
         self._is_first_rank = seat is None or seat.rank == 0
@@ -112,6 +125,8 @@ class _Training:
                 trainer.train(
                     resume_from_checkpoint=checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
                 )
+            ended = Ended("completed")
+        except RehearsalOver:
             ended = Ended("completed")
         except Interrupted:
             ended = Ended("interrupted")
@@ -162,9 +177,12 @@ class _Training:
         if start.data_fingerprint != facts["data_fingerprint"]:
             raise InputError("the script's data has changed since the trial's checkpoint. Start a new sweep")
         best = saved_score(spec, batch_size) if self._is_first_rank else None
-        trainer.reporter = Reporter(trainer, spec, send, self._is_first_rank, start.tally, best)
+        saves = self._is_first_rank and not self._is_rehearsal
+        trainer.reporter = Reporter(trainer, spec, send, saves, start.tally, best)
         trainer.add_callback(trainer.reporter)
-        if self._is_first_rank:
+        if self._is_first_rank and self._is_rehearsal:
+            trainer.add_callback(Rehearsal(trainer.reporter, send))
+        elif saves:
             trainer.add_callback(Checkpointer(trainer, spec, send, self._is_interrupted, start))
             self._board = Board(spec, start.tally.examples_seen) if spec.tensorboard else None
         if checkpoint is not None:

@@ -21,3 +21,8 @@ def checkpoint_folder(trainer: Any) -> Path:
 def write_checkpoint(trainer: Any) -> None:
     """Writes it to `checkpoint_folder`."""
     trainer._save_checkpoint(trainer.model, None)
+
+
+def set_last_rates(schedule: Any, rates: list[float]) -> None:
+    """Trainer logs these, and not the rates that the optimizer holds."""
+    schedule._last_lr = rates

@@ -13,7 +13,8 @@ from transformers.trainer_utils import has_length
 
 from trials.batching.batch import Batch
 from trials.errors import InputError, suggestion
-from trials.records import Evaluated, Notice, Progress, Record
+from trials.records import Evaluated, Measured, Notice, Progress, Record
+from trials.running.facts import device_name
 from trials.running.saving import save_best, save_weights
 from trials.spec import TrialSpec, is_better
 
@@ -99,6 +100,8 @@ class Reporter(TrainerCallback):
         self._send = send
         self._earlier = earlier
         self.examples_seen = earlier.examples_seen
+        self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
+        self._findings: dict[str, Any] = {}
         self._is_timed = False
         self._rows_in_step = 0
         self._bad_steps = 0
@@ -130,6 +133,9 @@ class Reporter(TrainerCallback):
             }
             metrics = metrics | real_metrics(sizes)
             self._reported_sizes = settled, trainer.oom_count
+        if trainer.findings != self._findings and metrics is not None:
+            self._findings = trainer.findings
+            self._send(Measured(device_name(trainer.args.device), trainer.findings))
         steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
         self._last_beat = time.monotonic()
         self._send(
@@ -175,15 +181,20 @@ class Reporter(TrainerCallback):
         if self._saves and is_better(score, self._best, spec.goal):
             save_best(trainer, spec, score)
             self._best = score
-        self._send(
-            Evaluated(score, self._comparison_point(), trainer.control.should_training_stop, self._best)
-        )
+        is_last = trainer.control.should_training_stop
+        self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
 
     def _comparison_point(self) -> int | None:
-        if not has_length(self._trainer.train_dataset):
+        if self._epoch_size is None:
             return self.examples_seen or None
         epochs = float(self._trainer.state.epoch or 0)
-        return int(epochs) * len(self._trainer.train_dataset) if epochs and epochs.is_integer() else None
+        return int(epochs) * self._epoch_size if epochs and epochs.is_integer() else self._rung_just_passed()
+
+    def _rung_just_passed(self) -> int | None:
+        """Each batch size comes to a point inside an epoch within one step of it."""
+        points = (math.ceil(epochs * (self._epoch_size or 0)) for epochs in self._spec.evaluate_at_epochs)
+        before = self.examples_seen - self._rows_in_step
+        return max((point for point in points if before < point <= self.examples_seen), default=None)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._step_began = time.monotonic()
@@ -195,6 +206,7 @@ class Reporter(TrainerCallback):
             self._timed_examples += self._rows_in_step
         self._is_timed = True
         self.examples_seen += self._rows_in_step
+        control.should_evaluate |= self._rung_just_passed() is not None
         control.should_log |= control.should_evaluate
         beat = min(max((now - self._began) * BEAT_SHARE, SHORTEST_BEAT_SECONDS), LONGEST_BEAT_SECONDS)
         if now - self._last_beat > beat:

@@ -207,7 +207,11 @@ def test_task_options(load, refusal, every_option):
 
 
 def test_metric_goals(load):
-    assert dict(load("metric: eval_loss").config.metric) == {"name": "loss", "goal": "minimize"}
+    assert dict(load("metric: eval_loss").config.metric) == {
+        "name": "loss",
+        "goal": "minimize",
+        "target": None,
+    }
     loaded = load("metric: {name: loss, goal: maximize}")
     assert loaded.config.metric.goal == "maximize"
     assert loaded.warnings == [

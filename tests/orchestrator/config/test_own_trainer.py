@@ -7,7 +7,7 @@ def test_nothing_has_a_default_that_would_override_the_script(load):
     loaded = load(TASK + b"parameters: {}")
     assert dict(loaded.settings({})) == {"model": {}, "data": {}, "training": {}}
     assert loaded.data_source({}) is None
-    assert dict(loaded.config.metric) == {"name": "loss", "goal": "minimize"}
+    assert dict(loaded.config.metric) == {"name": "loss", "goal": "minimize", "target": None}
 
 
 def test_free_form_sections_and_own_keys(load, folder):

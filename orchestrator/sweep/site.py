@@ -1,0 +1,81 @@
+"""A cluster that has been checked and stocked for a config's trials."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.sweep.assigning import Assigner
+from orchestrator.sweep.cluster import Cluster, connected
+from orchestrator.sweep.conductor import Attempt
+from orchestrator.sweep.inputs import Inputs
+from orchestrator.sweep.recall import Recall
+from orchestrator.sweep.resources import Node, refuse_impossible, resolve_tiers, trials_at_once
+from orchestrator.sweep.shipping import Shipper
+from orchestrator.sweep.stores import Store
+from trials.errors import InputError
+from trials.records import Ended, Record
+from trials.spec import Assignment
+
+RECOUNT_SECONDS = 5
+
+
+class Site:
+    def __init__(self, loaded: LoadedConfig, cluster: Cluster, inputs: Inputs, store: Store) -> None:
+        self.address = cluster.address
+        self._cluster = cluster
+        self._resources = loaded.config.resources
+        nodes = cluster.nodes()
+        self._nodes, self._counted_at = list(nodes.values()), time.monotonic()
+        self._tiers = resolve_tiers(loaded, self._possible_nodes())
+        refuse_impossible(loaded, self._tiers, self._possible_nodes())
+        able = [key for key, node in nodes.items() if any(tier.workers_on(node) for tier in self._tiers)]
+        self._shipper = Shipper(loaded, store, able if cluster.address else [], has_unseen_nodes=not able)
+        self._shipper.check_storage()
+        self._shipper.code_folder()
+        self._assigner = Assigner(loaded, inputs, store, self._shipper, self._tiers)
+        self._recall = Recall(loaded, self._has_one_kind_of_device)
+
+    def slots(self) -> int:
+        """No more trials are drawn than can run, so that each draw knows every result so far."""
+        if time.monotonic() - self._counted_at > RECOUNT_SECONDS:
+            self._nodes, self._counted_at = list(self._cluster.nodes().values()), time.monotonic()
+        room = trials_at_once(self._tiers[0], self._resources.workers, self._nodes)
+        if self._cluster.on_demand:  # an autoscaler adds nodes only for requests that wait
+            room = self._resources.max_concurrent or room + 1
+        return max(1, min(room, self._resources.max_concurrent or room))
+
+    def bundles(self, attempt: Attempt) -> list[dict[str, float]]:
+        return [self._tiers[attempt.trial.tier].bundle] * self._resources.workers
+
+    def assign(self, attempt: Attempt) -> Assignment | list[Record]:
+        """Or the attempt's records, if its end is certain without running it."""
+        try:
+            spec = self._assigner.spec(attempt.trial)
+        except InputError as error:
+            return [Ended("failed", str(error))]
+        informed = spec if attempt.job == "test" else self._recall.inform(attempt.trial, spec)
+        return informed if isinstance(informed, list) else Assignment(attempt.job, informed)
+
+    def take_in(self, attempt: Attempt, records: Sequence[Record]) -> Sequence[Record]:
+        return records if attempt.job == "test" else self._recall.take_in(attempt.trial, records)
+
+    def close(self) -> None:
+        self._recall.book.save()
+        self._shipper.clean_nodes()
+
+    def _possible_nodes(self) -> list[Node]:
+        return [*self._nodes, *self._cluster.on_demand]
+
+    def _has_one_kind_of_device(self, tier: int) -> bool:
+        able = filter(self._tiers[tier].workers_on, self._possible_nodes())
+        kinds = {frozenset(name for name in node if name.startswith("accelerator_type:")) for node in able}
+        return len(kinds) == 1 or not self._tiers[tier].gpus
+
+
+@contextmanager
+def open_site(loaded: LoadedConfig, inputs: Inputs, store: Store) -> Iterator[Site]:
+    with connected(loaded) as cluster:
+        site = Site(loaded, cluster, inputs, store)
+        yield site
+        site.close()

@@ -1,0 +1,32 @@
+"""Finds the best settings of earlier sweeps that a new one can begin with."""
+
+import contextlib
+from collections.abc import Sequence
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.space import Params, applies, fits_in
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.ledger import read_state
+from trials.errors import InputError
+
+
+def first_settings(loaded: LoadedConfig, given: Sequence[Params] = ()) -> list[Params]:
+    """Those `given`, and then the latest sweep's best before an older one's. All lie in today's space."""
+    config = loaded.config
+    found = _usable(loaded, given, [])
+    wanted = len(found) + config.search.warm_start
+    for folder in SweepFolder.newest_first(config.output_dir, config.name):
+        if len(found) >= wanted:
+            break
+        with contextlib.suppress(InputError):  # a ledger that cannot be read only teaches nothing
+            found = _usable(loaded, [trial.params for trial in read_state(folder.ledger).ranking()], found)
+    return found[:wanted]
+
+
+def _usable(loaded: LoadedConfig, candidates: Sequence[Params], found: list[Params]) -> list[Params]:
+    parameters, found = loaded.config.parameters, list(found)
+    for old in candidates:
+        params = {key: old[key] for key, space in parameters.items() if key in old and applies(space, old)}
+        if fits_in(parameters, params) and params not in found:
+            found.append(params)
+    return found
