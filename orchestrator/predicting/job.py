@@ -1,0 +1,152 @@
+"""Runs one `predict` job, or the rest of it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+
+from orchestrator.predicting.inputs import Input, Reading, Row
+from orchestrator.predicting.journal import Journal, Record
+from orchestrator.predicting.models import model_folder
+from orchestrator.predicting.outputs import check_output, write_output
+from orchestrator.predicting.progress import progress
+from orchestrator.predicting.spreading import ClusterFailed, attached, cluster_address
+from orchestrator.report.terminal import Terminal
+from orchestrator.sweep.signals import Interrupted, Signals
+from trials.inference.predicting.chunks import ChunkPredictor, Job, Predicted, settled_size
+from trials.inference.predicting.folder import Usage, fingerprint, usage_of
+
+# Rows are sorted by length within a chunk, and a kill loses the chunk in hand.
+CHUNK_ROWS = 1024
+GENERATING_CHUNK_ROWS = 128
+
+
+class Unfinished(Exception):
+    """The job stopped through no fault of its input, and can be run again."""
+
+
+@dataclass(frozen=True)
+class Order:
+    model: str
+    input: Path
+    output: Path
+    usage: Usage
+    reading: Reading
+    memory_limit: int | None
+    tracking_uri: str | None
+    ray_address: str | None
+    restart: bool
+
+
+def run_job(order: Order, terminal: Terminal, signals: Signals) -> int:
+    """Returns the number of rows that failed."""
+    check_output(order.output, order.input)
+    journal = Journal(order.output)
+    try:
+        with journal.locked(), model_folder(order.model, order.tracking_uri) as folder:
+            _Run(order, folder, journal, terminal, signals).finish()
+    except Interrupted:
+        if journal.done:
+            terminal.say(f"{journal.done:,} rows are saved. Run the same command to go on.")
+        raise
+    except (OSError, ClusterFailed) as error:
+        raise Unfinished(
+            f"{error}. {journal.done:,} rows are saved: put this right, and run the same command to go on"
+        ) from error
+    return journal.failed
+
+
+class _Run:
+    def __init__(
+        self, order: Order, folder: Path, journal: Journal, terminal: Terminal, signals: Signals
+    ) -> None:
+        self._order = order
+        self._journal = journal
+        self._terminal = terminal
+        self._signals = signals
+        usage = usage_of(folder, order.usage)
+        self._input = Input(order.input, usage, order.reading)
+        self._job = Job(folder, fingerprint(folder), usage, order.memory_limit)
+        self._chunk_rows = GENERATING_CHUNK_ROWS if usage.generates else CHUNK_ROWS
+        self._sizes: Counter[int] = Counter()
+        self._oom_count = 0
+        self._workers: set[str] = set()
+
+    def finish(self) -> None:
+        journal, job = self._journal, self._job
+        for warning in self._input.warnings:
+            self._terminal.warn(warning)
+        identity = {"input": self._input.fingerprint, "model": job.fingerprint, "options": asdict(job.usage)}
+        journal.resume(identity, self._order.restart)
+        if journal.done:
+            self._terminal.say(f"Resuming after row {journal.done:,}")
+        if journal.done < self._input.count:
+            self._predict()
+        write_output(self._order.output, journal.records)
+        journal.remove()
+        self._report()
+
+    def _predict(self) -> None:
+        journal, total = self._journal, self._input.count
+        with ExitStack() as stack:
+            show = stack.enter_context(progress(self._terminal, journal.done, total))
+            # A second reading, so that rows need not be held while a cluster works on them.
+            chunks = self._chunks(journal.done)
+            for predicted, rows in zip(self._predictions(stack), chunks, strict=True):
+                numbered = enumerate(zip(rows, predicted.results, strict=True), journal.done + 1)
+                journal.append(self._record(number, row, result) for number, (row, result) in numbered)
+                self._sizes += predicted.rows_by_pass_size
+                self._oom_count += predicted.oom_count
+                self._workers.add(predicted.worker)
+                show(journal.done)
+
+    def _predictions(self, stack: ExitStack) -> Iterator[Predicted]:
+        job, done = self._job, self._journal.done
+        chunks = (list(map(self._input.for_model, rows)) for rows in self._chunks(done))
+        start = f"Predicting {self._input.count - done:,} rows ({job.usage.task}) on"
+        address = cluster_address(self._order.ray_address)
+        if address is None:
+            self._terminal.say(f"{start} this machine")
+            return map(ChunkPredictor(job.folder, job, "local"), chunks)
+        stack.enter_context(self._terminal.noise_to(Path(os.devnull)))  # Ray keeps logs of its own
+        devices = stack.enter_context(attached(address))
+        self._signals.install()  # ray.init has put in a handler of its own
+        self._terminal.say(
+            f"{start} the Ray cluster at {address}, with up to {_many(devices.count, devices.kind)}"
+        )
+        return devices.predict(job, chunks)
+
+    def _chunks(self, skipped: int) -> Iterator[list[Row]]:
+        rows = islice(self._input.rows(), skipped, None)
+        while chunk := list(islice(rows, self._chunk_rows)):
+            yield chunk
+
+    def _record(self, number: int, row: Row, result: Record) -> Record:
+        taken = {"row", "error", *self._job.usage.result_names}
+        names = ((role, name.strip()) for role, name in self._input.columns.items())
+        given = {f"input_{name}" if name in taken else name: row[role] for role, name in names}
+        return {"row": number, **given, **result}
+
+    def _report(self) -> None:
+        journal, result = self._journal, self._terminal.result
+        result(f"Wrote {_many(journal.done, 'row')} to {self._order.output}")
+        if self._sizes:
+            result(
+                f"Settled batch size: {settled_size(self._sizes)} (passes of {min(self._sizes)} to "
+                f"{max(self._sizes)} rows, by length). Ran out of memory {_many(self._oom_count, 'time')}"
+            )
+        if self._workers - {"local"}:
+            nodes = {worker.partition("/")[0] for worker in self._workers}
+            result(f"Ran in {_many(len(self._workers), 'worker')} on {_many(len(nodes), 'node')}")
+        if first := journal.first_failure:
+            self._terminal.say(
+                f"{_many(journal.failed, 'row')} failed, with an error in place of results. "
+                f"The first is row {first['row']}: {first['error']}"
+            )
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
