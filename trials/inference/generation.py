@@ -24,6 +24,10 @@ class Sizes:
     whole_rows: TokenBudget = field(default_factory=TokenBudget)
     shared_rows: TokenBudget = field(default_factory=TokenBudget)
 
+    @property
+    def oom_count(self) -> int:
+        return self.whole_rows.oom_count + self.shared_rows.oom_count
+
 
 def generate(model: Any, inputs: Any = None, *, memory_limit: int | str | None = None, **options: Any) -> Any:
     """What `model.generate(inputs, **options)` returns with ample memory.
@@ -37,6 +41,11 @@ def generate(model: Any, inputs: Any = None, *, memory_limit: int | str | None =
     attempts = attempts_on(model, limit)
     with attempts.memory.limited():
         return generate_in_groups(request, attempts, sizes)
+
+
+def shortages_survived(model: Any) -> int:
+    """How often `generate` has run out of memory with this model, and gone on in smaller passes."""
+    return sum(sizes.oom_count for sizes in vars(model).get(_REMEMBERED, {}).values())
 
 
 def generate_in_groups(request: Request, attempts: Attempts, sizes: Sizes) -> Any:

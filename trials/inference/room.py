@@ -23,6 +23,7 @@ class TokenBudget:
     fits: int = 0
     fails: float = math.inf
     successes: int = 0
+    oom_count: int = 0
     patience: int = FIRST_PATIENCE
 
     def rows_at(self, length: int) -> int:
@@ -41,6 +42,7 @@ class TokenBudget:
             self.fails, self.successes, self.patience = 4 * self.fails, 0, 2 * self.patience
 
     def failed(self, rows: int, length: int) -> None:
+        self.oom_count += 1
         self.fails, self.successes = min(self.fails, rows * length), 0
         if self.fits >= self.fails:
             self.fits = 0

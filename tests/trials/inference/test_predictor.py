@@ -92,6 +92,13 @@ def test_a_row_too_large_gets_an_error_in_its_place(folder_for):
     assert (second, len(first), len(third)) == ({}, 3, 3)
 
 
+def test_a_rows_beams_run_in_parts_and_the_shortages_are_counted(folder_for):
+    usage, rows = Usage(max_new_tokens=3, num_beams=8), [{"text": "w1 w2 " * 100}]
+    ample, limited = (Predictor(folder_for("causal-lm"), usage, limit) for limit in (None, "700kB"))
+    assert list(limited.predict(rows)) == list(ample.predict(rows))
+    assert limited.oom_count > ample.oom_count == 0
+
+
 def test_outputs_that_are_not_numbers_are_errors(tmp_path):
     folder = save_for("text-regression", tmp_path)
     model = make_model("bert", "SequenceClassification", num_labels=1)

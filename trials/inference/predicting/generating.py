@@ -28,6 +28,10 @@ class Seq2SeqText(Head):
         self._attempts, self._sizes = attempts_on(model, None), Sizes()
 
     @property
+    def oom_count(self) -> int:
+        return self._sizes.oom_count
+
+    @property
     def positions(self) -> int | None:
         return getattr(self.model.config, "max_position_embeddings", None)
 

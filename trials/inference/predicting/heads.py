@@ -34,6 +34,11 @@ class Head(ABC):
         settings = Settings({"data": {"max_length": usage.max_length}})
         self.task = find_task(usage.task or "")(settings, tokenizer, [])
 
+    @property
+    def oom_count(self) -> int:
+        """The shortages that it has survived within its passes."""
+        return 0
+
     @classmethod
     def load(cls, folder: str) -> tuple[Any, dict[str, Any]]:
         """The model, and the report of its loading."""

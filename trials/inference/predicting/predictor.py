@@ -57,7 +57,7 @@ class Predictor:
 
     @property
     def oom_count(self) -> int:
-        return self._passes.oom_count
+        return self._passes.oom_count + self._head.oom_count
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Result]:
         """Rows are dicts by role. One that does not fit even alone gets `{"error": "..."}`."""
