@@ -1,7 +1,7 @@
 """Evaluation in passes of its own size, with a loss that does not depend on that size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from transformers.trainer_pt_utils import nested_concat
 from trials.batching import exactness, gradient_cache
 from trials.batching.attempts import Attempts, Shortage
 from trials.batching.batch import Batch, map_tensors, to_host
+from trials.batching.costs import evaluation_cost
+from trials.batching.cuts import cheaper_passes
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.gradients import Loss, Parts
 from trials.batching.pass_size import PassSize
@@ -54,6 +56,7 @@ class Evaluation:
         self._shrink_predictions = self._trainer.preprocess_logits_for_metrics
         found = None if sizer is None else sizer.verdict.exactness
         self._trim = sizer is not None and found == "exact" and sizer.verdict.trim
+        self._cost = evaluation_cost(loss) if sizer is not None and sizer.may_cut_for_speed else None
         self._telling_rows = sizer.samples.mixed if sizer is not None and found == "unsplittable" else None
         self._may_differ = found == "unsplittable" or (found is None and not loss.is_cached)
         self._totals: list[tuple[float, float]] = []
@@ -87,10 +90,11 @@ class Evaluation:
     ) -> list[_Pass]:
         passes: list[_Pass] = []
         single_row_failures = 0
+        cuts = self._cuts_for_speed(batch, left)
         while left:
             # The first pass keeps its padding, so that the joined outputs are as wide as Trainer's own.
             trim = self._trim and bool(passes)
-            rows = self._next_rows(batch, left, trim)
+            rows = self._next_rows(batch, cuts[0], trim)
             parts = Parts(batch, [rows], trim)
             if self._size.lower_if_known_to_fail(*parts.current_shape()):
                 continue
@@ -100,11 +104,22 @@ class Evaluation:
             if isinstance(outcome, Shortage):
                 single_row_failures = self._lower(parts, single_row_failures)
                 continue
+            if len(cuts) > 1 and not passes and not _can_be_joined(outcome, batch.width):
+                self._cost, cuts = None, [left]
+                continue
             if self._team is not None or not self._trainer.args.batch_eval_metrics:
                 outcome = outcome._replace(output=map_tensors(outcome.output, to_host))
             passes.append(outcome)
             left = sorted(set(left) - set(rows))
+            cuts = [rest for cut in cuts if (rest := sorted(set(cut) - set(rows)))]
         return passes
+
+    def _cuts_for_speed(self, batch: Batch, rows: list[int]) -> list[list[int]]:
+        if self._cost is None or not self._cost.is_worth_a_look(len(rows), batch.width):
+            return [rows]
+        lengths, rows_at = batch.lengths(trim=True), self._size.rows_at
+        cuts = cheaper_passes(plan_passes(lengths, rows_at, rows), lengths, lengths, rows_at, self._cost)
+        return cuts or [rows]
 
     def _with_other_ranks(self, purpose: str, own: list[Any]) -> list[Any]:
         return own if self._team is None else list(chain.from_iterable(self._team.exchange(purpose, own)))
@@ -200,6 +215,17 @@ def _mean(losses_and_items: list[tuple[float, float]]) -> float:
     counted = [(loss, items) for loss, items in losses_and_items if items]
     all_items = sum(items for _, items in counted)
     return sum(loss * items for loss, items in counted) / all_items if all_items else math.nan
+
+
+def _can_be_joined(first: _Pass, width: int) -> bool:
+    """Whether all outputs are tensors by row, with tokens along no axis but the one that Trainer pads."""
+
+    def is_plain(node: Any) -> bool:
+        if isinstance(node, Mapping | list | tuple):
+            return all(map(is_plain, node.values() if isinstance(node, Mapping) else node))
+        return torch.is_tensor(node) and node.shape[:1] == (len(first.rows),) and width not in node.shape[2:]
+
+    return all(each is None or is_plain(each) for each in first.output[1:])
 
 
 def _join(passes: list[_Pass], field: int) -> Any:

@@ -12,6 +12,14 @@ _CGROUP_FILES = [
 ]
 
 
+def has_process_limit() -> bool:
+    """Whether the allocator may refuse although RAM is free. Only on Linux can that be ruled out."""
+    names = ("RLIMIT_AS", "RLIMIT_DATA")
+    return not psutil.LINUX or any(
+        psutil.Process().rlimit(getattr(psutil, name))[0] != psutil.RLIM_INFINITY for name in names
+    )
+
+
 def free_ram(cgroup: Path = CGROUP) -> int:
     """The host's available bytes, or what is left of the container's limit if that is less."""
     free = psutil.virtual_memory().available

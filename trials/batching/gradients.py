@@ -1,12 +1,13 @@
 """Adds a batch's gradient to the model's, in one pass or in several."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from trials.batching.batch import Batch
+from trials.batching.embeddings import added_by_row, large_embeddings
 from trials.batching.gradient_cache import CachedPasses
 from trials.batching.loss_items import count_labels, is_encoder_decoder, predicts_next_token
 from trials.batching.private_transformers import on_device
@@ -65,6 +66,7 @@ class Gradients:
         self.model = model
         self._trainer = loss.trainer
         self._stock_step = stock_step
+        self._embeddings = [] if self._trainer.args.torch_compile else large_embeddings(model)
 
     def drop(self) -> None:
         for parameter in self.parameters():
@@ -88,6 +90,14 @@ class Gradients:
 
     def add_split(self, parts: Parts, num_items: Any, weight: float = 1) -> torch.Tensor:
         """The passes' share of the gradient and loss that `add_whole` gives for their batch."""
+        with self.in_passes():
+            return self._add_passes(parts, num_items, weight)
+
+    def in_passes(self) -> AbstractContextManager[None]:
+        """Surrounds passes, forward and backward, whose gradients add up."""
+        return added_by_row(self._embeddings)
+
+    def _add_passes(self, parts: Parts, num_items: Any, weight: float) -> torch.Tensor:
         if self.loss.is_cached and len(parts.passes) > 1:
             cached = CachedPasses(self._trainer, self.model, parts)
             return cached.backward(cached.encode(), weight * self.cached_weight(num_items)) / weight

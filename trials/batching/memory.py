@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from accelerate.utils.memory import clear_device_cache
 
-from trials.batching.free_ram import free_ram
+from trials.batching.free_ram import free_ram, has_process_limit
 from trials.batching.live_tensors import LiveTensors
 
 Residents = Callable[[], Iterable[torch.Tensor]]
@@ -16,10 +16,14 @@ Residents = Callable[[], Iterable[torch.Tensor]]
 # Shares of the free RAM. Tensors are counted after they are made, so the last one needs room of its own.
 RAM_FOR_PROBES = 0.5
 RAM_FOR_ONE_TENSOR = 0.4
+# A probe that may be larger than this takes seconds on a CPU.
+COSTLY_PROBE_BYTES = 10**9
 
 
 class DeviceMemory:
     """A device whose allocator raises when it is full, with no limit of ours."""
+
+    counts_only_probes = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -39,6 +43,10 @@ class DeviceMemory:
     def safe_growth(self) -> float:
         """By what factor the last probe can grow and still fail with an error, not with a kill."""
         return sys.maxsize
+
+    def vouches_for(self, growth: float) -> bool:
+        """Whether the last probe with this many times its rows is sure to fit, and too costly to try."""
+        return False
 
     def peak_bytes(self) -> int | None:
         return None
@@ -92,7 +100,9 @@ class CpuMemory(DeviceMemory):
         self._residents = residents
         self._tensors = LiveTensors()
         self._tensors.limit = limit
+        self.counts_only_probes = limit is None
         self._free_ram = 0
+        self._live_before = 0
         self._peak = 0
 
     @contextmanager
@@ -103,6 +113,7 @@ class CpuMemory(DeviceMemory):
             return
         tensors.hold(self._residents())
         tensors.peak = tensors.largest = 0
+        self._live_before = tensors.live
         with tensors:
             yield
         self._peak = max(self._peak, tensors.peak)
@@ -124,6 +135,12 @@ class CpuMemory(DeviceMemory):
 
     def safe_growth(self) -> float:
         return self._free_ram * RAM_FOR_ONE_TENSOR / max(self._tensors.largest, 1)
+
+    def vouches_for(self, growth: float) -> bool:
+        # A pass's memory grows no faster than its rows. Where it does, half of the RAM is still to spare.
+        most = (self._tensors.peak - self._live_before) * growth
+        is_ample = self._limit is None and most < self._free_ram * RAM_FOR_PROBES
+        return is_ample and most > COSTLY_PROBE_BYTES and not has_process_limit()
 
     def peak_bytes(self) -> int | None:
         return self._peak or None

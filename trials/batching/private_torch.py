@@ -5,13 +5,17 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "may_allocate", "stop_workers"]
+__all__ = ["TorchDispatchMode", "has_gradient_hooks", "may_allocate", "stop_workers"]
 
 
 @cache
 def may_allocate(operator: Any) -> bool:
     """False for views and in-place operators, whose results live in their inputs' storage."""
     return any(result.alias_info is None for result in operator._schema.returns)
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def stop_workers(loader: Any) -> None:

@@ -29,6 +29,7 @@ class Probe:
         self._trainer = gradients.loss.trainer
         self._safe_rows = 1
         self.fewest_rows = 1
+        self.skipped_a_fit = False
 
     @contextmanager
     def room_taken(self) -> Iterator[bool]:
@@ -52,13 +53,22 @@ class Probe:
     def fits(self, sample: Batch, rows: int) -> bool:
         rows = max(rows, self.fewest_rows)
         if (known := self._known(rows, sample.width)) is not None:
+            self.skipped_a_fit |= known
             return known
         # Where too large a try would be killed, not refused, work up to it.
         tried = 0
         while self._safe_rows < rows:
             if self._safe_rows <= tried or not self._try(sample, tried := self._safe_rows):
                 return False
+            if self._attempts.memory.vouches_for(rows / tried):
+                self._note(rows, sample.width, None)
+                self.skipped_a_fit = True
+                return True
         return self._try(sample, rows)
+
+    def weigh(self, sample: Batch) -> None:
+        """Runs rows that are known to fit, for their peak of memory."""
+        self._attempts.run(lambda: self._run_pass(sample, sample.rows))
 
     def _try(self, sample: Batch, rows: int) -> bool:
         rows = max(rows, self.fewest_rows)

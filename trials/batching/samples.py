@@ -26,6 +26,7 @@ class Samples:
     batch_size: int
     longest: Batch  # the longest row, repeated
     typical: Batch  # rows at the 99th percentile of length, and just under it
+    median: Batch
     mixed: Batch  # different labels and lengths
 
 
@@ -70,6 +71,7 @@ def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: in
     samples = (
         _with_padding(order[-1:] * SAMPLE_ROWS, order, survey),
         _with_padding(typical[::-1][:SAMPLE_ROWS], order, survey),
+        _with_padding(order[len(order) // 2 :: -1][:SAMPLE_ROWS], order, survey),
         mixed[: min(SAMPLE_ROWS, batch_size)],
     )
     return Samples(batch_size, *(fetch([survey.rows[at] for at in positions]) for positions in samples))
@@ -132,7 +134,8 @@ def _size(value: Any, name: Any = "") -> int:
     if isinstance(value, Mapping):
         return sum(_size(child, key) for key, child in value.items())
     if str(name).endswith("attention_mask"):
-        return int(numpy.count_nonzero(value))
+        is_flat = isinstance(value, list) and value and isinstance(value[0], int)
+        return len(value) - value.count(0) if is_flat else int(numpy.count_nonzero(value))
     if hasattr(value, "shape"):
         return int(numpy.prod(value.shape))
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):

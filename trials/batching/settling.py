@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -11,16 +12,20 @@ import torch
 from trials.batching import exactness
 from trials.batching.attempts import Attempts
 from trials.batching.batch import Batch
+from trials.batching.costs import training_cost
 from trials.batching.errors import BatchCollapsed, CannotSplit
 from trials.batching.findings import Findings
 from trials.batching.gradients import Gradients
 from trials.batching.options import Splitting
+from trials.batching.planning import plan
 from trials.batching.probe import Probe
 from trials.batching.samples import Samples, choose_samples
-from trials.batching.sizing import LATE_FALL, Capacity, is_collapse
+from trials.batching.sizing import LATE_FALL, Capacity, deal, is_collapse
 from trials.batching.untouched import Snapshot
 
 PASSING_SHORTAGE_SECONDS = 1.0
+# Not all of a row's memory shrinks with its length.
+SHARE_OF_TOKENS_FOR_SHORT_ROWS = 0.9
 _UNMEASURED = Capacity.tight(0, 0)
 
 
@@ -46,6 +51,7 @@ class Sizer:
         self._late_probe = Probe(gradients, attempts, findings=None)
         self._min_batch_size = min_batch_size
         self._splitting = splitting
+        self.cost = training_cost(gradients.loss, is_shared=devices > 1)
         self.capacity = _UNMEASURED
         self.verdict = exactness.Verdict("unverified", trim=False)
         # Buffers that a pass changes, and that a failed step must put back.
@@ -61,6 +67,10 @@ class Sizer:
             return self.verdict.exactness != "unsplittable"
         return self._splitting == "always"
 
+    @property
+    def may_cut_for_speed(self) -> bool:
+        return self._splitting != "never" and self.verdict.exactness == "exact" and self.verdict.trim
+
     def check(self, loader: Any, first: Batch) -> None:
         with self._leaving_no_trace():
             self.samples = samples = choose_samples(loader, first, self._gradients.loss)
@@ -71,26 +81,48 @@ class Sizer:
                     self._gradients, self._attempts, self._findings, samples.mixed, self.most_rows
                 )
 
-    def settle(self) -> None:
-        samples, share = self.samples, self._share
+    def settle(self, first: Batch) -> None:
         if self.verdict.exactness == "unsplittable":
             # BatchNorm refuses a single row.
             self._probe.fewest_rows = self._late_probe.fewest_rows = min(2, self.most_rows)
-        upper = min(share, self.most_rows)
         with self._leaving_no_trace(), self._room_taken():
-            if upper == share or not self.may_split:
-                # The exact limit, and not just a yes or no, also answers runs with other batch sizes.
-                rows = self._probe.largest(samples.longest, upper)
-                if rows == share:
-                    self.capacity = Capacity.ample(share, samples.longest.width)
-                    return
-                if not self.may_split:
-                    self._refuse(rows, samples.longest.width)
-            longest = self._gradients.loss.batch(samples.longest.take([0], self.verdict.trim))
-            typical = self._as_run(samples.typical)
-            if longest.width > typical.width and not self._probe.fits(longest, 1):
-                self.collapse(0, longest.width)
-            self._adopt(self._probe.largest(typical, upper), typical.width)
+            self._find_capacity()
+            if self._probe.skipped_a_fit and self._attempts.memory.counts_only_probes:
+                self._weigh_the_largest_pass(first)
+
+    def _find_capacity(self) -> None:
+        samples, share = self.samples, self._share
+        upper = min(share, self.most_rows)
+        if upper == share or not self.may_split:
+            # The exact limit, and not just a yes or no, also answers runs with other batch sizes.
+            rows = self._probe.largest(samples.longest, upper)
+            if rows == share:
+                self.capacity = Capacity.ample(share, samples.longest.width)
+                return
+            if not self.may_split:
+                self._refuse(rows, samples.longest.width)
+        longest = self._gradients.loss.batch(samples.longest.take([0], self.verdict.trim))
+        typical = self._as_run(samples.typical)
+        if longest.width > typical.width and not self._probe.fits(longest, 1):
+            self.collapse(0, longest.width)
+        self._adopt(self._probe.largest(typical, upper), typical.width)
+        self._allow_more_short_rows(upper)
+
+    def _weigh_the_largest_pass(self, batch: Batch) -> None:
+        """Or else the peak on record would be that of the exactness check."""
+        parts = plan(self, batch, deal(batch.lengths(trim=True), self._devices)[0], self.most_rows)
+        rows = max(parts.passes, key=lambda each: math.prod(parts.shape(each)))
+        self._probe.weigh(self._gradients.loss.batch(parts.take(rows)))
+
+    def _allow_more_short_rows(self, upper: int) -> None:
+        """One try, at about as many tokens as fit. With two sequences a row, tokens are not all alike."""
+        capacity, median = self.capacity, self._as_run(self.samples.median)
+        if not self.may_cut_for_speed or len(median.lengths(trim=True)[0]) > 1:
+            return
+        tokens = capacity.rows * capacity.length * SHARE_OF_TOKENS_FOR_SHORT_ROWS
+        rows = min(upper, int(tokens / median.width))
+        if rows > capacity.rows and self._probe.fits(median, rows):
+            self.capacity = replace(capacity, shorter=(rows, median.width))
 
     def note_shortage(self, rows: int, length: int) -> None:
         """For the record only. A later run that avoided this pass would draw other dropout masks."""
@@ -98,6 +130,9 @@ class Sizer:
 
     def lower(self, rows: int, length: int) -> None:
         """Takes in that a pass of this shape did not fit. The gradients must have been dropped."""
+        if self.capacity.shorter is not None and rows > self.capacity.rows:
+            self.capacity = replace(self.capacity, shorter=None)  # the settled size still stands
+            return
         if length > self.capacity.length and rows > 1:
             # Longer than anything measured, so the settled size still stands.
             self.capacity = self.capacity.after_long_pass_failed(rows, length)

@@ -41,6 +41,8 @@ class Capacity:
     length: int
     # Bounds rows * length**2, as attention grows. Infinite while nothing has ever failed to fit.
     area: float
+    # More rows that were seen to fit, and their shorter length.
+    shorter: tuple[int, int] | None = None
 
     @classmethod
     def ample(cls, rows: int, length: int) -> "Capacity":
@@ -51,6 +53,11 @@ class Capacity:
         return cls(rows, length, rows * length**2)
 
     def rows_at(self, length: int) -> int:
+        if self.shorter is not None and length < self.length:
+            rows, short = self.shorter
+            # A row's memory grows at least linearly, so between two lengths it lies under their chord.
+            way, span = max(length - short, 0), self.length - short
+            return rows * self.rows * span // (self.rows * (span - way) + rows * way)
         if length <= self.length:
             return self.rows
         return max(1, int(min(self.rows, self.area / length**2)))

@@ -9,8 +9,8 @@ from transformers.utils import logging
 from trials.batching.attempts import Attempts, Shortage
 from trials.batching.batch import Batch
 from trials.batching.gradients import Gradients, Parts
+from trials.batching.planning import plan
 from trials.batching.settling import Sizer
-from trials.batching.sizing import plan_passes
 from trials.batching.untouched import Snapshot
 
 logger = logging.get_logger("transformers.auto_batch")
@@ -53,26 +53,14 @@ class Step:
         return loss
 
     def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
-        if self._fits_at_once(batch.rows, batch.width):
-            self._parts = Parts(batch, [range(batch.rows)], trim=False)
+        parts = self._plan(batch, range(batch.rows))
+        if len(parts.passes) == 1 and not parts.trim:
             return self._gradients.add_whole(batch.whole(), num_items)
         self.was_split = True
-        return self._gradients.add_split(self._plan(batch, range(batch.rows)), num_items)
-
-    def _fits_at_once(self, rows: int, length: int) -> bool:
-        return rows <= self._most_rows and self._sizer.capacity.takes_whole(rows, length)
+        return self._gradients.add_split(parts, num_items)
 
     def _plan(self, batch: Batch, rows: Sequence[int]) -> Parts:
-        capacity, trim = self._sizer.capacity, self._sizer.verdict.trim
-        if self._fits_at_once(len(rows), batch.width):
-            passes = [list(rows)]
-        elif self._sizer.may_split:
-            passes = plan_passes(
-                batch.lengths(trim), lambda size: min(capacity.rows_at(size), self._most_rows), rows
-            )
-        else:  # a collator made more rows than were probed, and more than max_micro_batch
-            raise self._sizer.refusal(batch.rows, self._most_rows)
-        self._parts = Parts(batch, passes, trim)
+        self._parts = plan(self._sizer, batch, rows, self._most_rows)
         return self._parts
 
     def _forget_progress(self) -> None:

@@ -78,7 +78,7 @@ class CachedTeamStep(TeamStep):
             if cached is None:
                 return 0.0
             # Every rank takes the same loss. It counts once, as does the gradient of its own parameters.
-            with self._random_stream("all"):
+            with self._random_stream("all"), self._gradients.in_passes():
                 loss = cached.backward(pieces, self._gradients.cached_weight(num_items), owns_loss=rank == 0)
             return float(loss) if rank == 0 else 0.0
 

@@ -193,12 +193,13 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._gradients = gradients = Gradients(Loss(self), model, super().training_step)
         bounds = self.min_batch_size, self._splitting, self._most_rows, self._devices
         self._sizer = sizer = Sizer(gradients, self._attempts, self._findings, *bounds)
-        sizer.check(self.callback_handler.train_dataloader, gradients.loss.batch(inputs))
+        first = gradients.loss.batch(inputs)
+        sizer.check(self.callback_handler.train_dataloader, first)
         if self._teamwork is not None:
             sizer.verdict = self._teamwork.agree(sizer.verdict)
             if sizer.verdict.exactness == "unsplittable" and self._splitting != "always":
                 raise cannot_share(sizer.verdict.evidence)
-        sizer.settle()
+        sizer.settle(first)
         if sizer.verdict.exactness == "unverified":
             logger.warning(f"Splitting is unverified for this run: {sizer.verdict.evidence}.")
         return sizer

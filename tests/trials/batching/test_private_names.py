@@ -18,6 +18,17 @@ def test_views_and_in_place_operators_are_told_from_allocations():
     assert [private_torch.may_allocate(operator) for operator in operators] == [True, False, False]
 
 
+def test_gradient_hooks_are_seen():
+    plain, hooked, hooked_after = (torch.ones(1, requires_grad=True) for _ in range(3))
+    hooked.register_hook(print)
+    hooked_after.register_post_accumulate_grad_hook(print)
+    assert [private_torch.has_gradient_hooks(each) for each in (plain, hooked, hooked_after)] == [
+        False,
+        True,
+        True,
+    ]
+
+
 def test_persistent_workers_can_be_stopped():
     loader = DataLoader([1, 2], num_workers=1, persistent_workers=True)
     iterator = iter(loader)

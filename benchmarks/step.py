@@ -1,0 +1,213 @@
+"""Times training steps against a stock Trainer's. It needs only torch, transformers and accelerate.
+
+    DATA_DIR=... python -m benchmarks.step [CASE ...] [--steps 12] [--device cuda] [--json]
+
+A step runs from one optimizer update to the next, so it includes fetching and collating. All contenders of a
+case take their steps in turn, which spreads a busy machine's noise evenly. The clock is the process's CPU
+time on the CPU, with one thread, and the wall on a GPU. The first step, with the probes, is timed apart.
+"""
+
+import argparse
+import contextlib
+import csv
+import ctypes
+import json
+import os
+import platform
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import Trainer, TrainerCallback
+
+from trials.batching import AutoBatchTrainer
+from trials.units import MB
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
+LABEL_COLUMNS = {"banking77": "category", "mts_dialog": "label"}
+UNTIMED_STEPS = 2
+AMPLE_LIMIT = "1000GB"
+M_ARENA_MAX = -8
+
+
+@dataclass(frozen=True)
+class Case:
+    data: str
+    max_length: int
+    batch_size: int
+    contenders: tuple[str, ...] = ("stock", "ours", "grouped")  # the first is the baseline
+    equal_lengths: bool = False
+
+
+_LIMITS = ("ample limit", "quarter limit", "ours")
+CASES = {
+    "mts-32": Case("mts_dialog", 512, 32),
+    "mts-128": Case("mts_dialog", 512, 128),
+    "banking-32": Case("banking77", 128, 32),
+    "banking-128": Case("banking77", 128, 128),
+    "equal-32": Case("mts_dialog", 32, 32, ("stock", "ours"), equal_lengths=True),
+    "limit-mts-32": Case("mts_dialog", 512, 32, _LIMITS),
+    "limit-banking-32": Case("banking77", 128, 32, _LIMITS),
+    "limit-banking-128": Case("banking77", 128, 128, _LIMITS),
+}
+
+
+class Turn(TrainerCallback):
+    """One contender's thread runs only while it holds the turn, and hands it on after each step."""
+
+    def __init__(self, ring: list["Turn"], device: str) -> None:
+        self.seconds: list[float] = []
+        self.rows: list[int] = []
+        self.signal = threading.Semaphore(0 if ring else 1)
+        self._ring, self._device = ring, device
+        ring.append(self)
+
+    def train(self, trainer: Trainer) -> None:
+        self._wait()
+        try:
+            trainer.train()
+        finally:
+            following = self._following()
+            self._ring.remove(self)
+            following.signal.release()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(self._now() - self._began)
+        random_state = torch.get_rng_state()
+        self._following().signal.release()
+        self._wait()
+        torch.set_rng_state(random_state)
+
+    def _following(self) -> "Turn":
+        return self._ring[(self._ring.index(self) + 1) % len(self._ring)]
+
+    def _wait(self) -> None:
+        self.signal.acquire()
+        self._began = self._now()
+
+    def _now(self) -> float:
+        if self._device == "cpu":
+            return time.process_time()
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+class Bench:
+    def __init__(self, case: Case, device: str, model: str, folder: str) -> None:
+        self._case, self._device, self._model, self._folder = case, device, model, folder
+        with Path(os.environ["DATA_DIR"], case.data, "train.csv").open(newline="", encoding="utf-8") as file:
+            table = [(row["text"], row[LABEL_COLUMNS[case.data]]) for row in csv.DictReader(file)]
+        self._classes = sorted({label for _, label in table})
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        encoded = self._tokenizer([text for text, _ in table], truncation=True, max_length=case.max_length)
+        self._rows = [
+            {name: column[at] for name, column in encoded.items()} | {"labels": self._classes.index(label)}
+            for at, (_, label) in enumerate(table)
+            if not case.equal_lengths or len(encoded["input_ids"][at]) == case.max_length
+        ]
+
+    def contender(self, name: str, steps: int) -> Any:
+        if name == "stock":
+            return self._trainer(Trainer, steps)
+        if name == "grouped":
+            return self._trainer(Trainer, steps, sampling="group_by_length")
+        if name == "quarter limit":
+            return self._trainer(AutoBatchTrainer, steps, memory_limit=self._limit_for_a_quarter())
+        limit = AMPLE_LIMIT if name == "ample limit" else None
+        return self._trainer(AutoBatchTrainer, steps, memory_limit=limit)
+
+    def _limit_for_a_quarter(self) -> int:
+        """The peak of a run whose passes are held to a quarter of the batch."""
+        quarter = self._case.batch_size // 4
+        trainer = self._trainer(AutoBatchTrainer, 1, memory_limit=AMPLE_LIMIT, max_micro_batch=quarter)
+        trainer.train()
+        return int(trainer.peak_memory_mb * MB) + 1000
+
+    def _trainer(self, cls: type[Trainer], steps: int, sampling: str = "random", **options: Any) -> Any:
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            self._model, num_labels=len(self._classes)
+        )
+        args = transformers.TrainingArguments(
+            self._folder,
+            per_device_train_batch_size=self._case.batch_size,
+            max_steps=steps,
+            train_sampling_strategy=sampling,
+            dataloader_drop_last=True,
+            dataloader_pin_memory=self._device != "cpu",
+            use_cpu=self._device == "cpu",
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+        )
+        collator = transformers.DataCollatorWithPadding(self._tokenizer)
+        return cls(model=model, args=args, train_dataset=self._rows, data_collator=collator, **options)
+
+
+def measure(case: Case, steps: int = 12, device: str = "cpu", model: str = MODEL) -> dict[str, Any]:
+    """By contender: milliseconds a step, speed over the baseline's, the first step's time and the sizes."""
+    ring: list[Turn] = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        torch.set_num_threads(1)
+        if platform.libc_ver()[0] == "glibc":  # threads would get heaps that behave unlike a script's
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+        bench = Bench(case, device, model, folder)
+        trainers = [bench.contender(name, UNTIMED_STEPS + steps) for name in case.contenders]
+        turns = [Turn(ring, device) for _ in trainers]
+        for trainer, turn in zip(trainers, turns, strict=True):
+            trainer.add_callback(turn)
+        with ThreadPoolExecutor(len(turns)) as threads:
+            list(threads.map(Turn.train, turns, trainers))
+    totals = [sum(turn.seconds[UNTIMED_STEPS:]) for turn in turns]
+    return {
+        name: {
+            "step_ms": 1000 * total / steps,
+            "speed": totals[0] / total,
+            "first_step_ms": 1000 * turn.seconds[0],
+            "settled_batch_size": getattr(trainer, "settled_batch_size", None),
+            "late_ooms": len(getattr(trainer, "findings", {}).get("training", ())),
+        }
+        for name, trainer, turn, total in zip(case.contenders, trainers, turns, totals, strict=True)
+    }
+
+
+def print_rows(case: str, measured: dict[str, Any]) -> None:
+    for name, each in measured.items():
+        times = f"{each['step_ms']:.1f} | {each['speed']:.2f} | {each['first_step_ms']:.0f}"
+        print(f"| {case} | {name} | {times} | {each['settled_batch_size'] or ''} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}. Choose from {', '.join(CASES)}")
+    if "DATA_DIR" not in os.environ:
+        parser.error(f"set DATA_DIR to the folder that holds {' and '.join(LABEL_COLUMNS)}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    results = {}
+    if not options.json:
+        print("| Case | Trainer | ms a step | Speed | First step, ms | Settled |\n" + "|---" * 6 + "|")
+    for name in options.cases or CASES:
+        results[name] = measure(CASES[name], options.steps, options.device, options.model)
+        if not options.json:
+            print_rows(name, results[name])
+    if options.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
