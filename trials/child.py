@@ -1,7 +1,6 @@
 """What runs inside a trial's own process."""
 
 import contextlib
-import gc
 import math
 import multiprocessing
 import os
@@ -24,14 +23,8 @@ def serve(connection: Connection, alarm: Connection) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     multiprocessing.set_start_method(None, force=True)  # data loaders start as they do in a script
 
-    import datasets
-    import transformers
+    import trials.warm  # noqa: F401
 
-    import trials.running.jobs  # noqa: F401
-
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    gc.freeze()  # every OOM collects garbage, and need not walk the libraries
     with contextlib.suppress(EOFError, ConnectionError):
         assignment = connection.recv()
         connection.send(_run(assignment, connection, alarm))
@@ -70,6 +63,8 @@ def _run(assignment: Assignment, connection: Connection, alarm: Connection) -> E
         torch.set_num_threads(max(1, math.floor(spec.cpus)))
         if assignment.job == "test":
             return jobs.test(replace(spec, workers=1), send)
+        if assignment.job == "score":
+            return jobs.score(spec, send)
         return jobs.train(spec, send, alarm.poll, assignment.seat, assignment.job == "rehearse")
     finally:
         if spec.storage.bucket is not None:

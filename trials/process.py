@@ -21,7 +21,7 @@ class TrialProcess:
 
     def __init__(self, uses_gpu: bool) -> None:
         context = multiprocessing.get_context("forkserver" if can_fork(uses_gpu) else "spawn")
-        context.set_forkserver_preload(["trials.running.jobs", "trials.child", "sklearn.metrics", "ray"])
+        context.set_forkserver_preload(["trials.warm", "trials.child", "ray"])
         self._connection, theirs = context.Pipe()
         their_alarm, self._alarm = context.Pipe(duplex=False)
         self._process = context.Process(target=serve, args=(theirs, their_alarm))  # type: ignore[attr-defined]

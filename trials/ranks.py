@@ -53,6 +53,7 @@ class OtherRanks:
         with socket.create_server((host, 0)) as unused:
             seat = Seat(0, host, unused.getsockname()[1], host)
         group = ray.util.get_current_placement_group()
+        assert group is not None  # Tune starts every trial in one
         self._actors = self._actors or [
             ray.remote(Rank)
             .options(

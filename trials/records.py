@@ -79,6 +79,13 @@ class Tested:
     metrics: dict[str, float]
 
 
-Record = Started | Notice | Progress | Evaluated | Saving | Measured | Rehearsed | Ended | Tested
+@dataclass(frozen=True)
+class Scored:
+    """An array with a row for each test example, as `trials.scoring.formulas` reads it."""
+
+    evidence: Any
+
+
+Record = Started | Notice | Progress | Evaluated | Saving | Measured | Rehearsed | Ended | Tested | Scored
 # After one of these a trial waits until the head node has written it down and decided what follows.
 AWAITED = (Evaluated, Saving)

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from trials.storage import Storage
 
 Goal = Literal["maximize", "minimize"]
-Job = Literal["train", "test", "rehearse"]
+Job = Literal["train", "test", "rehearse", "score"]
+TRAINING_JOBS = ("train", "rehearse")
 
 # What a trial's folder holds.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
@@ -44,6 +45,7 @@ class DataSource:
     loader_kwargs: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)  # role -> column, where the names differ
     validation_fraction: float = 0.1
+    test_fraction: float | None = None
     seed: int = 0
     # Each is detected unless given.
     encoding: str | None = None

@@ -8,7 +8,7 @@ from ray import tune
 from trials.process import SECONDS_TO_UNWIND, Launcher, TrialProcess
 from trials.ranks import OtherRanks
 from trials.records import Ended, Record
-from trials.spec import Assignment
+from trials.spec import TRAINING_JOBS, Assignment
 
 # An actor answers nothing, not even a stop, while it waits.
 LONGEST_WAIT_SECONDS = 1.0
@@ -25,7 +25,7 @@ class TrialTrainable(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         assignment = self._assignment
-        has_others = assignment.spec.workers > 1 and assignment.job != "test"
+        has_others = assignment.spec.workers > 1 and assignment.job in TRAINING_JOBS
         if self._process is None:
             seat = self._others.begin(assignment) if has_others else None
             self._process = self._launcher.launch(replace(assignment, seat=seat))

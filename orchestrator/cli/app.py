@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import checking, sweeping
+from orchestrator.cli import checking, comparing, predicting, retraining, sweeping
 
 app = typer.Typer(
     help="Hyperparameter sweeps in which running out of memory never changes the experiment.",
@@ -11,5 +11,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (sweeping.sweep, checking.validate, sweeping.status, sweeping.sync, checking.schema):
+for command in (
+    sweeping.sweep,
+    checking.validate,
+    sweeping.plan,
+    sweeping.status,
+    comparing.report,
+    comparing.ui,
+    sweeping.sync,
+    retraining.retrain,
+    retraining.rollback,
+    predicting.predict,
+    checking.schema,
+):
     app.command()(command)

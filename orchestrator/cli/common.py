@@ -1,5 +1,6 @@
 """The options, and the handling of errors, that the commands share."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,11 +34,12 @@ class Status(IntEnum):
     FAILURE = 1
     BAD_INPUT = 2
     NO_MODEL = 3
+    ROWS_FAILED = 4
     LOCKED = 75
 
 
 @contextmanager
-def command() -> Iterator[tuple["Terminal", "Signals"]]:
+def command(going_on: str = "go on with `sweep --resume`") -> Iterator[tuple["Terminal", "Signals"]]:
     """Errors that the user can act on end the command with a message and their exit status."""
     from orchestrator.report.terminal import Terminal
     from orchestrator.sweep.folder import Locked
@@ -45,6 +47,7 @@ def command() -> Iterator[tuple["Terminal", "Signals"]]:
     from trials.errors import InputError
     from trials.storage import StorageFailed
 
+    gc.set_threshold(100_000)  # by default it takes a third of the time of the imports that follow
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     terminal, signals = Terminal(), Signals()
@@ -58,5 +61,5 @@ def command() -> Iterator[tuple["Terminal", "Signals"]]:
         terminal.say(str(error))
         raise typer.Exit(Status.LOCKED if isinstance(error, Locked) else Status.BAD_INPUT) from None
     except (StorageFailed, OSError) as error:
-        terminal.say(f"{error}. What was saved is intact: put this right, and go on with `sweep --resume`")
+        terminal.say(f"{error}. What was saved is intact: put this right, and {going_on}")
         raise typer.Exit(Status.FAILURE) from None

@@ -61,7 +61,7 @@ def status(config: Config, overrides: Overrides = None, as_json: AsJson = False)
         from orchestrator.sweep.looking import current_state, latest_folder
         from orchestrator.sweep.summary import summarise
 
-        folder = latest_folder(load_config(config, overrides or ()))
+        folder = latest_folder(load_config(config, overrides or (), places_only=True))
         _show(terminal, summarise(current_state(folder), folder), as_json)
 
 
@@ -71,7 +71,7 @@ def sync(config: Config, overrides: Overrides = None) -> None:
         from orchestrator.config.loading import load_config
         from orchestrator.tracking.catching_up import catch_up
 
-        has_all_arrived = catch_up(load_config(config, overrides or ()), terminal.warn)
+        has_all_arrived = catch_up(load_config(config, overrides or (), places_only=True), terminal.warn)
         if not has_all_arrived:
             raise typer.Exit(Status.FAILURE)
         terminal.result("MLflow has all the records of the sweeps that have ended.")

@@ -24,6 +24,7 @@ from trials.spec import DataSource, HubSource, MemorySpec, Settings
 from trials.tasks import is_own_trainer
 from trials.units import parse_bytes
 
+_PLACES = ("name", "output_dir", "mlflow", "retrain")
 _SCALING_POWERS = {"none": 0, "linear": 1, "sqrt": 0.5}
 
 
@@ -61,6 +62,7 @@ class LoadedConfig:
             files={split: path for split, path in (data["files"] or {}).items() if path},
             hub=HubSource(**data["hub"]) if data["hub"] else None,
             decimal=data["decimal"],
+            test_fraction=data["test_fraction"],
             **{name: data[name] for name in names},
         )
 
@@ -91,12 +93,22 @@ class LoadedConfig:
         return tree
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
-    """Reads and checks a config. Raises InputError, with one line for each problem."""
+def load_config(path: Path, overrides: Sequence[str] = (), places_only: bool = False) -> LoadedConfig:
+    """Reads and checks a config. Raises InputError, with one line for each problem.
+
+    `places_only` reads just where the results are kept. That is quick, and needs neither the data nor
+    the variables that name it.
+    """
     tree = _read_tree(path)
     lines = dict(key_lines(tree))
     problems = Problems(Origins(str(path), lines | {"": min(lines.values(), default=1)}))
     own_nodes = apply_overrides(tree, overrides, problems)
+    if places_only:
+        own_nodes = {}
+        tree = {key: tree[key] for key in _PLACES if key in tree} | {
+            "task": Scalar("any:task"),
+            "parameters": {},
+        }
     tree = substitute(tree, "", problems)
     # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
     folder = path.parent.resolve()

@@ -51,6 +51,23 @@ def _folder_name(text: str) -> str:
     return text
 
 
+def registered_name(text: str) -> str:
+    if not re.fullmatch(r"\w([\w. -]{0,98}\w)?", text):
+        raise ValueError(
+            f"{text!r} cannot name a registered model. Use at most 100 letters, digits and underscores, "
+            "with dots, spaces or hyphens between them"
+        )
+    return text
+
+
+def _alias(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", text) or re.fullmatch(r"(?i)latest|v\d+", text):
+        raise ValueError(
+            f"MLflow refuses the alias {text!r}. Use letters, digits, - and _, but not latest or one like v1"
+        )
+    return text
+
+
 def _output_folder(path: Path, folder: Path) -> Path:
     path = absolute_path(str(path), folder)
     existing = next(outer for outer in (path, *path.parents) if outer.exists())
@@ -111,6 +128,7 @@ def _from_folder(rule: Callable[[Any, Path], Any]) -> AfterValidator:
     return AfterValidator(validate)
 
 
+Alias = Annotated[str, AfterValidator(_alias)]
 Delimiter = Annotated[str, AfterValidator(_delimiter)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 ExistingPath = Annotated[str, _from_folder(existing_path)]
@@ -120,6 +138,7 @@ GpuShare = Annotated[float, AfterValidator(_gpu_share)]
 HubNameOrPath = Annotated[str, _from_folder(hub_name_or_path)]
 MemoryAmount = Annotated[str, AfterValidator(_memory_amount)]
 OutputFolder = Annotated[Path, _from_folder(_output_folder)]
+RegisteredName = Annotated[str, AfterValidator(registered_name)]
 Storage = Annotated[str, _from_folder(_storage)]
 TaskName = Annotated[str, AfterValidator(_task)]
 TrackingUri = Annotated[str, _from_folder(tracking_uri)]

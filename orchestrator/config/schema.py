@@ -51,7 +51,7 @@ class LoraConfig(Section):
     alpha: float = Field(16.0, gt=0, description="The adapters' output is scaled by alpha / rank.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
     target_modules: str | list[str] | None = Field(
-        None, description="Module names, a pattern, or all-linear. By default PEFT's choice for the model."
+        None, description="Module names, a pattern, or all-linear. By default every linear layer."
     )
 
 
@@ -90,6 +90,12 @@ class DataConfig(Section):
     max_rows: int | None = Field(None, ge=1, description="Train on a seeded sample of this many rows.")
     validation_fraction: float = Field(
         0.1, gt=0, lt=1, description="The share of training rows held out when there is no validation data."
+    )
+    test_fraction: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="The share held out when there is no test data. By default none, and 0.1 in retrain.",
     )
     seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the validation split and the sample.")
     encoding: rules.Encoding | None = Field(None, description="The files' encoding. Detected by default.")
@@ -200,6 +206,18 @@ class MlflowConfig(Section):
     experiment: str = _derived("The MLflow experiment. By default the sweep's name.")
 
 
+class RetrainConfig(Section):
+    model: rules.RegisteredName | None = Field(
+        None, description="The name in MLflow's registry. By default the sweep's name."
+    )
+    alias: rules.Alias = Field("champion", description="The alias that marks the model in use.")
+    min_improvement: float = Field(0.0, description="The gain over the champion that a promotion needs.")
+    floor: float | None = Field(None, description="The worst held-out score that may be promoted.")
+    confidence: float = Field(0.95, gt=0, lt=1, description="The level of the gain's bootstrap interval.")
+    require_significance: bool = Field(False, description="Promote only if the interval rules out a loss.")
+    keep_sweeps: int = Field(3, ge=1, description="How many of the latest sweeps keep their weights.")
+
+
 class SweepConfig(Section):
     """With the user's own Trainer, `model` and `data` are free-form mappings."""
 
@@ -225,6 +243,7 @@ class SweepConfig(Section):
     )
     keep_models: int = Field(3, ge=1, description="How many of the best trials keep their weights.")
     tensorboard: bool = Field(False, description="Also write TensorBoard logs.")
+    retrain: RetrainConfig = _section(RetrainConfig, "When `retrain` promotes a model, and under what name.")
 
 
 def as_plain_data(value: Any) -> Any:

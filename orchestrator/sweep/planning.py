@@ -1,11 +1,9 @@
 """A dry run: each setting that bears on memory takes a few steps on a real device."""
 
 import itertools
-import shutil
 import statistics
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,17 +12,12 @@ from orchestrator.config.space import Choice, Params, Space, corners, extremes, 
 from orchestrator.report.terminal import Terminal
 from orchestrator.report.wording import short_params
 from orchestrator.sweep.conductor import Attempt
+from orchestrator.sweep.errands import errand, run_to_the_end
 from orchestrator.sweep.faults import Retry, what_follows
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.inputs import Inputs
 from orchestrator.sweep.memory_book import affects_memory
-from orchestrator.sweep.signals import Interrupted, Signals
-from orchestrator.sweep.site import open_site
+from orchestrator.sweep.signals import Signals
 from orchestrator.sweep.state import Trial
-from orchestrator.sweep.stores import Store
-from orchestrator.sweep.tuning import run_attempts
 from trials.records import Ended, Progress, Record, Rehearsed, Started
-from trials.spec import LOG
 
 FORMAT = 1
 MOST_SETTINGS = 48
@@ -123,24 +116,10 @@ class Planner:
 def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dict[str, Any]:
     config = loaded.config
     planner = Planner(loaded, terminal)
-    with ExitStack() as stack:
-        # It has no ledger, so nothing takes it for a sweep.
-        folder = SweepFolder.create(config.output_dir, config.name)
-        store = Store(loaded, folder, terminal.warn)
-        stack.callback(_remove, store, folder, list(planner.findings))
-        store.open()
-        inputs = Inputs(loaded, store.inputs)
-        inputs.check()
-        for warning in inputs.warnings:
-            terminal.warn(warning)
-        stack.enter_context(terminal.noise_to(folder.driver_log))
-        site = stack.enter_context(open_site(loaded, inputs, store))
+    with errand(loaded, terminal, list(planner.findings)) as site:
         terminal.say(f"Probing {len(planner.findings)} settings")
-        with signals.deferred():
-            run_attempts(planner, site, signals, terminal.warn)
+        run_to_the_end(planner, site, signals, terminal)
         slots = site.slots()
-    if signals.received:
-        raise Interrupted(signals.received)
     findings, search = list(planner.findings.values()), config.search
     trials = search.max_trials + min(search.finalists, search.max_trials) * (search.finalist_seeds - 1)
     return {
@@ -163,12 +142,3 @@ def expected_seconds(
     seconds = [each.seconds or 0 for each in findings]
     total = max(statistics.fmean(seconds) * trials / slots, max(seconds))
     return min(total, max_minutes * 60) if max_minutes else total
-
-
-def _remove(store: Store, folder: SweepFolder, trial_ids: list[str]) -> None:
-    store.close()
-    with suppress(OSError):
-        for trial_id in trial_ids:
-            store.storage.discard(store.trial(trial_id) / LOG)
-    for path in (store.storage.root, folder.path):
-        shutil.rmtree(path, ignore_errors=True)

@@ -15,7 +15,7 @@ from orchestrator.sweep.shipping import Shipper
 from orchestrator.sweep.stores import Store
 from trials.errors import InputError
 from trials.records import Ended, Record
-from trials.spec import Assignment
+from trials.spec import TRAINING_JOBS, Assignment
 
 RECOUNT_SECONDS = 5
 
@@ -54,11 +54,11 @@ class Site:
             spec = self._assigner.spec(attempt.trial)
         except InputError as error:
             return [Ended("failed", str(error))]
-        informed = spec if attempt.job == "test" else self._recall.inform(attempt.trial, spec)
+        informed = self._recall.inform(attempt.trial, spec) if attempt.job in TRAINING_JOBS else spec
         return informed if isinstance(informed, list) else Assignment(attempt.job, informed)
 
     def take_in(self, attempt: Attempt, records: Sequence[Record]) -> Sequence[Record]:
-        return records if attempt.job == "test" else self._recall.take_in(attempt.trial, records)
+        return self._recall.take_in(attempt.trial, records) if attempt.job in TRAINING_JOBS else records
 
     def close(self) -> None:
         self._recall.book.save()

@@ -57,6 +57,12 @@ class Store:
             if self.storage.receive(source):
                 self.storage.publish(shutil.copytree(source, draft_of(target)), target)
 
+    def discard_weights(self, trial_ids: list[str]) -> None:
+        for trial_id in trial_ids:
+            for name in (MODEL, *CHECKPOINTS):
+                self.storage.discard(self.trial(trial_id) / name)
+        self.close()
+
     def _kept(self, state: SweepState) -> set[str]:
         config = self._loaded.config
         finalists = state.by_own_score()[: config.search.finalists]  # any of them may yet win

@@ -1,6 +1,7 @@
 """Follows the ledger in the background and brings MLflow up to date. The ledger is its spool."""
 
 import contextlib
+import os
 import shlex
 import threading
 import time
@@ -50,7 +51,10 @@ class Writer:
             except Exception as error:
                 errors.append(error)
 
-        is_local = database_file(self._uri) is not None
+        database = database_file(self._uri)
+        if database is not None and not database.exists() and os.access(database.parent, os.W_OK):
+            return  # there is nothing to refuse, and making it can overlap with the trials
+        is_local = database is not None
         thread = threading.Thread(target=attempt, daemon=True)
         thread.start()
         thread.join(None if is_local else CONNECT_SECONDS)

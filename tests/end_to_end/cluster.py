@@ -77,7 +77,7 @@ class Cluster:
                     line = " ".join(process.cmdline())
                     found += (
                         [line]
-                        if "trials.running" in line or line.startswith(("ray::Tri", "ray::Rank"))
+                        if "trials.warm" in line or line.startswith(("ray::Tri", "ray::Rank"))
                         else []
                     )
         return found

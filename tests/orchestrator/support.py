@@ -41,14 +41,14 @@ def collapse():
 
 
 class Play:
-    def __init__(self, loaded, folder=None):
+    def __init__(self, loaded, folder=None, inputs=None):
         self.loaded = loaded
         self.folder = folder or SweepFolder.create(loaded.config.output_dir, loaded.config.name)
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
         first = self.state.first_settings if self.state.config else first_settings(loaded)
         begun = {"first_settings": first, "validation_rows": 400}
-        self.ledger.append("sweep_started", config=loaded.resolved(), inputs={}, **begun)
+        self.ledger.append("sweep_started", config=loaded.resolved(), inputs=inputs or {}, **begun)
         self.conductor = Conductor(loaded, self.ledger, Store(loaded, self.folder, print))
         self.launched = []
 

@@ -16,7 +16,7 @@ HASH_BYTES = 8
 class InputHasher:
     """A seeded hash of a row's input texts. It never depends on other rows, or on the answer."""
 
-    def __init__(self, roles: Sequence[Role], seed: int) -> None:
+    def __init__(self, roles: Sequence[Role], seed: int | str) -> None:
         self._prefix = f"{seed}\0"
         self._indices = [index for index, role in enumerate(roles) if not is_answer(role)]
 

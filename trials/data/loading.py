@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trials.data.checking import RowChecker
 from trials.data.columns import ColumnFinder
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 FINGERPRINT_DIGITS = 16
+# Not `data.seed`: a new seed would hold out rows that an earlier model has trained on.
+TEST_SEED = "test"
 
 
 def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> Splits:
@@ -31,32 +33,39 @@ def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> S
     roles = [role for role in roles if role.name in tables["train"].columns]
     checker, hasher = RowChecker(roles, source.decimal, warnings), InputHasher(roles, source.seed)
     labels = checker.labels
-    holds_out = "validation" not in tables
+    fractions = {"test": source.test_fraction, "validation": source.validation_fraction}
+    fractions = {split: fraction for split, fraction in fractions.items() if split not in tables}
+    held_out = {split: fraction for split, fraction in fractions.items() if fraction}
+    test_hasher = InputHasher(roles, TEST_SEED)
+
+    def split_of(training_row: Sequence[Any], input_hash: int) -> str:
+        if "test" in held_out and is_held_out(test_hasher(training_row), held_out["test"]):
+            return "test"
+        return "validation" if is_held_out(input_hash, held_out.get("validation", 0)) else "train"
 
     directory.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=directory) as drafts, ExitStack() as files:
         writers = {
             split: files.enter_context(closing(SplitWriter(Path(drafts, split), roles, labels)))
             for split in SPLITS
-            if split in tables or split == "validation"
+            if split in tables or split in held_out
         }
         for split, table in tables.items():
             is_training = split == "train"
             for row in checker.rows(table, is_training):
                 input_hash = hasher(row)
-                held_out = is_training and holds_out and is_held_out(input_hash, source.validation_fraction)
-                writers["validation" if held_out else split].add(row, input_hash)
+                writers[split_of(row, input_hash) if is_training else split].add(row, input_hash)
             if is_training:
                 _check_label_count(table, roles, labels)
         for writer in writers.values():
             writer.finish()
 
         warnings += labels.lookalike_warnings()
-        if holds_out:
-            _check_both_sides(tables["train"], writers, source.validation_fraction)
+        if held_out:
+            _check_all_sides(tables["train"], writers, held_out)
             warnings += _held_out_label_warnings(labels, writers["train"])
-        else:
-            warnings += _overlap_warnings(tables, writers, hasher)
+        for split in list(tables)[1:]:
+            warnings += _overlap_warnings(split, tables, writers, hasher)
         for split, writer in writers.items():
             writer.publish(_split_path(directory, split))
 
@@ -91,15 +100,17 @@ def _check_label_count(train: Table, roles: Sequence[Role], labels: Labels) -> N
             )
 
 
-def _check_both_sides(train: Table, writers: dict[str, SplitWriter], fraction: float) -> None:
-    total = len(writers["train"]) + len(writers["validation"])
-    for split, change in (("train", "Lower"), ("validation", "Raise")):
-        if not len(writers[split]):
-            raise DataError(
-                f"{train.origin.name}: holding out {fraction:g} of its {total:,} rows leaves no {split} "
-                f"rows. {change} data.validation_fraction, change data.seed, or give validation data.",
-                "data.validation_fraction",
-            )
+def _check_all_sides(train: Table, writers: dict[str, SplitWriter], held_out: dict[str, float]) -> None:
+    total = sum(len(writers[split]) for split in ("train", *held_out))
+    for split, fraction in reversed(held_out.items()):
+        seed = ", change data.seed," if split == "validation" else ""
+        for side, change in (("train", "Lower"), (split, "Raise")):
+            if not len(writers[side]):
+                raise DataError(
+                    f"{train.origin.name}: holding out {fraction:g} of its {total:,} rows leaves no {side} "
+                    f"rows. {change} data.{split}_fraction{seed} or give {split} data.",
+                    f"data.{split}_fraction",
+                )
 
 
 def _held_out_label_warnings(labels: Labels, train: SplitWriter) -> list[str]:
@@ -107,22 +118,22 @@ def _held_out_label_warnings(labels: Labels, train: SplitWriter) -> list[str]:
     if not lost:
         return []
     return [
-        f"{labels.first_places[lost[0]]}: every row with a label in {excerpt(lost)} was held out for "
-        "validation, so the model cannot learn it. Add rows, or change data.seed."
+        f"{labels.first_places[lost[0]]}: every row with a label in {excerpt(lost)} was held out, "
+        "so the model cannot learn it. Add rows, or change data.seed."
     ]
 
 
 def _overlap_warnings(
-    tables: dict[str, Table], writers: dict[str, SplitWriter], hasher: InputHasher
+    split: str, tables: dict[str, Table], writers: dict[str, SplitWriter], hasher: InputHasher
 ) -> list[str]:
-    validation = writers["validation"]
-    shared = shared_rows(validation.input_hashes, writers["train"].input_hashes)
+    rows = writers[split]
+    shared = shared_rows(rows.input_hashes, writers["train"].input_hashes)
     if not len(shared):
         return []
-    example = " | ".join(hasher.inputs(validation.row(int(shared[0]))))
+    example = " | ".join(hasher.inputs(rows.row(int(shared[0]))))
     return [
-        f"{tables['validation'].origin.name}: the training data also has the text of {len(shared):,} of "
-        f"these {len(validation):,} rows, such as {excerpt(example)}. Validation scores may be too good."
+        f"{tables[split].origin.name}: the training data also has the text of {len(shared):,} of "
+        f"these {len(rows):,} rows, such as {excerpt(example)}. {split.capitalize()} scores may be too good."
     ]
 
 

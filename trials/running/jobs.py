@@ -1,4 +1,4 @@
-"""The two jobs of a worker: training a trial, and scoring the winner on the test split."""
+"""The jobs of a worker: training a trial, and scoring a saved model on the test split."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit, oom
 from trials.errors import InputError
-from trials.records import Ended, Notice, Progress, Record, Started, Tested
+from trials.records import Ended, Notice, Progress, Record, Scored, Started, Tested
 from trials.running.building import build_trainer
 from trials.running.checkpoints import (
     Checkpoint,
@@ -53,6 +53,19 @@ def test(spec: TrialSpec, send: Send) -> Ended:
         return ending(error, spec)
     if metrics is not None:
         send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
+    return Ended("completed")
+
+
+def score(spec: TrialSpec, send: Send) -> Ended:
+    """Scores the folder `model.name` example by example, so that two models can be compared in pairs."""
+    from trials.scoring.evidence import gather_evidence
+
+    try:
+        evidence = gather_evidence(spec)
+    except Exception as error:
+        _print_traceback()
+        return ending(error, spec)
+    send(Scored(evidence))
     return Ended("completed")
 
 

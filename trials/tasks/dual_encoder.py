@@ -26,7 +26,7 @@ class DualEncoder(Task):
         encoded: dict[str, list[Any]] = {}
         for role in self.roles:
             side = self.tokenise(rows[role.name], return_token_type_ids=False)
-            side["key"] = [_key(text) for text in rows[role.name]]
+            side["key"] = [text_key(text) for text in rows[role.name]]
             encoded |= {f"{role.name}_{name}": column for name, column in side.items()}
         return encoded
 
@@ -51,7 +51,7 @@ class DualEncoder(Task):
         }
 
 
-def _key(text: str) -> int:
+def text_key(text: str) -> int:
     """Tells repeated texts from different ones. It is positive, and fits in 64 bits."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
@@ -60,6 +60,6 @@ def _scores(softmax: Any, prediction: Any) -> dict[str, float]:
     from trials.tasks.retrieval import search
 
     texts, pairs = prediction.predictions
-    ranks, loss = search(softmax, texts, pairs, prediction.label_ids)
+    ranks, losses = search(softmax, texts, pairs, prediction.label_ids)
     recalls = {f"recall@{k}": float((ranks <= k).double().mean()) for k in RECALL_AT}
-    return {"accuracy": recalls["recall@1"], **recalls, "loss": loss}
+    return {"accuracy": recalls["recall@1"], **recalls, "loss": float(losses.mean())}

@@ -28,14 +28,19 @@ def entities(tags: Sequence[str]) -> set[Entity]:
 
 def entity_scores(sentences: Iterable[tuple[Sequence[str], Sequence[str]]]) -> dict[str, float]:
     """Micro-averages over each sentence's true and predicted tags. Accuracy is by word."""
-    true = predicted = correct = words = correct_words = 0
-    for true_tags, predicted_tags in sentences:
-        wanted, found = entities(true_tags), entities(predicted_tags)
-        true += len(wanted)
-        predicted += len(found)
-        correct += len(wanted & found)
-        words += len(true_tags)
-        correct_words += sum(one == other for one, other in zip(true_tags, predicted_tags, strict=True))
+    counts = [entity_counts(*sentence) for sentence in sentences]
+    return scores_of_counts(*map(sum, zip(*counts, strict=True)))
+
+
+def entity_counts(true_tags: Sequence[str], predicted_tags: Sequence[str]) -> tuple[int, ...]:
+    wanted, found = entities(true_tags), entities(predicted_tags)
+    correct_words = sum(one == other for one, other in zip(true_tags, predicted_tags, strict=True))
+    return len(wanted), len(found), len(wanted & found), len(true_tags), correct_words
+
+
+def scores_of_counts(
+    true: int = 0, predicted: int = 0, correct: int = 0, words: int = 0, correct_words: int = 0
+) -> dict[str, float]:
     return {
         "f1": 2 * correct / max(true + predicted, 1),
         "precision": correct / max(predicted, 1),

@@ -27,27 +27,27 @@ class MarginSoftmax:
         rows = torch.arange(len(texts), device=texts.device)
         with torch.autocast(texts.device.type, enabled=False):  # 16 bits are too coarse once scaled
             similarities = _similarities(texts, pairs, keys, rows)
-            return (self.total(similarities, rows) + self.total(similarities.T, rows)) / (2 * len(rows))
+            return (self.losses(similarities, rows) + self.losses(similarities.T, rows)).mean() / 2
 
-    def total(self, similarities: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
-        """One direction's loss, summed over queries whose right candidates are `matches`."""
+    def losses(self, similarities: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
+        """One direction's loss for each query, whose right candidates are `matches`."""
         is_match = matches[:, None] == torch.arange(similarities.shape[1], device=matches.device)
         logits = (similarities - self.margin * is_match) * self.scale
-        return functional.cross_entropy(logits, matches, reduction="sum")
+        return functional.cross_entropy(logits, matches, reduction="none")
 
 
-def search(softmax: MarginSoftmax, texts: Any, pairs: Any, keys: Any) -> tuple[torch.Tensor, float]:
-    """Each match's rank from 1 among all candidates, in both directions, and the whole set's loss."""
+def search(softmax: MarginSoftmax, texts: Any, pairs: Any, keys: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each match's rank from 1 and its loss among all candidates, with a row for each direction."""
     texts, pairs, keys = map(torch.as_tensor, (texts, pairs, keys))
     count = len(texts)
-    ranks, loss = torch.empty(2, count, dtype=torch.long), 0.0
+    ranks, losses = torch.empty(2, count, dtype=torch.long), torch.empty(2, count, dtype=torch.double)
     for direction, (queries, candidates) in enumerate([(texts, pairs), (pairs, texts)]):
         for rows in torch.arange(count).split(max(1, SIMILARITIES_AT_ONCE // count)):
             similarities = _similarities(queries, candidates, keys, rows)
             behind = similarities < similarities.gather(1, rows[:, None]) - TIE
             ranks[direction, rows] = count - behind.sum(dim=1)
-            loss += float(softmax.total(similarities, rows))
-    return ranks, loss / (2 * count)
+            losses[direction, rows] = softmax.losses(similarities, rows).double()
+    return ranks, losses
 
 
 def _similarities(

@@ -48,6 +48,14 @@ def test_validate_reads_the_data_and_starts_nothing():
     assert not imported(result) & {"ray.tune", "mlflow"}
 
 
+def test_status_needs_neither_the_data_nor_torch(tmp_path):
+    config = tmp_path / "x.yaml"
+    config.write_text("task: seq2seq\ndata: {files: '${NOT_SET}'}\ntraining: {seed: 1}\n")
+    result = command("status", config, python=("-X", "importtime"))
+    assert result.returncode == 2 and "there is no sweep in" in result.stderr
+    assert not imported(result) & {"torch", "ray", "mlflow"}
+
+
 def test_the_schema_is_json():
     assert "parameters" in json.loads(command("schema").stdout)["properties"]
 

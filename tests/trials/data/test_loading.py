@@ -30,6 +30,23 @@ def test_a_column_mapped_to_one_role_does_not_also_play_an_optional_one(data):
     assert data.load("target\nx\n", task="text", columns={"text": "target"}).rows() == [("x",)]
 
 
+def test_a_test_row_of_a_growing_file_was_never_a_training_row(data):
+    def texts(loaded, *splits):
+        return {row[0] for split in splits for row in loaded.rows(split)}
+
+    before = data.load_files(train=numbered(1000), test_fraction=0.1)
+    searched, held_out = texts(before, "train", "validation"), texts(before, "test")
+    assert 70 < len(held_out) == 1000 - len(searched) < 130
+    after = data.load_files(train=numbered(3000), test_fraction=0.1, validation_fraction=0.3, seed=5)
+    assert held_out < texts(after, "test") and not searched & texts(after, "test")
+
+
+def test_given_test_data_is_used_whole_with_a_warning_if_training_has_it(data):
+    loaded = data.load_files(train=numbered(100), test=numbered(10), test_fraction=0.5)
+    assert (loaded.splits.rows["test"], sum(loaded.splits.rows.values())) == (10, 110)
+    assert "Test scores may be too good" in loaded.warning
+
+
 def test_holding_out_keeps_every_row_and_follows_the_seed(data):
     loaded = data.load_files(train=numbered(2000), validation_fraction=0.2)
     assert 350 < loaded.splits.rows["validation"] < 450

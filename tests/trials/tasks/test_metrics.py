@@ -80,16 +80,16 @@ def test_the_margin_loss_runs_both_ways():
     leads = [1 - 0.6, 0.8 - 0, 1 - 0, 0.8 - 0.6]  # of each match over its one rival
     expected = sum(math.log1p(math.exp(-5 * (lead - 0.2))) for lead in leads) / 4
     assert float(SOFTMAX(texts, pairs, distinct(2))) == pytest.approx(expected)
-    assert search(SOFTMAX, texts, pairs, distinct(2))[1] == pytest.approx(expected)
+    assert search(SOFTMAX, texts, pairs, distinct(2))[1].mean().item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("at_once", [1, 6, 9])
 def test_ranks_in_both_directions_whatever_the_block(monkeypatch, at_once):
     texts, pairs = on_circle(0, 50, 100), on_circle(10, 170, 70)
     monkeypatch.setattr(retrieval, "SIMILARITIES_AT_ONCE", at_once)
-    ranks, loss = search(SOFTMAX, texts, pairs, distinct(3))
+    ranks, losses = search(SOFTMAX, texts, pairs, distinct(3))
     assert ranks.tolist() == [[1, 3, 1], [1, 2, 2]]
-    assert loss == pytest.approx(float(SOFTMAX(texts, pairs, distinct(3))))
+    assert float(losses.mean()) == pytest.approx(float(SOFTMAX(texts, pairs, distinct(3))))
 
 
 def test_a_tie_is_lost_unless_the_pairs_share_a_text():

@@ -1,0 +1,1 @@
+"""The scheduled job: sweep, compare with the champion, promote."""

@@ -1,0 +1,73 @@
+"""Compares two models on the same examples, and decides whether the new one is promoted."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy
+
+from orchestrator.config.schema import RetrainConfig
+from trials.spec import Goal
+
+RESAMPLES = 2000
+ROUNDING = 1e-12  # 0.91 - 0.90 must reach 0.01
+
+Formula = Callable[[numpy.ndarray], float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A gain is positive where the challenger is better, whatever the metric's direction."""
+
+    metric: str
+    rows: int
+    challenger: float
+    champion: float | None = None
+    gain: float | None = None
+    gain_low: float | None = None
+    gain_high: float | None = None
+
+
+def compare(
+    metric: str,
+    goal: Goal,
+    formula: Formula,
+    challenger: numpy.ndarray,
+    champion: numpy.ndarray | None,
+    confidence: float,
+) -> Comparison:
+    """The interval is a paired percentile bootstrap: each resample is scored for both models."""
+    count = len(challenger)
+    if champion is None:
+        return Comparison(metric, count, formula(challenger))
+    sign, draw = 1 if goal == "maximize" else -1, numpy.random.default_rng(0)
+    resamples = (draw.integers(count, size=count) for _ in range(RESAMPLES))
+    gains = [sign * (formula(challenger[rows]) - formula(champion[rows])) for rows in resamples]
+    low, high = numpy.quantile(gains, [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
+    new, old = formula(challenger), formula(champion)
+    return Comparison(metric, count, new, old, sign * (new - old) + 0.0, low, high)
+
+
+def decide(rules: RetrainConfig, goal: Goal, found: Comparison) -> tuple[bool, str]:
+    """Whether to promote, and why."""
+    scored = f"the challenger's {found.metric} is {found.challenger:.4g} on {found.rows:,} held-out rows"
+    if not math.isfinite(found.challenger):
+        return False, scored
+    sign = 1 if goal == "maximize" else -1
+    if rules.floor is not None and sign * (found.challenger - rules.floor) < -ROUNDING:
+        return False, f"{scored}, which is worse than the floor of {rules.floor:g}"
+    if found.gain is None or found.gain_low is None:
+        return True, f"{scored}, and there is no champion yet"
+    gained = (
+        f"{scored} and the champion's {found.champion:.4g}: a gain of {found.gain:+.4g} "
+        f"({rules.confidence * 100:g}% interval {found.gain_low:+.4g} to {found.gain_high:+.4g})"
+    )
+    # A negative min_improvement accepts a small loss for the sake of fresher data.
+    tolerated = min(rules.min_improvement, 0)
+    if not found.gain >= rules.min_improvement - ROUNDING:
+        return False, f"{gained}, short of the {rules.min_improvement:g} that is needed"
+    if rules.min_improvement == 0 and found.gain <= ROUNDING:
+        return False, f"{gained}, and a tie keeps the champion"
+    if rules.require_significance and not found.gain_low > tolerated:
+        return False, f"{gained}, but the interval is not above {tolerated:g}"
+    return True, gained

@@ -1,0 +1,163 @@
+"""One run of `retrain`. Each step can be repeated, so the next run finishes what a killed one began."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.schema import DataConfig
+from orchestrator.config.uris import without_secrets
+from orchestrator.report.terminal import Terminal
+from orchestrator.retraining.decision import Comparison, decide
+from orchestrator.retraining.history import History, Result
+from orchestrator.retraining.nights import Night, attempt_fingerprint, clear_old_sweeps, unfinished_night
+from orchestrator.retraining.packaging import WEIGHTS, DoesNotLoad
+from orchestrator.retraining.registry import Registry, Version
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.inputs import Inputs
+from orchestrator.sweep.ledger import read_state
+from orchestrator.sweep.signals import Signals
+from orchestrator.sweep.state import SweepState, Trial
+from orchestrator.tracking.catching_up import catch_up
+from trials.storage import StorageFailed
+
+TEST_FRACTION = 0.1
+Trouble = Literal["interrupted", "no model", "failure"] | None
+
+
+def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
+    config = loaded.config
+    if not isinstance(config.data, DataConfig):
+        raise loaded.error(
+            "task",
+            "retrain needs a built-in task: it cannot fingerprint or serve what your own Trainer builds. "
+            "Schedule `sweep` instead, and take the model from its summary",
+        )
+    if "data.test_fraction" in config.parameters:
+        raise loaded.error("data.test_fraction", "every trial must hold out the same rows. Give one value")
+    data = config.data.model_copy(update={"test_fraction": config.data.test_fraction or TEST_FRACTION})
+    return replace(loaded, config=config.model_copy(update={"data": data}))
+
+
+class Job:
+    def __init__(
+        self, loaded: LoadedConfig, registry: Registry, terminal: Terminal, signals: Signals
+    ) -> None:
+        self._loaded = loaded
+        self._registry = registry
+        self._terminal = terminal
+        self._signals = signals
+        self._subject = f"{registry.name}@{registry.alias}"
+        self._history = History(loaded, registry)
+
+    def run(self, scratch: Path, force: bool) -> tuple[Result, Trouble]:
+        loaded, terminal = self._loaded, self._terminal
+        inputs = Inputs(loaded, scratch / "data").check()
+        catch_up(loaded, terminal.warn)  # closes the runs of a night that was killed
+        night = unfinished_night(loaded, self._subject, inputs)
+        self._registry.settle(None if night is None else night.folder.id)
+        is_known = self._history.last_attempt() == attempt_fingerprint(loaded.resolved(), inputs)
+        if night is None and is_known and not force:
+            reason = "the data, the config and the base model are those of the last finished attempt"
+            result = Result("skipped", reason, self._champion_number())
+            self._history.record(result)
+            return result, None
+        if night is None:
+            night = Night(SweepFolder.create(loaded.config.output_dir, loaded.config.name), self._subject)
+            night.write()
+        else:
+            terminal.say(f"Taking up {night.folder.id}, which reached no decision.")
+        return self._attempt(night)
+
+    def _attempt(self, night: Night) -> tuple[Result, Trouble]:
+        from orchestrator.retraining.scoring import CannotScore
+        from orchestrator.sweep.driver import run_sweep
+
+        champion = self._registry.champion()
+        first = [params] if champion and (params := champion.value("params")) else []
+        summary = run_sweep(self._loaded, self._terminal, self._signals, night.folder, first)
+        if summary["status"] == "interrupted":
+            reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
+            return Result("kept", reason, champion and champion.number, summary), "interrupted"
+        state = read_state(night.folder.ledger)
+        trouble: Trouble = None
+        is_promoted, comparison = False, None
+        try:
+            if winner := state.winner():
+                is_promoted, reason, comparison = self._challenge(night, state, winner)
+            else:
+                reason, trouble = f"no trial gave a usable model: see {night.folder.summary}", "no model"
+        except CannotScore as error:
+            reason, trouble = str(error), "failure"
+        decision: Any = "promoted" if is_promoted else "kept"
+        result = Result(decision, reason, self._champion_number(), summary, comparison)
+        # An attempt in trouble is not finished: the next night tries again, and does not skip in silence.
+        attempt = "" if trouble else attempt_fingerprint(state.config, state.inputs)
+        self._history.record(result, attempt, has_failed=trouble is not None)
+        night.write(decision)
+        clear_old_sweeps(self._loaded, self._subject, self._terminal.warn)
+        return result, trouble
+
+    def _challenge(self, night: Night, state: SweepState, winner: Trial) -> tuple[bool, str, Comparison]:
+        from orchestrator.retraining.scoring import CHALLENGER, CannotScore
+
+        loaded, registry = self._loaded, self._registry
+        if winner.run_id is None:
+            raise StorageFailed("MLflow lacks the sweep's runs, so its winner cannot be registered")
+        champion, version = registry.champion(), registry.made_by(night.folder.id)
+        previous = champion and champion.number
+        if version and version.status == "pending" and self._is_outdated(version, previous):
+            registry.delete(version)
+            version = None
+        if version is None:
+            comparison = self._compare(night, winner, champion)
+            is_better, reason = decide(loaded.config.retrain, state.goal, comparison)
+            if not is_better:
+                return False, reason, comparison
+            facts = {
+                "params": winner.params,
+                "settings": without_secrets(dict(loaded.settings(winner.params))),
+                "data_fingerprint": state.inputs["data"],
+                "base_model_fingerprint": state.inputs["base model"],
+                "test_fraction": self._test_fraction(),
+                "previous_version": previous,
+                "rules": loaded.resolved()["retrain"],
+                "comparison": vars(comparison),
+                "reason": reason,
+            }
+            version = registry.register(
+                night.folder.model(winner.id), winner.run_id, night.folder.id, facts, reason
+            )
+        if version.status == "pending":
+            try:
+                registry.move_alias(version, away_from=champion)
+            except DoesNotLoad as error:
+                registry.delete(version)
+                raise CannotScore(CHALLENGER, f"from the registry: {error}") from None
+        return True, version.value("reason"), Comparison(**version.value("comparison"))
+
+    def _is_outdated(self, version: Version, champion: int | None) -> bool:
+        """Whether it was chosen over another champion, or by other rules, than today's."""
+        rules = self._loaded.resolved()["retrain"]
+        return (version.value("previous_version"), version.value("rules")) != (champion, rules)
+
+    def _compare(self, night: Night, winner: Trial, champion: Version | None) -> Comparison:
+        from orchestrator.retraining.scoring import CHALLENGER, CHAMPION, CannotScore, compare_on_cluster
+
+        folders, params = {CHALLENGER: night.folder.model(winner.id)}, dict(winner.params)
+        if champion is not None:
+            try:
+                folders[CHAMPION] = self._registry.download(champion) / WEIGHTS
+            except DoesNotLoad as error:
+                raise CannotScore(CHAMPION, f"{error}. Roll back, or delete the alias") from None
+            # A larger share holds every smaller one, and the champion has trained on the difference.
+            params["data.test_fraction"] = min(self._test_fraction(), champion.value("test_fraction") or 1)
+        self._terminal.say(f"Scoring the {' and the '.join(folders)} on the held-out data")
+        return compare_on_cluster(self._loaded, winner, params, folders, self._terminal, self._signals)
+
+    def _test_fraction(self) -> float:
+        return self._loaded.settings({})["data.test_fraction"]
+
+    def _champion_number(self) -> int | None:
+        champion = self._registry.champion()
+        return champion and champion.number

@@ -1,0 +1,44 @@
+"""Wraps a winner's folder as an MLflow model, and proves that a stored one answers."""
+
+import shutil
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import trials
+
+WEIGHTS = Path("artifacts", "model")
+_NEEDED = ("mlflow", "torch", "transformers", "accelerate", "safetensors", "numpy", "pandas", "psutil")
+_EXAMPLE = "Does this model answer ?"
+
+
+class DoesNotLoad(Exception):
+    pass
+
+
+def package(weights: Path, target: Path) -> None:
+    """The inference code goes with it, so that it is served without this project."""
+    import mlflow.pyfunc
+
+    shutil.rmtree(target, ignore_errors=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*type hint")  # a signature would allow only one kind of input
+        mlflow.pyfunc.save_model(
+            str(target),
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={WEIGHTS.name: str(weights)},
+            code_paths=[str(Path(trials.__file__).parent)],
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _NEEDED],
+            signature=False,
+        )
+
+
+def prove(folder: Path) -> None:
+    import mlflow.pyfunc
+
+    try:
+        answer = mlflow.pyfunc.load_model(str(folder)).predict([_EXAMPLE])
+    except Exception as error:
+        raise DoesNotLoad(" ".join(str(error).split())[:300]) from error
+    if "error" in answer:
+        raise DoesNotLoad(answer["error"][0])

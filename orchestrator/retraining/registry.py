@@ -1,0 +1,148 @@
+"""One model's versions in MLflow's registry. Whatever is killed, the alias is on a version that loads.
+
+A version is `pending` from its making until the alias has moved to it. `settle` finishes or undoes that.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.uris import redact_uri
+from orchestrator.retraining.packaging import DoesNotLoad, package, prove
+from orchestrator.tracking.connection import described, open_client
+from trials.errors import InputError
+from trials.storage import StorageFailed
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    tags: dict[str, str]
+
+    @property
+    def status(self) -> str | None:
+        return self.tags.get("retrain.status")
+
+    def value(self, name: str) -> Any:
+        """None if the version lacks it, as one that was registered by hand does."""
+        return json.loads(self.tags.get(f"retrain.{name}", "null"))
+
+
+@contextmanager
+def open_registry(loaded: LoadedConfig, name: str, scratch: Path) -> Iterator["Registry"]:
+    uri = loaded.config.mlflow.tracking_uri
+    try:
+        yield Registry(open_client(uri), name, loaded.config.retrain.alias, scratch)
+    except Exception as error:
+        if not type(error).__module__.startswith(("mlflow", "sqlalchemy", "sqlite3", "requests")):
+            raise
+        raise StorageFailed(f"cannot use MLflow at {redact_uri(uri)}: {described(error, uri)}") from None
+
+
+class Registry:
+    def __init__(self, client: Any, name: str, alias: str, scratch: Path) -> None:
+        import mlflow
+
+        # Artifacts are looked up in the process's own store, not in the client's.
+        mlflow.set_tracking_uri(client.tracking_uri)
+        mlflow.set_registry_uri(client.tracking_uri)
+        self.client, self.name, self.alias = client, name, alias
+        self._scratch = scratch
+
+    def champion(self) -> Version | None:
+        number = self._aliases().get(self.alias)
+        return None if number is None else self.version(int(number))
+
+    def version(self, number: int) -> Version | None:
+        found = _unless_missing(self.client.get_model_version, self.name, str(number))
+        return found and self._read(found)
+
+    def made_by(self, sweep: str) -> Version | None:
+        return next((each for each in self._versions() if each.tags.get("retrain.sweep") == sweep), None)
+
+    def settle(self, resumed_sweep: str | None = None) -> None:
+        """Clears up after a job that was killed. The sweep that is taken up again keeps its version."""
+        aliased = {int(number) for number in self._aliases().values()}
+        for version in self._versions():
+            if version.status == "pending" and version.number in aliased:
+                self.mark(version, "promoted")
+            elif version.status == "pending" and version.tags["retrain.sweep"] != resumed_sweep:
+                self.delete(version)
+
+    def register(self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], reason: str) -> Version:
+        folder = self._scratch / "package"
+        package(weights, folder)
+        self.client.log_artifacts(run_id, str(folder), "model")
+        shutil.rmtree(folder)
+        if _unless_missing(self.client.get_registered_model, self.name) is None:
+            self.client.create_registered_model(self.name)
+        tags = {f"retrain.{key}": json.dumps(value) for key, value in ({"format": FORMAT} | facts).items()}
+        tags |= {"retrain.status": "pending", "retrain.sweep": sweep}
+        source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
+        return self._read(self.client.create_model_version(self.name, source, run_id, tags, None, reason))
+
+    def download(self, version: Version) -> Path:
+        import mlflow
+
+        target = self._scratch / f"version-{version.number}"
+        target.mkdir(exist_ok=True)
+        try:
+            return Path(
+                mlflow.artifacts.download_artifacts(
+                    f"models:/{self.name}/{version.number}", dst_path=str(target)
+                )
+            )
+        except Exception as error:
+            self.version(version.number)  # raises if it is MLflow that is down
+            raise DoesNotLoad(described(error, self.client.tracking_uri)) from error
+
+    def move_alias(self, version: Version, away_from: Version | None) -> None:
+        """Only to a version that has just been loaded from the registry, and has answered."""
+        prove(self.download(version))
+        now = self.champion()
+        if (now and now.number) != (away_from and away_from.number):
+            raise StorageFailed(f"someone moved the alias {self.alias} of {self.name} while this job ran")
+        self.client.set_registered_model_alias(self.name, self.alias, str(version.number))
+        self.mark(version, "promoted")
+
+    def mark(self, version: Version, status: str) -> None:
+        self.client.set_model_version_tag(self.name, str(version.number), "retrain.status", status)
+
+    def delete(self, version: Version) -> None:
+        self.client.delete_model_version(self.name, str(version.number))
+
+    def _aliases(self) -> dict[str, Any]:
+        model = _unless_missing(self.client.get_registered_model, self.name)
+        return {} if model is None else model.aliases
+
+    def _versions(self) -> list[Version]:
+        """The latest ones, among which any unfinished business is."""
+        newest_first = ["version_number DESC"]
+        return [
+            self._read(each)
+            for each in self.client.search_model_versions(f"name='{self.name}'", 50, newest_first)
+        ]
+
+    def _read(self, found: Any) -> Version:
+        version = Version(int(found.version), found.tags)
+        if (version.value("format") or 0) > FORMAT:
+            raise InputError(
+                f"version {version.number} of {self.name} is from a newer release. Upgrade to use it"
+            )
+        return version
+
+
+def _unless_missing(look_up: Any, *arguments: str) -> Any:
+    try:
+        return look_up(*arguments)
+    except Exception as error:
+        if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise

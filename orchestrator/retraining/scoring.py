@@ -1,0 +1,106 @@
+"""Scores the challenger and the champion afresh, on the cluster's devices."""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.space import Params
+from orchestrator.report.terminal import Terminal
+from orchestrator.retraining.decision import Comparison, compare
+from orchestrator.sweep.conductor import Attempt
+from orchestrator.sweep.errands import errand, run_to_the_end
+from orchestrator.sweep.signals import Signals
+from orchestrator.sweep.state import Trial
+from trials.errors import InputError
+from trials.inference.predicting.folder import Usage, usage_of
+from trials.records import Ended, Record, Scored
+from trials.scoring.formulas import LOSSES, score_of
+
+CHALLENGER, CHAMPION = "challenger", "champion"
+
+
+class CannotScore(Exception):
+    def __init__(self, who: str, cause: object) -> None:
+        super().__init__(f"the {who} cannot be loaded and scored: {cause}")
+
+
+class _Scorer:
+    def __init__(self, trials: Sequence[Trial], max_restarts: int) -> None:
+        self._queue = deque(trials)
+        self._max_restarts = max_restarts
+        self.evidence: dict[str, Any] = {}
+        self.failure: CannotScore | None = None
+        self.stopping: tuple[str, str] | None = None
+
+    def next_attempt(self) -> Attempt | None:
+        return Attempt(self._queue.popleft(), "score") if self._queue and not self.stopping else None
+
+    def stop(self, status: str, reason: str) -> None:
+        self.stopping = status, reason
+
+    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
+        trial = attempt.trial
+        for record in records:
+            if isinstance(record, Scored):
+                self.evidence[trial.id] = record.evidence
+            elif isinstance(record, Ended):
+                if record.fault and trial.restarts < self._max_restarts:
+                    trial.restarts += 1
+                    self._queue.append(trial)
+                elif trial.id not in self.evidence:
+                    self.failure = CannotScore(trial.id, record.reason)
+                return False
+        return not self.stopping
+
+
+def compare_on_cluster(
+    loaded: LoadedConfig,
+    winner: Trial,
+    params: Params,
+    folders: dict[str, Path],
+    terminal: Terminal,
+    signals: Signals,
+) -> Comparison:
+    """`params` say which rows are held out. Each model gets the resources on which the winner trained."""
+    config = loaded.config
+    trials = [
+        Trial(who, params | reading, tier=winner.tier)
+        for who, reading in readings(config.task, folders).items()
+    ]
+    scorer = _Scorer(trials, config.recovery.max_restarts)
+    with errand(loaded, terminal, list(folders), is_checked=True) as site:
+        run_to_the_end(scorer, site, signals, terminal)
+    if scorer.failure is not None:
+        raise scorer.failure
+    name, challenger, champion = (
+        config.metric.name,
+        scorer.evidence[CHALLENGER],
+        scorer.evidence.get(CHAMPION),
+    )
+    if champion is not None and name in LOSSES:
+        champion = champion.copy()
+        champion[:, 1] = challenger[:, 1]  # another tokenizer cuts the same text into more or fewer items
+    formula = partial(score_of, config.task, name)
+    return compare(name, config.metric.goal, formula, challenger, champion, config.retrain.confidence)
+
+
+def readings(task: str, folders: dict[str, Path]) -> dict[str, Params]:
+    """Each model reads as it was trained to, but a loss by token must cover the same tokens for both."""
+    found: dict[str, Params] = {}
+    for who, folder in folders.items():
+        try:
+            usage = usage_of(folder, Usage())
+        except InputError as error:
+            raise CannotScore(who, error) from None
+        if usage.task != task:
+            raise CannotScore(who, f"its task is {usage.task}. Give this model another retrain.model")
+        found[who] = {"model.name": str(folder), "data.max_length": usage.max_length}
+        if task == "seq2seq":
+            found[who]["data.prefix"] = usage.prefix
+    if task in ("causal-lm", "token-classification"):
+        shortest = min(each["data.max_length"] for each in found.values())
+        return {who: each | {"data.max_length": shortest} for who, each in found.items()}
+    return found

@@ -1,0 +1,195 @@
+"""The job's turns on a real registry, with a ready-made model and scores in place of training."""
+
+import itertools
+import json
+import os
+import shutil
+from unittest import mock
+
+import mlflow
+import pytest
+import transformers
+
+from orchestrator.config.loading import load_config
+from orchestrator.retraining import scoring
+from orchestrator.retraining.decision import Comparison
+from orchestrator.retraining.job import Job, with_held_out_data
+from orchestrator.retraining.lock import holding, model_name
+from orchestrator.retraining.registry import open_registry
+from orchestrator.retraining.rollback import roll_back
+from orchestrator.sweep import driver
+from orchestrator.sweep.folder import Locked
+from orchestrator.sweep.inputs import Inputs
+from orchestrator.sweep.signals import Signals
+from orchestrator.sweep.summary import write_summary
+from orchestrator.tracking.connection import open_client
+from orchestrator.tracking.writer import Writer
+from tests.end_to_end.support import free_port
+from tests.orchestrator.support import Play, collapse, training
+from tests.trials.tasks.support import make_rows, save_model
+from trials.errors import InputError
+from trials.storage import StorageFailed
+
+
+class Killed(BaseException):
+    pass
+
+
+class Quiet:
+    say = warn = staticmethod(print)
+
+
+@pytest.fixture(scope="module")
+def ready_made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ready")
+    model = save_model("bert", folder / "model")
+    transformers.AutoModelForSequenceClassification.from_pretrained(model).save_pretrained(model)
+    open_client(f"sqlite:///{folder}/sweeps/mlflow.db")
+    return folder
+
+
+class Nights:
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.sweeps, self.started_with, self.held_out = folder, 0, None, None
+        self.records, self.gain, self.damage = training([0.5]), 0.1, None
+        self._seeds = itertools.count()
+        self.change_data()
+        config = {"task": "text-classification", "model": "./model", "data": {"files": "train.jsonl"}}
+        (folder / "x.yaml").write_text(json.dumps(config | {"parameters": {"training.seed": [7]}}))
+        monkeypatch.setattr(driver, "run_sweep", self._sweep)
+        monkeypatch.setattr(scoring, "compare_on_cluster", self._compare)
+
+    def change_data(self):
+        rows = make_rows("text-classification", 100, next(self._seeds))
+        (self.folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def retrain(self, *overrides, force=False):
+        loaded = with_held_out_data(load_config(self.folder / "x.yaml", overrides))
+        with holding(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as self.registry:
+            result, self.trouble = Job(loaded, self.registry, Quiet(), Signals()).run(scratch, force)
+        return result.decision, result.version
+
+    def rollback(self):
+        loaded = load_config(self.folder / "x.yaml", places_only=True)
+        with holding(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as registry:
+            return roll_back(loaded, registry).version
+
+    def versions(self):
+        found = self.registry.client.search_model_versions("name='x'")
+        return {int(each.version): each.tags["retrain.status"] for each in found}
+
+    def _sweep(self, loaded, terminal, signals, folder, start_with):
+        self.sweeps += not folder.ledger.exists()
+        self.started_with = start_with
+        play = Play(loaded, folder, Inputs(loaded, self.folder / "inputs").check())
+        play.run(lambda trial: self.records)
+        shutil.copytree(self.folder / "model", folder.model("001"), dirs_exist_ok=True)
+        if self.damage:
+            (folder.model("001") / self.damage).unlink()
+        assert Writer(loaded, folder, play.ledger, print).finish()
+        play.ledger.close()
+        return write_summary(play.state, folder)
+
+    def _compare(self, loaded, winner, params, folders, terminal, signals):
+        self.held_out = params.get("data.test_fraction")
+        against = (0.5 - self.gain, self.gain, self.gain, self.gain) if "champion" in folders else ()
+        return Comparison("accuracy", 10, 0.5, *against)
+
+
+@pytest.fixture
+def nights(tmp_path, ready_made, monkeypatch):
+    with mock.patch.dict(os.environ):  # MLflow keeps its store's address there
+        yield Nights(shutil.copytree(ready_made, tmp_path / "project"), monkeypatch)
+        mlflow.set_tracking_uri(None)
+        mlflow.set_registry_uri(None)
+
+
+def killed_at(monkeypatch, nights, method):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(f"mlflow.MlflowClient.{method}", mock.Mock(side_effect=Killed))
+        nights.retrain(force=True)
+
+
+def test_a_rollback_stands_until_something_changes(nights):
+    assert nights.retrain() == ("promoted", 1) and nights.started_with == []
+    with pytest.raises(InputError, match="stays on version 1: it replaced no earlier champion"):
+        nights.rollback()
+    assert nights.retrain("data.test_fraction=0.3") == ("promoted", 2)
+    assert (nights.started_with, nights.held_out) == ([{"training.seed": 7}], 0.1)
+    assert nights.rollback() == 1
+    shutil.copy(nights.folder / "train.jsonl", nights.folder / "renamed.jsonl")
+    assert nights.retrain("data.test_fraction=0.3", "data.files=renamed.jsonl") == ("skipped", 1)
+    assert nights.retrain("data.test_fraction=0.3", force=True) == ("promoted", 3)
+    assert nights.rollback() == 1
+    assert nights.versions() == {1: "promoted", 2: "rolled_back", 3: "rolled_back"}
+    (nights.folder / "model" / "notes.txt").write_text("a new base model")
+    nights.gain = -0.1
+    assert nights.retrain("data.test_fraction=0.3") == ("kept", 1)
+
+
+def test_a_version_that_never_got_the_alias_is_deleted_when_the_data_has_changed(nights, monkeypatch):
+    nights.retrain()
+    killed_at(monkeypatch, nights, "set_registered_model_alias")
+    assert nights.versions() == {1: "promoted", 2: "pending"}
+    nights.change_data()
+    nights.gain = -0.1
+    assert nights.retrain() == ("kept", 1)
+    assert nights.versions() == {1: "promoted"}
+
+
+def test_a_kill_after_the_alias_moved_is_recorded_later_and_undoes_no_rollback(nights, monkeypatch):
+    nights.retrain()
+    killed_at(monkeypatch, nights, "set_model_version_tag")
+    assert nights.rollback() == 1
+    assert nights.retrain() == ("promoted", 1)
+    assert (nights.sweeps, nights.versions()) == (2, {1: "promoted", 2: "rolled_back"})
+    assert nights.retrain() == ("skipped", 1)
+
+
+def test_trouble_keeps_the_champion_and_is_tried_again(nights):
+    nights.retrain()
+    nights.change_data()
+    nights.damage = "model.safetensors"
+    assert (nights.retrain(), nights.trouble) == (("kept", 1), "failure")
+    nights.damage, nights.records = None, collapse()
+    assert (nights.retrain(), nights.trouble) == (("kept", 1), "no model")
+    assert (nights.sweeps, nights.versions()) == (3, {1: "promoted"})
+
+
+def test_old_sweeps_lose_their_weights_but_registered_models_do_not(nights):
+    for _ in range(3):
+        nights.retrain("retrain.keep_sweeps=1", force=True)
+    sweeps = sorted((nights.folder / "sweeps" / "x").glob("2*"))
+    assert [any(each.rglob("*.safetensors")) for each in sweeps] == [False, False, True]
+    assert all((each / "summary.json").exists() for each in sweeps)
+    assert nights.rollback() == 2
+    run_id = nights.registry.client.get_model_version("x", "1").run_id
+    next((nights.folder / "sweeps").rglob(f"{run_id}/**/model.safetensors")).unlink()
+    with pytest.raises(InputError, match="stays on version 2: version 1 does not load"):
+        nights.rollback()
+
+
+def test_two_configs_of_one_registry_share_the_lock(nights):
+    uri = f"mlflow.tracking_uri=sqlite:///{nights.folder}/sweeps/mlflow.db"
+    with holding(load_config(nights.folder / "x.yaml"), "x"), pytest.raises(Locked):
+        nights.retrain("output_dir=elsewhere", uri)
+
+
+def test_a_registry_that_is_down_is_reported_without_its_password(nights):
+    with pytest.raises(StorageFailed, match="cannot use MLflow") as raised:
+        nights.retrain(f"mlflow.tracking_uri=http://me:hunter2@127.0.0.1:{free_port()}")
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("name=it's", "retrain.model: .* cannot name a registered model"),
+        ("retrain.model=a@b", "retrain.model: .* cannot name a registered model"),
+        ("retrain.alias=latest", "retrain.alias: MLflow refuses"),
+        ("task=mine:build", "retrain needs a built-in task"),
+    ],
+)
+def test_refusals(nights, override, message):
+    with pytest.raises(InputError, match=message):
+        model_name(with_held_out_data(load_config(nights.folder / "x.yaml", [override])))
