@@ -76,9 +76,7 @@ class Cluster:
                 with contextlib.suppress(psutil.Error):
                     line = " ".join(process.cmdline())
                     found += (
-                        [line]
-                        if "trials.warm" in line or line.startswith(("ray::Tri", "ray::Rank"))
-                        else []
+                        [line] if "trials.warm" in line or line.startswith(("ray::Tri", "ray::Rank")) else []
                     )
         return found
 

@@ -28,9 +28,10 @@ class Model(nn.Module):
         if self.behaviour == "starves_nccl" and len(x) > 4:
             raise RuntimeError("NCCL error: Cuda failure 2 'out of memory'")
         if self.behaviour == "fills_the_host" and len(x) > 8:
-            hog = bytearray(b"x") * int(os.environ["HOG_BYTES"])
-            time.sleep(120)
-            del hog
+            hog = []
+            while len(hog) < int(os.environ["HOG_GB"]) * 4:
+                hog.append(bytearray(b"x") * 250_000_000)
+                time.sleep(0.2)
         if self.behaviour == "needs_room" and self.training:
             x = x[:, :, None].expand(-1, -1, 2**18).clone().mean(-1)  # 4 MB a row
         logits = self.layers(x)
@@ -51,6 +52,8 @@ class Script(TrainerCallback):
         if state.global_step >= FAULT_STEP and (self.signs / f"hold-{self.name}").exists():
             (self.signs / f"held-{self.name}").write_text(os.environ.get("NODE_NAME", ""))
             time.sleep(2)
+        if (self.signs / "slow").exists():
+            time.sleep(0.5)
         if state.global_step == FAULT_STEP:
             self._misbehave(model)
 

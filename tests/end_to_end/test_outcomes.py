@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.end_to_end.support import Records, by, needs_isolation, wait_for
@@ -160,3 +161,17 @@ def test_nothing_tries_to_leave_the_machine(run, shared_project):
     names, values = (line for line in lines if line[0] == "Ip:")
     counters = dict(zip(names, values, strict=True)) | {line[0]: line[1] for line in lines}
     assert (counters["OutNoRoutes"], counters.get("Ip6OutNoRoutes", "0")) == ("0", "0")
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 14e9, reason="needs 14 GB of free memory")
+def test_a_kill_by_rays_memory_monitor_restarts_the_trial_with_smaller_passes(project):
+    from ray._common.utils import get_system_memory
+    from ray._private.utils import get_used_memory
+
+    project.write_scripted({"behaviour": ["fills_the_host"]})
+    threshold = (get_used_memory() + 4e9) / get_system_memory()
+    run = project.start("sweep", "--json", RAY_memory_usage_threshold=str(threshold), HOG_GB="9").ends_with(0)
+    (trial,) = run.summary["trials"]
+    assert (trial["outcome"], trial["batch_size"], trial["optimizer_steps"]) == ("completed", 16, 30)
+    assert trial["settled_batch_size"] <= 8
+    assert "host memory" in Records(run.summary).of(trial).data.tags["last_restart"]

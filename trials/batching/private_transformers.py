@@ -1,5 +1,6 @@
 """Every private name of transformers that the project uses."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,16 @@ class PrivateTrainerNames:
         return torch.tensor(self._evaluation_items, device=device)
 
 
+class Positioned:
+    """Trainer takes a stream for one epoch, and would resume a later pass over it at the wrong row."""
+
+    resume_position: tuple[int, int] | None = None  # the epoch to go on in, and the steps it has taken
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        derived = super()._init_training_state(*args, **kwargs)  # type: ignore[misc]
+        return self.resume_position or derived
+
+
 def stock_item_count(trainer: Any, inputs: Any) -> Any:
     """The `num_items_in_batch` that Trainer would pass with these inputs."""
     return trainer._get_num_items_in_batch([inputs], trainer.args.device)
@@ -30,9 +41,18 @@ def forget_evaluation_loaders(trainer: Any) -> None:
     vars(trainer).pop("_eval_dataloaders", None)
 
 
-def save_checkpoint(trainer: Any) -> None:
-    """Writes all that a resume needs to `checkpoint-<step>` in the Trainer's output folder."""
+def checkpoint_folder(trainer: Any) -> Path:
+    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+
+
+def write_checkpoint(trainer: Any) -> None:
+    """Writes it to `checkpoint_folder`."""
     trainer._save_checkpoint(trainer.model, None)
+
+
+def set_last_rates(schedule: Any, rates: list[float]) -> None:
+    """Trainer logs these, and not the rates that the optimizer holds."""
+    schedule._last_lr = rates
 
 
 def load_saved_model(trainer: Any, folder: str) -> None:

@@ -8,6 +8,7 @@ from transformers import EarlyStoppingCallback
 from transformers.trainer_utils import has_length
 
 from trials.batching import AutoBatchMixin
+from trials.batching.private_transformers import Positioned
 from trials.errors import InputError
 from trials.running.arguments import merge_arguments
 from trials.running.facts import device_name
@@ -15,7 +16,6 @@ from trials.running.honouring import Honouring
 from trials.running.mutation import Mutated
 from trials.running.optimizers import choose_optimizer, configure_ready_made, find_optimizer
 from trials.running.parts import Parts
-from trials.running.private_trainer import Positioned
 from trials.running.reporting import Reported
 from trials.spec import TRAINER_OUTPUT, TrialSpec
 from trials.units import MB

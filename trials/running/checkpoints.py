@@ -18,9 +18,9 @@ from transformers import TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from trials.batching import oom
+from trials.batching.private_transformers import checkpoint_folder, write_checkpoint
 from trials.errors import InputError
 from trials.records import Notice, Saving
-from trials.running.private_trainer import checkpoint_folder, write_checkpoint
 from trials.running.reporting import Send, Tally
 from trials.running.saving import storing
 from trials.spec import TrialSpec

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from trials.running.private_trainer import set_last_rates
+from trials.batching.private_transformers import set_last_rates
 
 _MUTABLE = ("weight_decay", "betas", "eps")
 

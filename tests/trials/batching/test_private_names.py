@@ -60,7 +60,7 @@ def test_a_saved_model_loads_into_a_trainer_from_its_shards(tmp_path):
 def test_a_checkpoint_can_be_written_with_saving_turned_off(tmp_path):
     trainer = make_trainer(tmp_path, args={"max_steps": 2})
     trainer.train()
-    private_transformers.save_checkpoint(trainer)
+    private_transformers.write_checkpoint(trainer)
     written = {path.name for path in (tmp_path / "checkpoint-2").iterdir()}
     assert {
         "model.safetensors",

@@ -1,0 +1,166 @@
+"""Measures this project against the stock stack. Run it on a machine that does nothing else.
+
+    DATA_DIR=... python -m benchmarks.sweeps [MEASURE ...]
+
+docs/speed.md says what each measure is.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from benchmarks.commands import Run, ours, stock
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
+RATES = {"min": 3e-5, "max": 3e-3, "log": True}
+_DATA = {"mts_dialog": ("validation.csv", "label", 512), "banking77": ("test.csv", "category", 128)}
+
+
+def classification(data: str, epochs: int, parameters: dict[str, Any], **more: Any) -> dict[str, Any]:
+    folder, (validation, label, length) = Path(os.environ["DATA_DIR"], data).resolve(), _DATA[data]
+    files = {"train": str(folder / "train.csv"), "validation": str(folder / validation)}
+    return {
+        "task": "text-classification",
+        "model": MODEL,
+        "data": {"files": files, "columns": {"label": label}, "max_length": length},
+        "training": {"num_train_epochs": epochs},
+        "parameters": parameters,
+        "resources": {"gpus": 0},
+    } | more
+
+
+def grid(data: str) -> Iterator[str]:
+    config = classification(
+        data, 2, {"training.learning_rate": [3e-4, 1e-3], "training.batch_size": [32, 128]}
+    )
+    runs = {"ours": ours(config), "stock": stock(config), "grouped": stock(config, "--group-by-length")}
+    for name, run in runs.items():
+        speed = runs["stock"].seconds / run.seconds
+        yield f"{name}: {run.seconds:.0f} s, {speed:.2f} times stock's speed, best accuracy {run.best:.3f}"
+
+
+def steps() -> Iterator[str]:
+    for cases, count in (
+        (["equal-32"], 300),
+        (["limit-mts-32"], 15),
+        (["limit-banking-32", "limit-banking-128"], 50),
+    ):
+        command = [sys.executable, "-m", "benchmarks.step", *cases, f"--steps={count}", "--json"]
+        for case, found in json.loads(
+            subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        ).items():
+            for name, each in found.items():
+                settled = each["settled_batch_size"]
+                yield f"{case}, {name}: {each['step_ms']:.1f} ms, speed {each['speed']:.3f}, size {settled}"
+
+
+def search() -> Iterator[str]:
+    """Ours may draw twice as many trials, and stops at the accuracy on which stock ended."""
+    space = {"training.learning_rate": RATES, "training.batch_size": [16, 32, 64, 128]}
+    trials, over_whole, over_first = 12, [], []
+    for seed in range(3):
+        theirs = stock(classification("banking77", 3, space, search={"max_trials": trials, "seed": seed}))
+        target = {"name": "accuracy", "target": theirs.best}
+        mine = ours(
+            classification(
+                "banking77", 3, space, search={"max_trials": 2 * trials, "seed": seed}, metric=target
+            )
+        )
+        seconds, reached = mine.seconds_to(theirs.best), theirs.seconds_to(theirs.best)
+        over_whole.append(theirs.seconds / seconds)
+        over_first.append(reached / seconds)
+        yield (
+            f"seed {seed}: stock had {theirs.best:.3f} at {reached:.0f} s, ended at {theirs.seconds:.0f} s; "
+            f"ours at {seconds:.0f} s (best {mine.best:.3f}, {len(mine.summary['trials'])} trials)"
+        )
+    yield f"median: {statistics.median(over_whole):.2f} times sooner than stock ended"
+    yield f"median: {statistics.median(over_first):.2f} times sooner than stock first reached it"
+
+
+def memory_book() -> Iterator[str]:
+    space = {"training.learning_rate": RATES, "training.batch_size": [32, 128], "data.max_length": [32, 64]}
+    config = classification("banking77", 1, space, search={"max_trials": 20}, memory={"limit": "105MB"})
+    config["data"]["max_rows"] = 512
+    run = ours(config)
+    seen, ooms = set(), {True: 0, False: 0}
+    for trial in run.summary["trials"]:
+        setting = trial["params"]["training.batch_size"], trial["params"]["data.max_length"]
+        ooms[setting in seen] += trial["oom_count"]
+        seen.add(setting)
+    yield f"OOM events: {ooms[False]} in the {len(seen)} settings' first trials, {ooms[True]} in the rest"
+    cold, gaps = _waits(run)
+    gap = statistics.median(gaps)
+    yield f"cold start {cold:.1f} s; between trials {gap:.2f} s ({gap / cold:.2f}), at most {max(gaps):.2f} s"
+
+
+def _waits(run: Run) -> tuple[float, list[float]]:
+    """To the end of a trial's first step: from the first launch, and from the end of the trial before."""
+    stepped: dict[str, float] = {}
+    for event in run.events:
+        if event["event"] == "progress" and event["settled_batch_size"]:
+            stepped.setdefault(event["trial"], event["time"])
+    launches = [event for event in run.events if event["event"] == "trial_launched"]
+    ends = [event["time"] for event in run.events if event["event"] == "trial_ended"]
+    cold = list(itertools.takewhile(lambda event: event["time"] < ends[0], launches))
+    gaps = [stepped[launch["trial"]] - end for end, launch in zip(ends, launches[len(cold) :], strict=False)]
+    return stepped[cold[0]["trial"]] - cold[0]["time"], gaps
+
+
+def scale() -> Iterator[str]:
+    costs = []
+    for trials in (200, 2000):
+        run = ours(
+            {
+                "task": "benchmarks.trivial_trial:build",
+                "training": {"batch_size": 1, "max_steps": 1},
+                "parameters": {"training.learning_rate": RATES},
+                "search": {"max_trials": trials},
+                "resources": {"gpus": 0},
+            }
+        )
+        # From the twentieth trial's end, when the imports and the making of the store are over.
+        began = [event["time"] for event in run.events if event["event"] == "trial_ended"][19]
+        times, cpu, memory = zip(*run.samples, strict=True)
+        costs.append((cpu[-1] - numpy.interp(began, times, cpu)) / (trials - 20))
+        yield (
+            f"{trials} trials: {run.seconds:.0f} s; the driver took {costs[-1] * 1000:.0f} ms of CPU a trial "
+            f"({costs[-1] / costs[0]:.2f} times), and at most {max(memory) / 1e6:.0f} MB"
+        )
+
+
+MEASURES: dict[str, Callable[[], Iterator[str]]] = {
+    "grid-mts": partial(grid, "mts_dialog"),
+    "grid-banking": partial(grid, "banking77"),
+    "steps": steps,
+    "memory-book": memory_book,
+    "search": search,
+    "scale": scale,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)}")
+    names = parser.parse_args().measures or list(MEASURES)
+    if unknown := set(names) - set(MEASURES):
+        parser.error(f"no such measure: {', '.join(sorted(unknown))}. Choose from {', '.join(MEASURES)}")
+    if "DATA_DIR" not in os.environ:
+        parser.error(f"set DATA_DIR to the folder that holds {' and '.join(_DATA)}")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    for name in names:
+        for line in MEASURES[name]():
+            print(f"{name}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The example configs pass `validate`'s checks on stand-in rows, and the manual's links lead somewhere."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from orchestrator.config.loading import load_config
+from orchestrator.sweep.inputs import Inputs
+
+REPOSITORY = Path(__file__).parents[1]
+CONFIGS = REPOSITORY / "configs"
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+OFFLINE_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+COLUMNS = {
+    "banking77": ("text", "category"),
+    "mts_dialog": ("text", "label"),
+    "tatoeba_de_en": ("de", "en"),
+    "wikitext2": ("text",),
+    "wnut17": ("tokens", "ner_tags"),
+}
+
+
+def write_rows(path, columns):
+    path.parent.mkdir(exist_ok=True)
+    cells = [(f"{path.stem}-{number}", "ab"[number % 2]) for number in range(600)]
+    rows = [dict(zip(columns, each, strict=False)) for each in cells]
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([columns, *cells])
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    "path", [*sorted(CONFIGS.glob("*.yaml")), CONFIGS / "own_trainer/sweep.yaml"], ids=lambda path: path.stem
+)
+def test_an_example_config_is_valid(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_DIR", str(tmp_path))
+    for folder, name in re.findall(r"\$\{DATA_DIR}/(\w+)/([\w.]+)", path.read_text()):
+        write_rows(tmp_path / folder / name, COLUMNS[folder])
+    is_built_in = ":" not in load_config(path).config.task
+    inputs = Inputs(load_config(path, [f"model.name={OFFLINE_MODEL}"] * is_built_in), tmp_path / "checked")
+    assert list(inputs.check()) == (["data", "base model"] if is_built_in else [])
+
+
+def test_the_readmes_config_is_valid(tmp_path):
+    (tmp_path / "x.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
+    for name in ("train.csv", "test.csv"):
+        write_rows(tmp_path / name, ("text", "label"))
+    assert "data" in Inputs(load_config(tmp_path / "x.yaml"), tmp_path / "checked").check()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("kuberay/rayjob.yaml", "RayJob"), ("schedules/cronjob.yaml", "CronJob")]
+)
+def test_a_kubernetes_example_parses(name, kind):
+    assert YAML().load(CONFIGS / name)["kind"] == kind
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
