@@ -1,11 +1,15 @@
 """The lines that end a sweep, and that `status` prints."""
 
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+from orchestrator.config.uris import without_secrets
 from orchestrator.report.wording import (
     Summary,
     aligned,
-    mlflow_link,
+    experiment_url,
+    is_server,
     number,
     outcome_counts,
     ranking_rows,
@@ -14,19 +18,30 @@ from orchestrator.report.wording import (
 from trials.spec import LOG
 
 MOST_ROWS = 20
+PROGRAM = "python -m orchestrator"
 
 
-def closing_lines(summary: Summary) -> list[str]:
+def closing_lines(
+    summary: Summary, config: Path | str = "CONFIG", overrides: Sequence[str] = ()
+) -> list[str]:
+    arguments = shlex.join(
+        [str(config), *(word for each in overrides for word in ("--set", _without_secret(each)))]
+    )
     header, rows = ranking_rows(summary)
     lines = ["", f"Sweep {summary['name']} {summary['status']}: {outcome_counts(summary)}."]
     lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
     lines += ["", *aligned([header, *rows[:MOST_ROWS]])]
     lines += [f"... and {len(rows) - MOST_ROWS} more"] if len(rows) > MOST_ROWS else []
     lines += ["", "batch: examples per optimizer step. settled: rows per pass that fit on one device.", ""]
-    return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary)]
+    return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary, arguments)]
 
 
-def _pointers(summary: Summary) -> list[tuple[str, str]]:
+def _without_secret(override: str) -> str:
+    key, _, value = override.partition("=")
+    return f"{key}={without_secrets(value, key)}"
+
+
+def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
     best, is_over = summary["best"], summary["status"] in ("completed", "failed")
     if best is None:
         pointers = [("Best", "no trial gave a usable model" if is_over else "none so far")]
@@ -42,7 +57,12 @@ def _pointers(summary: Summary) -> list[tuple[str, str]]:
         pointers += [("Model", best["model_dir"])] if is_over else []
     if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
         pointers.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
-    pointers += [("Folder", summary["directory"]), ("MLflow", mlflow_link(summary))]
+    uri, experiment_id = summary["mlflow"]["tracking_uri"], summary["mlflow"]["experiment_id"]
+    pointers += [
+        ("Folder", summary["directory"]),
+        ("Report", f"{PROGRAM} report {arguments}"),
+        ("MLflow", experiment_url(uri, experiment_id) if is_server(uri) else f"{PROGRAM} ui {arguments}"),
+    ]
     return pointers + (
         [("Resume", "run the sweep again with --resume")] if summary["status"] == "interrupted" else []
     )

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-import shlex
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 Summary = dict[str, Any]
@@ -20,13 +20,16 @@ def number(value: Any) -> str:
 
 
 def short_params(params: dict[str, Any]) -> str:
+    return " ".join(f"{name}={param_value(params[key])}" for key, name in param_names(params).items())
+
+
+def param_names(keys: Collection[str]) -> dict[str, str]:
     """Each key goes by its last part, unless two would then read the same."""
-    uses = Counter(key.rpartition(".")[2] for key in params)
-    names = {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in params}
-    return " ".join(f"{names[key]}={_value(value)}" for key, value in params.items())
+    uses = Counter(key.rpartition(".")[2] for key in keys)
+    return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in keys}
 
 
-def _value(value: Any) -> str:
+def param_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.3g}"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
@@ -80,10 +83,16 @@ def _markdown_row(cells: list[str]) -> str:
     return f"| {' | '.join(escaped)} |\n"
 
 
-def mlflow_link(summary: Summary) -> str:
-    mlflow = summary["mlflow"]
-    uri = mlflow["tracking_uri"]
-    if not uri.startswith(("http://", "https://")):
-        return shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
-    server = re.sub(r"//.*@", "//", uri).rstrip("/")
-    return f"{server}/#/experiments/{mlflow['experiment_id']}" if mlflow["experiment_id"] else server
+def is_server(tracking_uri: str) -> bool:
+    return tracking_uri.startswith(("http://", "https://"))
+
+
+def experiment_url(server: str, experiment_id: str | None) -> str:
+    """Without the credentials and options that the server's URI may hold."""
+    server = re.sub(r"//.*@", "//", server).partition("?")[0].rstrip("/")
+    # Without the tab and the workflow, MLflow opens its page for tracing, which shows no run.
+    return (
+        f"{server}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+        if experiment_id
+        else server
+    )

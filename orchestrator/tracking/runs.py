@@ -1,5 +1,6 @@
 """Applies changes to a sweep's MLflow runs. Any call may be repeated without harm."""
 
+import contextlib
 import io
 import uuid
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from orchestrator.config.loading import LoadedConfig
+from orchestrator.report.page.document import FILE_NAME, report_html
 from orchestrator.report.wording import ranking_markdown
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.ledger import Ledger
 from orchestrator.sweep.summary import as_json, summarise
-from orchestrator.tracking.connection import artifact_root, open_client
+from orchestrator.tracking.connection import artifact_root, described, open_client
 from orchestrator.tracking.names import run_name
 from orchestrator.tracking.translation import PARENT, RunChange
+from orchestrator.tracking.view import VIEW_TAG, saved_view
 
 KEY_TAG = "sweep.run_key"
 
@@ -56,6 +59,7 @@ class Runs:
 
     def apply(self, run: str, change: RunChange, created_at: dict[str, int]) -> None:
         from mlflow.entities import Metric, Param, RunTag
+        from mlflow.exceptions import MlflowException
 
         client, run_id = self._client, self._run_id(run, created_at)
         client.log_batch(
@@ -67,10 +71,25 @@ class Runs:
         )
         if run == PARENT and change.status:
             self._describe_sweep(run_id, has_ended=change.status != "RUNNING")
+            with contextlib.suppress(MlflowException):  # a server may let us add runs, but no more
+                view = saved_view(self._ledger.state.config, change.time)
+                client.set_experiment_tag(self._experiment_id, VIEW_TAG, view)
         if change.status == "RUNNING":
             client.update_run(run_id, status="RUNNING")
         elif change.status:
             client.set_terminated(run_id, change.status, change.time)
+            if run == PARENT:
+                self._attach_report(run_id)
+
+    def _attach_report(self, run_id: str) -> None:
+        """No record waits for it. If the server is down, the tag fails too, and all is tried again."""
+        try:
+            self._client.log_text(run_id, report_html(self._ledger.state, self._folder), FILE_NAME)
+        except Exception as error:
+            reason = described(error, self._loaded.config.mlflow.tracking_uri)
+            self._client.set_tag(run_id, "report", f"not attached: {reason}")
+        else:
+            self._client.set_tag(run_id, "report", FILE_NAME)
 
     def _describe_sweep(self, run_id: str, has_ended: bool) -> None:
         state, text = self._ledger.state, io.StringIO()

@@ -1,5 +1,5 @@
 from orchestrator.report.closing import closing_lines
-from orchestrator.report.wording import mlflow_link, printable, short_params
+from orchestrator.report.wording import printable, short_params
 from orchestrator.sweep.summary import summarise
 from tests.orchestrator.support import Play, collapse, configured, training
 
@@ -13,12 +13,15 @@ def test_text_cannot_steer_the_terminal():
     assert printable("a\x1b[2Jb\né") == "a\\x1b[2Jb\né"
 
 
-def test_the_link_suits_the_store():
-    def link(uri):
-        return mlflow_link({"mlflow": {"tracking_uri": uri, "experiment_id": "7"}})
-
-    assert link("sqlite:////my runs/m.db") == "mlflow ui --backend-store-uri 'sqlite:////my runs/m.db'"
-    assert link("https://ada:***@host/mlflow/") == "https://host/mlflow/#/experiments/7"
+def test_the_closing_lines_give_commands_to_paste_without_secrets(tmp_path):
+    play = Play(configured(tmp_path, {})).run(lambda trial: training([0.5]))
+    summary = summarise(play.state, play.folder)
+    assert closing_lines(summary, "my sweep.yaml", ["name=x", "model.token=hf_1"])[-2:] == [
+        "Report:  python -m orchestrator report 'my sweep.yaml' --set name=x --set 'model.token=***'",
+        "MLflow:  python -m orchestrator ui 'my sweep.yaml' --set name=x --set 'model.token=***'",
+    ]
+    summary["mlflow"] = {"tracking_uri": "https://ada:***@host/mlflow/", "experiment_id": "7"}
+    assert closing_lines(summary)[-1].startswith("MLflow:  https://host/mlflow/#/experiments/7/runs?")
 
 
 def test_the_closing_lines_rank_the_trials_that_can_win(tmp_path):

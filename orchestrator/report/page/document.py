@@ -1,0 +1,79 @@
+"""Puts the report together."""
+
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from orchestrator.report.page.batches import batch_charts
+from orchestrator.report.page.curves import learning_curves
+from orchestrator.report.page.figures import outcome_of
+from orchestrator.report.page.history import read_histories
+from orchestrator.report.page.importance import importance_chart
+from orchestrator.report.page.reproducing import reproduction
+from orchestrator.report.wording import number, outcome_counts, param_names, param_value, short_params
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.state import SweepState, Trial
+from orchestrator.sweep.summary import summarise
+
+FILE_NAME = "report.html"
+
+
+def report_html(state: SweepState, folder: SweepFolder) -> str:
+    histories, summary = read_histories(folder.ledger), summarise(state, folder)
+    ranking, trials = state.ranking(), list(state.trials.values())
+    ranks = {trial.id: rank for rank, trial in enumerate(ranking, start=1)}
+    searched = [trial for trial in trials if trial.repeat_of is None]
+    curves = [*learning_curves(state, histories), importance_chart(state)]
+    batches = batch_charts(state, histories)
+    page = _environment().get_template("report.html")
+    text = page.render(
+        state=state,
+        summary=summary,
+        sweep_id=folder.id,
+        made_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        counts=outcome_counts(summary),
+        winner=next(iter(ranking), None),
+        ranks=ranks,
+        ranked=[*ranking, *(trial for trial in searched if trial.id not in ranks)],
+        has_means=any(trial.mean_score is not None for trial in searched),
+        names=param_names(dict.fromkeys(key for trial in searched for key in trial.params)),
+        histories=histories,
+        chart_rows=[curves, batches],
+        figures={chart.id: chart.figure for chart in (*curves, *batches) if chart.figure},
+        pruned=[trial for trial in trials if _was_cut_short(trial)],
+        reproduction=reproduction(state, ranking[0], histories[ranking[0].id]) if ranking else None,
+        plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+    )
+    return text.encode(errors="backslashreplace").decode()  # an error's text may hold half a character
+
+
+def _was_cut_short(trial: Trial) -> bool:
+    return trial.outcome not in (None, "completed")
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    filters: dict[str, Any] = {
+        "number": number,
+        "count": _count,
+        "value": param_value,
+        "params": short_params,
+        "outcome": outcome_of,
+    }
+    environment.filters |= filters
+    return environment
+
+
+def _count(value: float | None) -> str:
+    return (
+        f"{value:,.0f}" if value is not None and (value >= 100 or isinstance(value, int)) else number(value)
+    )

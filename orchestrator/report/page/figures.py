@@ -1,0 +1,86 @@
+"""The parts that the charts share. Figures are plain JSON, as Plotly's classes are slow to build."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.report.wording import short_params
+from orchestrator.sweep.state import Trial
+
+Figure = dict[str, Any]
+
+INK, MUTED, GRID, ACCENT, WARNING = "#1c2430", "#667085", "#e9ecf1", "#2563c9", "#c2570c"
+# The shape says it too, for readers who do not tell the colours apart.
+OUTCOME_MARKS = {
+    "completed": (ACCENT, "circle"),
+    "stopped early": ("#8793a5", "diamond"),
+    "collapsed": (WARNING, "x"),
+    "diverged": ("#a23db3", "triangle-up"),
+    "failed": ("#c62835", "square"),
+    "interrupted": ("#9a7b12", "triangle-down"),
+    "running": ("#12876f", "circle-open"),
+}
+LONGEST_LABEL = 80
+
+
+@dataclass(frozen=True)
+class Chart:
+    id: str
+    title: str
+    caption: str
+    figure: Figure | None  # None if there is nothing to draw, and then the caption says why
+
+
+def literal(text: str, longest: int = LONGEST_LABEL) -> str:
+    """Plotly reads tags and entities in every text that it draws."""
+    return html.escape(text if len(text) <= longest else f"{text[: longest - 1]}…", quote=False)
+
+
+def outcome_of(trial: Trial) -> str:
+    return (trial.outcome or "running").replace("_", " ")
+
+
+def described(trial: Trial) -> str:
+    return f"<b>{trial.id}</b> {literal(short_params(trial.params))}"
+
+
+def axis(title: str, **options: Any) -> dict[str, Any]:
+    return {
+        "title": {"text": literal(title), "standoff": 8, "font": {"size": 12, "color": MUTED}},
+        "gridcolor": GRID,
+        "zeroline": False,
+        "automargin": True,
+        **options,
+    }
+
+
+def figure(traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
+    return {
+        "data": traces,
+        "layout": {
+            "xaxis": x,
+            "yaxis": y,
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+            "margin": {"l": 10, "r": 14, "t": 34, "b": 10},
+            "showlegend": True,
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "hovermode": "closest",
+            "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
+            **layout,
+        },
+    }
+
+
+def level(y: float, text: str) -> dict[str, Any]:
+    """A labelled line across the chart."""
+    return {
+        "type": "line",
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "y0": y,
+        "y1": y,
+        "layer": "below",
+        "line": {"color": WARNING, "width": 1.5, "dash": "dash"},
+        "label": {"text": literal(text), "textposition": "middle", "font": {"color": WARNING, "size": 12}},
+    }

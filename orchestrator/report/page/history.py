@@ -1,0 +1,71 @@
+"""What each trial measured along the way, of which the sweep's state keeps only the latest."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.sweep.ledger import read_events
+from orchestrator.sweep.state import Event
+
+Curve = list[tuple[int, float]]  # examples seen, and a value that need not be finite
+
+
+@dataclass
+class History:
+    settings: dict[str, Any] = field(default_factory=dict)  # as the trial began
+    requested_batch_size: int | None = None
+    scores: Curve = field(default_factory=list)
+    losses: Curve = field(default_factory=list)
+    speeds: Curve = field(default_factory=list)
+    peak_memory_mb: float | None = None
+    donors: list[str] = field(default_factory=list)  # whose weights population-based training gave it
+    _batch_size: int | None = None
+    _examples_seen: int = 0
+
+    @property
+    def examples_per_second(self) -> float | None:
+        finite = [speed for _, speed in self.speeds if math.isfinite(speed)]
+        return statistics.median(finite) if finite else None
+
+    def take(self, event: Event) -> None:
+        match event["event"]:
+            case "trial_created":
+                self.settings = event["settings"]
+                self.requested_batch_size = self.settings["training"].get("batch_size")
+            case "trial_mutated":
+                self.donors.append(event["donor"])
+                self.requested_batch_size = event["params"].get(
+                    "training.batch_size", self.requested_batch_size
+                )
+                self._batch_size = None
+            case "started":
+                if self._batch_size not in (None, event["batch_size"]):  # it starts over from fresh weights
+                    self.scores, self.losses, self.speeds, self.peak_memory_mb = [], [], [], None
+                self._batch_size = event["batch_size"]
+                self.requested_batch_size = self.requested_batch_size or self._batch_size
+            case "progress":
+                self._examples_seen, metrics = event["examples_seen"], event["metrics"]
+                self._extend(self.losses, metrics.get("train_loss"))
+                self._extend(self.speeds, metrics.get("examples_per_second"))
+                if math.isfinite(peak := metrics.get("peak_memory_mb", math.nan)):
+                    self.peak_memory_mb = max(peak, self.peak_memory_mb or 0)
+            case "evaluated":
+                self._extend(self.scores, event["score"])
+
+    def _extend(self, curve: Curve, value: float | None) -> None:
+        if value is None:
+            return
+        while curve and curve[-1][0] >= self._examples_seen:  # a restart repeats what followed its checkpoint
+            curve.pop()
+        curve.append((self._examples_seen, value))
+
+
+def read_histories(ledger: Path) -> dict[str, History]:
+    histories: dict[str, History] = defaultdict(History)
+    for event, _ in read_events(ledger):
+        if "trial" in event:
+            histories[event["trial"]].take(event)
+    return histories

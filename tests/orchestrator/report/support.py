@@ -1,0 +1,49 @@
+"""Sweeps to report on, and the parts of a report."""
+
+import json
+import re
+
+from orchestrator.report.page.document import report_html
+from tests.orchestrator.support import Play, collapse, configured, progress
+from trials.records import Ended, Evaluated, Started
+
+MARKUP = "</script><img src=x onerror=alert(1)><b>&amp;</b>%{x}"
+
+
+def measured(scores, batch_size=32, settled=8):
+    records = [Started(batch_size, 0, {})]
+    for epoch, score in enumerate(scores, start=1):
+        sizes = {"examples_per_second": 10.0 * batch_size, "peak_memory_mb": 50.0 + epoch}
+        records.append(progress(100 * epoch, settled, train_loss=1 / epoch, **sizes))
+        records.append(Evaluated(score, 100 * epoch, epoch == len(scores), max(scores[:epoch]), 100))
+    return [*records, Ended("completed")]
+
+
+def sweep_with_markup(folder):
+    """Nine trials with a score and three that collapse, with markup wherever a user can put text."""
+    play = Play(
+        configured(
+            folder,
+            {"training.batch_size": [8, 32, 128], "style": [MARKUP, "plain", "other", "huge"]},
+            name="a&amp;b",
+            metric={"name": MARKUP, "goal": "maximize"},
+            model={MARKUP: MARKUP},
+            memory={"min_batch_size": 4, "limit": "80MB"},
+        )
+    )
+
+    def records_of(trial):
+        style, batch_size = trial.params["style"], trial.params["training.batch_size"]
+        if style == "huge":
+            return [*collapse()[:-1], Ended("collapsed", f"no room for {MARKUP}")]
+        return measured([0.1, (0.9 if style == MARKUP else 0.5) - batch_size / 1000], batch_size)
+
+    return play.run(records_of)
+
+
+def page_of(play):
+    return report_html(play.state, play.folder)
+
+
+def figures_of(page):
+    return json.loads(re.search(r'id="figures">(.*?)</script>', page)[1])

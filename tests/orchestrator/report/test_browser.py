@@ -1,0 +1,91 @@
+"""The report as the command writes it, in headless Chromium."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from orchestrator.config.loading import load_config
+from tests.orchestrator.report.support import MARKUP, sweep_with_markup
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+def report(*arguments):
+    command = [sys.executable, "-m", "orchestrator", "report", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def play(tmp_path_factory):
+    return sweep_with_markup(tmp_path_factory.mktemp("report"))
+
+
+@pytest.fixture(scope="module")
+def page(play):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        (pytest.fail if os.environ.get("REQUIRE_ISOLATION") else pytest.skip)("needs chromium on PATH")
+    path, result = play.folder.path / "report.html", report(play.loaded.path)
+    assert (result.returncode, result.stdout, result.stderr) == (0, f"{path}\n", "")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        page, surprises = browser.new_page(offline=True, viewport={"width": 1300, "height": 1500}), []
+        page.on("request", lambda request: request.url == path.as_uri() or surprises.append(request.url))
+        page.on("console", lambda message: message.type != "error" or surprises.append(message.text))
+        page.on("pageerror", lambda error: surprises.append(error))
+        page.on("dialog", lambda dialog: surprises.append(dialog.message) or dialog.dismiss())
+        page.goto(path.as_uri())
+        yield page
+        browser.close()
+    assert surprises == []
+
+
+def column(page, section, number):
+    return page.locator(f"#{section} tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_every_chart_is_drawn_offline(page):
+    marks = {
+        name: page.locator(f"#{name} .cartesianlayer .point").count() for name in page.evaluate("figures")
+    }
+    assert marks == {"scores": 18, "losses": 18, "importance": 2, "settled": 6, "speed": 3, "memory": 3}
+    assert page.locator("#settled .shape-label-text").text_content() == "floor 4"
+    assert page.locator("#scores .xtitle").text_content() == "examples seen"
+
+
+def test_the_ranking_sorts_by_number_with_blanks_last(page):
+    assert column(page, "ranking", 2)[:3] == ["001", "005", "009"]
+    page.get_by_role("button", name="examples/s").click()
+    assert column(page, "ranking", 9) == [*["80"] * 3, *["320"] * 3, *["1,280"] * 3, *["-"] * 3]
+    page.get_by_role("button", name="examples/s").click()
+    assert column(page, "ranking", 9)[::3] == ["1,280", "320", "80", "-"]
+
+
+def test_users_markup_stays_text(page):
+    assert page.title() == "a&amp;b: sweep report" and page.locator("img, body b").count() == 0
+    assert column(page, "pruned", 4) == [f"no room for {MARKUP}"] * 3
+    assert MARKUP in column(page, "ranking", 6)
+    assert page.locator("#scores .ytitle").text_content() == MARKUP
+    page.locator("#speed .cartesianlayer .point").first.hover(force=True)
+    assert f"style={MARKUP}" in page.locator("#speed .hovertext").text_content()
+    page.locator("#scores .cartesianlayer .point").last.hover(force=True)
+    assert f"style={MARKUP}" in page.locator("#scores .hovertext").text_content()
+
+
+def test_the_downloaded_config_gives_the_winners_settings(page, play):
+    with page.expect_download() as download:
+        page.get_by_text("Download winner.yaml").click()
+    download.value.save_as(path := play.loaded.path.with_name("winner.yaml"))
+    loaded = load_config(path)
+    params = {key: space.values[0] for key, space in loaded.config.parameters.items()}
+    assert dict(loaded.settings(params)) == dict(play.loaded.settings(play.state.winner().params))
+
+
+def test_a_file_that_cannot_be_written_is_named_with_the_fix(play, tmp_path):
+    result = report(play.loaded.path, "--output", tmp_path)
+    assert result.returncode == 2
+    assert result.stderr == f"cannot write {tmp_path}: Is a directory. Name another file with --output\n"
