@@ -80,7 +80,7 @@ def ranking_markdown(summary: Summary) -> str:
 
 def _markdown_row(cells: list[str]) -> str:
     escaped = (re.sub(r"[\\`*_\[\]<>|!&~]", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
-    return f"| {' | '.join(escaped)} |\n"
+    return f"| {' &emsp;| '.join(escaped)} |\n"  # MLflow leaves no room between cells
 
 
 def is_server(tracking_uri: str) -> bool:

@@ -15,6 +15,8 @@ PARENT = ""  # in place of a trial's id
 LONGEST_VALUE = 5000
 _UNSEEN = ("sweep_linked", "trial_linked", "saving", "evaluated", "trial_paused", "round_started")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
+# MLflow's UI cannot sort by a tag, so a final outcome is also a metric: its place here.
+OUTCOME_ORDER = ("completed", "stopped_early", "collapsed", "diverged", "failed")
 # A param can never be rewritten, so only what a resume must keep is one.
 _FIXED = ("task", "metric.name", "metric.goal", "search.method", "search.seed", "scheduler", "parameters")
 # These say how things stand now, so a restarted trial logs them even while it repeats old steps.
@@ -140,6 +142,7 @@ class Translator:
                 change.tags |= {"outcome": event["outcome"], "reason": _text(event["reason"] or "")}
                 axis.reached = max(axis.reached, axis.offset + trial.examples_seen)
                 last = {name: getattr(trial, name) for name in ("score", *_SIZES[:3], "optimizer_steps")}
+                last["outcome_order"] = OUTCOME_ORDER.index(event["outcome"]) if trial.is_finished else None
                 self._log(change, last, axis.reached)
             case "tested":
                 self._log(

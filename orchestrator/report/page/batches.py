@@ -23,7 +23,7 @@ from trials.units import parse_bytes
 Point = tuple[Trial, int, float]
 
 NOTHING_FITS = 0.5  # where a settled size of 0 is drawn, as a log axis has no 0
-MOST_TICKS, MOST_NAMED = 8, 4
+MOST_TICKS, MOST_NAMED, MOST_MARKS = 8, 4, 200
 MARGIN = math.log10(1.5)
 
 
@@ -77,6 +77,8 @@ def _by_batch(
 ) -> Chart:
     if not points:
         return Chart(name, title, "No trial has measured it.", None)
+    if len(points) > MOST_MARKS:  # rounded, so that near neighbours share a mark
+        points = [(trial, x, float(f"{y:.2g}")) for trial, x, y in points]
     top = max(*(y for _, _, y in points), *(shape["y0"] for shape in shapes), 1)
     x, y = _batch_axis("batch size", [x for _, x, _ in points]), axis(unit, range=[0, top * 1.12])
     return Chart(name, title, caption, figure(_traces(points, unit), x, y, shapes=shapes))
@@ -99,7 +101,7 @@ def _traces(points: list[Point], unit: str) -> list[dict[str, Any]]:
                 "color": colour,
                 "symbol": symbol,
                 "opacity": 0.8,
-                "size": [min(10 + 2 * math.log2(len(each)), 20) for each in marks.values()],
+                "size": [min(10 + math.log2(len(each)), 15) for each in marks.values()],
             },
         }
         for outcome, (colour, symbol) in OUTCOME_MARKS.items()

@@ -10,6 +10,7 @@ from orchestrator.sweep.state import SweepState, Trial
 LEADER_COLOURS = (ACCENT, "#e08a00", "#12876f", "#c2478f", "#7a5bd0")
 # These keep the page of a large sweep small and quick to draw.
 MOST_OTHERS, MOST_POINTS_OF_A_LEADER, MOST_POINTS_OF_OTHERS = 200, 400, 40
+MOST_MARKED = 20
 
 
 def learning_curves(state: SweepState, histories: dict[str, History]) -> list[Chart]:
@@ -39,13 +40,14 @@ def _chart(
         caption += f" Of the {len(others):,} other trials, {MOST_OTHERS} are drawn, from all ranks."
     traces = [
         _trace([trial], curves, MOST_POINTS_OF_A_LEADER, trial.id, leaders[trial.id], width=2.2)
-        | {"zorder": len(drawn) - place}
-        for place, trial in enumerate(drawn)
+        for trial in drawn
         if trial.id in leaders
     ]
     if others:
         shown = _thinned(others, MOST_OTHERS)
         traces.append(_trace(shown, curves, MOST_POINTS_OF_OTHERS, "others", "#b9c1cd", width=1))
+    # The last trace is drawn on top, and the best comes first in the legend.
+    traces = [trace | {"legendrank": place} for place, trace in enumerate(traces)][::-1]
     return Chart(name, title, caption, figure(traces, axis("examples seen", rangemode="tozero"), axis(unit)))
 
 
@@ -59,7 +61,7 @@ def _trace(
             points.append((examples, value if math.isfinite(value) else None, text))
         points.append((None, None, ""))  # a gap, so that many trials can share one trace
     x, y, texts = zip(*points, strict=True)
-    is_sparse = len(points) <= MOST_POINTS_OF_OTHERS * len(trials) / 2
+    is_sparse = max(len(curves[trial.id]) for trial in trials) <= (MOST_MARKED if len(trials) < 30 else 1)
     return {
         "name": name,
         "x": x,

@@ -80,7 +80,6 @@ def level(y: float, text: str) -> dict[str, Any]:
         "x1": 1,
         "y0": y,
         "y1": y,
-        "layer": "below",
         "line": {"color": WARNING, "width": 1.5, "dash": "dash"},
         "label": {"text": literal(text), "textposition": "middle", "font": {"color": WARNING, "size": 12}},
     }

@@ -1,13 +1,34 @@
-"""Sweeps to report on, and the parts of a report."""
+"""Sweeps to report on, the parts of a report, and a browser."""
 
+import contextlib
 import json
+import os
 import re
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
 
 from orchestrator.report.page.document import report_html
 from tests.orchestrator.support import Play, collapse, configured, progress
 from trials.records import Ended, Evaluated, Started
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>&amp;</b>%{x}"
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@contextlib.contextmanager
+def browser_page(**options):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:  # CI installs it, and sets this variable
+        (pytest.fail if os.environ.get("REQUIRE_ISOLATION") else pytest.skip)("needs chromium on PATH")
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser,
+    ):
+        page = browser.new_page(**options)
+        page.set_default_timeout(120_000)
+        yield page
 
 
 def measured(scores, batch_size=32, settled=8):

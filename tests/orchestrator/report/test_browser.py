@@ -1,17 +1,12 @@
 """The report as the command writes it, in headless Chromium."""
 
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from orchestrator.config.loading import load_config
-from tests.orchestrator.report.support import MARKUP, sweep_with_markup
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+from tests.orchestrator.report.support import MARKUP, browser_page, sweep_with_markup
 
 
 def report(*arguments):
@@ -26,21 +21,16 @@ def play(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(play):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("REQUIRE_ISOLATION") else pytest.skip)("needs chromium on PATH")
     path, result = play.folder.path / "report.html", report(play.loaded.path)
     assert (result.returncode, result.stdout, result.stderr) == (0, f"{path}\n", "")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page, surprises = browser.new_page(offline=True, viewport={"width": 1300, "height": 1500}), []
+    surprises = []
+    with browser_page(offline=True, viewport={"width": 1300, "height": 1500}) as page:
         page.on("request", lambda request: request.url == path.as_uri() or surprises.append(request.url))
         page.on("console", lambda message: message.type != "error" or surprises.append(message.text))
         page.on("pageerror", lambda error: surprises.append(error))
         page.on("dialog", lambda dialog: surprises.append(dialog.message) or dialog.dismiss())
         page.goto(path.as_uri())
         yield page
-        browser.close()
     assert surprises == []
 
 

@@ -47,7 +47,7 @@ def test_values_that_are_not_finite_leave_gaps(tmp_path):
     records = [*training([0.5])[:-1], progress(200, **odd), Evaluated(math.inf, 200, True, 0.5)]
     play = Play(configured(tmp_path, {})).run(lambda trial: [*records, Ended("completed")])
     figures = figures_of(page_of(play))
-    assert points(figures["scores"]["data"][0]) == [(100, 0.5), (200, None)]
+    assert points(by_name(figures["scores"])["001"]) == [(100, 0.5), (200, None)]
     assert set(figures) == {"scores", "settled"}
 
 
@@ -99,16 +99,17 @@ def test_importance_is_not_made_up(tmp_path, parameters, spread, words):
     assert chart.figure is None and words in chart.caption
 
 
-def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path):
+def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda file: None)
     play, draw = Play(configured(tmp_path, {"x": list(range(50)), "y": list(range(40))})), random.Random(0)
-    for number in range(2000):  # straight into the ledger: the conductor would take longer than the report
+    for number in range(2000):  # straight into the ledger, as the conductor would take longer than the report
         trial, params = f"{number + 1:03}", {"x": number // 40, "y": number % 40}
-        play.state.apply(
-            {"event": "trial_created", "time": 0, "trial": trial, "params": params, "repeat_of": None}
+        play.ledger.append(
+            "trial_created", trial=trial, params=params, settings={"training": {}}, repeat_of=None
         )
         for record in measured([draw.random() for _ in range(3)])[:-1]:
             play.ledger.append(type(record).__name__.lower(), trial=trial, **vars(record))
-        play.state.trials[trial].outcome = "completed"
+        play.ledger.append("trial_ended", trial=trial, outcome="completed", reason=None)
     page = page_of(play)
     assert page.count('class="badge completed"') == 2000
     assert "Of the 1,995 other trials, 200 are drawn" in page

@@ -28,6 +28,10 @@ for (const heading of document.querySelectorAll("th")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
 
+for (const button of document.querySelectorAll(".more")) {
+  button.addEventListener("click", () => button.parentNode.classList.add("all"));
+}
+
 const download = document.querySelector("#reproduce a[download]");
 if (download) {
   const config = document.querySelector("#reproduce pre").textContent;
