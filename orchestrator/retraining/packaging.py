@@ -21,8 +21,8 @@ def package(weights: Path, target: Path) -> None:
     import mlflow.pyfunc
 
     shutil.rmtree(target, ignore_errors=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*type hint")  # a signature would allow only one kind of input
+    # It warns that it found no signature, which would allow only one kind of input.
+    with warnings.catch_warnings(record=True):
         mlflow.pyfunc.save_model(
             str(target),
             python_model=str(Path(__file__).with_name("served_model.py")),

@@ -31,12 +31,17 @@ class _Scorer:
     def __init__(self, trials: Sequence[Trial], max_restarts: int) -> None:
         self._queue = deque(trials)
         self._max_restarts = max_restarts
+        self._is_busy = False
         self.evidence: dict[str, Any] = {}
         self.failure: CannotScore | None = None
         self.stopping: tuple[str, str] | None = None
 
     def next_attempt(self) -> Attempt | None:
-        return Attempt(self._queue.popleft(), "score") if self._queue and not self.stopping else None
+        """One at a time: the second starts warm, on the same device."""
+        if self._is_busy or self.stopping or self.failure or not self._queue:
+            return None
+        self._is_busy = True
+        return Attempt(self._queue.popleft(), "score")
 
     def stop(self, status: str, reason: str) -> None:
         self.stopping = status, reason
@@ -52,6 +57,7 @@ class _Scorer:
                     self._queue.append(trial)
                 elif trial.id not in self.evidence:
                     self.failure = CannotScore(trial.id, record.reason)
+                self._is_busy = False
                 return False
         return not self.stopping
 

@@ -28,14 +28,14 @@ def write_rows(path, rows):
 def test_five_nights(project):
     from mlflow import MlflowClient
 
-    tickets = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=900)
+    tickets = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=1500)
     rows, train = tickets["train"], project.folder / "train.csv"
     test, first_labels = project.folder / "test.csv", ("billing", "delivery")
     project.write(
         task="text-classification",
         model="google/bert_uncased_L-2_H-128_A-2",
         data={"files": {"train": "train.csv", "test": "test.csv"}, "max_length": 32},
-        training={"num_train_epochs": 3, "learning_rate": 1e-3},
+        training={"num_train_epochs": 4, "learning_rate": 1e-3},
         parameters={"training.batch_size": [16]},
         retrain={"model": "tickets", "min_improvement": 0.03},
     )
@@ -50,7 +50,7 @@ def test_five_nights(project):
         )
         return result
 
-    write_rows(train, [row for row in rows[:300] if row["label"] in first_labels])
+    write_rows(train, [row for row in rows[:500] if row["label"] in first_labels])
     write_rows(test, [row for row in tickets["test"] if row["label"] in first_labels])
     running = project.start("retrain", "--json")
     running.wait_for(lambda: "Sweep " in running.err, "the sweep")
@@ -62,14 +62,14 @@ def test_five_nights(project):
     unchanged = night()
     assert (unchanged["decision"], unchanged["version"], unchanged["sweep"]) == ("skipped", 1, None)
 
-    write_rows(train, rows[:250])  # with four new labels
+    write_rows(train, rows[:500])  # with four new labels
     write_rows(test, tickets["test"])
     better = night()
     assert (better["decision"], better["version"]) == ("promoted", 2)
     assert better["comparison"]["gain_low"] > 0
 
     draw = random.Random(0)
-    write_rows(train, [row | {"label": draw.choice(rows)["label"]} for row in rows[:250]])
+    write_rows(train, [row | {"label": draw.choice(rows)["label"]} for row in rows[:500]])
     corrupted = night()
     assert (corrupted["decision"], corrupted["version"]) == ("kept", 2)
     assert corrupted["comparison"]["champion"] == better["comparison"]["challenger"]

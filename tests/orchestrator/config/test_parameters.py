@@ -78,7 +78,8 @@ def test_grid():
     assert grid_size(parameters) == 4
     assert (list(grid({})), grid_size({})) == ([{}], 1)
     with pytest.raises(ValueError, match="a is a range"):
-        grid_size({"a": Range(0, 1)})
+        next(grid({"a": Range(0, 1)}))
+    assert grid_size({"a": Range(0, 1)}) == float("inf")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from orchestrator.config.loading import load_config
 from tests.orchestrator.report.support import MARKUP, browser_page, sweep_with_markup
+from tests.orchestrator.support import Play, configured
 
 
 def report(*arguments):
@@ -75,7 +76,8 @@ def test_the_downloaded_config_gives_the_winners_settings(page, play):
     assert dict(loaded.settings(params)) == dict(play.loaded.settings(play.state.winner().params))
 
 
-def test_a_file_that_cannot_be_written_is_named_with_the_fix(play, tmp_path):
+def test_a_file_that_cannot_be_written_is_named_with_the_fix(tmp_path):
+    play = Play(configured(tmp_path, {}))
     result = report(play.loaded.path, "--output", tmp_path)
     assert result.returncode == 2
     assert result.stderr == f"cannot write {tmp_path}: Is a directory. Name another file with --output\n"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import sys
 import urllib.error
@@ -13,9 +12,9 @@ import psutil
 import pytest
 
 from orchestrator.tracking.connection import open_client
+from orchestrator.tracking.view import VIEW_TAG
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import Run, is_listening, kill_tree
-from tests.orchestrator.report.support import browser_page
 from tests.orchestrator.support import Play, collapse, configured, training
 
 
@@ -51,11 +50,12 @@ def fetch(port, path, body=None, **headers):
         return response.read().decode()
 
 
-def test_it_serves_the_sweep_on_loopback_until_sigterm(play, ui, tmp_path):
+def test_it_serves_the_sweep_on_loopback_until_ctrl_c(play, ui, tmp_path):
     run = ui(play.loaded.path, "--port", 0)
     run.wait_for(lambda: run.out.endswith("\n"), "the address")
     url = urlsplit(run.out.strip())
     assert url.fragment.startswith(f"/experiments/{play.state.experiment_id}/runs")
+    assert url.fragment.endswith("&viewStateShareKey=trials")
     assert "<title>MLflow</title>" in fetch(url.port, "")
     search = {"experiment_ids": [play.state.experiment_id], "filter": "metrics.settled_batch_size < 4"}
     found = json.loads(fetch(url.port, "ajax-api/2.0/mlflow/runs/search", search))["runs"]
@@ -67,30 +67,20 @@ def test_it_serves_the_sweep_on_loopback_until_sigterm(play, ui, tmp_path):
     process = psutil.Process(run.process.pid)
     assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"} and not process.children()
 
-    run.process.send_signal(signal.SIGTERM)
+    run.press_ctrl_c()
     assert run.ends_with(0).err == "MLflow is at this address, until you press Ctrl-C:\n"
     assert not is_listening(url.port) and {path.suffix for path in tmp_path.iterdir()} == {".out", ".err"}
 
 
-def test_the_address_opens_on_the_nested_trials_with_their_columns_until_ctrl_c(play, ui):
-    def wait_for_rows(*starts):
-        for place, start in enumerate(starts):
-            page.locator(f".ag-row[row-index='{place}'] a").get_by_text(start).wait_for()
-
-    with browser_page(viewport={"width": 2000, "height": 700}) as page:
-        run, hosts = ui(play.loaded.path, "--port", 0), set()
-        run.wait_for(lambda: run.out.endswith("\n"), "the address")
-        page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
-        page.goto(run.out.strip())
-        page.locator(".ag-row button").first.click()
-        wait_for_rows(play.folder.path.name, "003 x=0.6", "002 x=0.4", "001 x=0")
-        headings = page.get_by_role("columnheader")
-        assert {"settled_batch_size", "x", "outcome"} <= set(map(str.strip, headings.all_inner_texts()))
-        headings.get_by_text("outcome_order").click()
-        wait_for_rows("001 x=0", "003 x=0.6")
-        run.press_ctrl_c()
-        assert "Traceback" not in run.ends_with(0).err
-    assert hosts <= {"127.0.0.1", None}
+def test_the_saved_view_names_only_what_the_trials_have_logged(play):
+    client = open_client(play.loaded.config.mlflow.tracking_uri)
+    view = json.loads(json.loads(client.get_experiment(play.state.experiment_id).tags[VIEW_TAG])["state"])
+    collapsed, completed = (client.get_run(play.state.trials[each].run_id).data for each in ("001", "002"))
+    columns = [column.replace("`", "").split(".", 1) for column in view["selectedColumns"]]
+    assert ["params", "x"] in columns and all(key in getattr(completed, kind) for kind, key in columns)
+    parallel, scores, _ = view["compareRunCharts"]
+    assert parallel["selectedParams"] == ["x"] and scores["metricKey"] in completed.metrics
+    assert (completed.metrics["outcome_order"], collapsed.metrics["outcome_order"]) == (0, 2)
 
 
 def test_a_busy_port_is_named_with_the_fix(play, ui):
