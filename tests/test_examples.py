@@ -42,7 +42,9 @@ def test_an_example_config_is_valid(path, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA_DIR", str(tmp_path))
     for folder, name in re.findall(r"\$\{DATA_DIR}/(\w+)/([\w.]+)", path.read_text()):
         write_rows(tmp_path / folder / name, COLUMNS[folder])
-    is_built_in = ":" not in load_config(path).config.task
+    loaded = load_config(path)
+    assert loaded.warnings == []
+    is_built_in = ":" not in loaded.config.task
     inputs = Inputs(load_config(path, [f"model.name={OFFLINE_MODEL}"] * is_built_in), tmp_path / "checked")
     assert list(inputs.check()) == (["data", "base model"] if is_built_in else [])
 

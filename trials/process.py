@@ -7,8 +7,11 @@ import re
 import signal
 import sys
 from importlib.metadata import version
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
+from trials import nursery
 from trials.child import serve
 from trials.records import AWAITED, Ended, Record
 from trials.spec import Assignment
@@ -20,12 +23,9 @@ class TrialProcess:
     """It does its imports at once, and then waits for its job."""
 
     def __init__(self, uses_gpu: bool) -> None:
-        context = multiprocessing.get_context("forkserver" if can_fork(uses_gpu) else "spawn")
-        context.set_forkserver_preload(["trials.warm", "trials.child", "ray"])
-        self._connection, theirs = context.Pipe()
-        their_alarm, self._alarm = context.Pipe(duplex=False)
-        self._process = context.Process(target=serve, args=(theirs, their_alarm))  # type: ignore[attr-defined]
-        self._process.start()
+        self._connection, theirs = multiprocessing.Pipe()
+        their_alarm, self._alarm = multiprocessing.Pipe(duplex=False)
+        self._process = _start(uses_gpu, theirs, their_alarm)
         theirs.close()
         their_alarm.close()
         self._is_waiting = False
@@ -71,7 +71,7 @@ class TrialProcess:
 
 
 class Launcher:
-    """Keeps the next process warm: by a fork server, or else by a spare one that is started ahead."""
+    """Keeps the next process warm: by forking, or else by a spare one that is started ahead."""
 
     def __init__(self) -> None:
         self._spare: TrialProcess | None = None
@@ -87,6 +87,17 @@ class Launcher:
         if self._spare is not None:
             self._spare.close()
             self._spare = None
+
+
+def _start(uses_gpu: bool, connection: Connection, alarm: Connection) -> Any:
+    if nursery.ADDRESS in os.environ and can_fork(uses_gpu):
+        with contextlib.suppress(EOFError, OSError):
+            return nursery.Forked(connection, alarm)
+    context: Any = multiprocessing.get_context("forkserver" if can_fork(uses_gpu) else "spawn")
+    context.set_forkserver_preload(["trials.warm", "trials.child", "ray"])
+    process = context.Process(target=serve, args=(connection, alarm))
+    process.start()
+    return process
 
 
 def can_fork(uses_gpu: bool) -> bool:

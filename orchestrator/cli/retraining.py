@@ -25,10 +25,15 @@ def retrain(
         from orchestrator.retraining.job import Job, with_held_out_data
         from orchestrator.retraining.lock import holding, model_name
         from orchestrator.retraining.registry import open_registry
+        from trials import nursery
 
         loaded = with_held_out_data(load_config(config, overrides or ()))
         name = model_name(loaded)
-        with holding(loaded, name) as scratch, open_registry(loaded, name, scratch) as registry:
+        with (
+            nursery.opened(),
+            holding(loaded, name) as scratch,
+            open_registry(loaded, name, scratch) as registry,
+        ):
             result, trouble = Job(loaded, registry, terminal, signals).run(scratch, force)
         _show(terminal, registry, result, as_json)
     if trouble == "interrupted" and signals.received:

@@ -18,16 +18,18 @@ def sweep(
     """Run a sweep."""
     with command() as (terminal, signals):
         from orchestrator.config.loading import load_config
+        from trials import nursery
 
         loaded = load_config(config, overrides or ())
 
-        from orchestrator.sweep.driver import run_sweep
-        from orchestrator.sweep.resuming import sweep_to_resume
+        with nursery.opened():
+            from orchestrator.sweep.driver import run_sweep
+            from orchestrator.sweep.resuming import sweep_to_resume
 
-        resumed = sweep_to_resume(loaded) if resume else None
-        if resume and resumed is None:
-            terminal.say("There is no sweep to resume, so a new one starts.")
-        summary = run_sweep(loaded, terminal, signals, resumed)
+            resumed = sweep_to_resume(loaded) if resume else None
+            if resume and resumed is None:
+                terminal.say("There is no sweep to resume, so a new one starts.")
+            summary = run_sweep(loaded, terminal, signals, resumed)
         _show(terminal, summary, as_json)
     if summary["status"] == "interrupted":
         raise typer.Exit(128 + signals.received if signals.received else Status.FAILURE)
@@ -39,14 +41,16 @@ def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -
     """Measure what fits, what would collapse and how long the sweep would take, without training."""
     with command() as (terminal, signals):
         from orchestrator.config.loading import load_config
+        from trials import nursery
 
         loaded = load_config(config, overrides or ())
 
-        from orchestrator.report.plan import plan_lines
-        from orchestrator.sweep.planning import make_plan
-        from orchestrator.sweep.summary import as_json as to_json
+        with nursery.opened():
+            from orchestrator.report.plan import plan_lines
+            from orchestrator.sweep.planning import make_plan
+            from orchestrator.sweep.summary import as_json as to_json
 
-        made = make_plan(loaded, terminal, signals)
+            made = make_plan(loaded, terminal, signals)
         (terminal.say if as_json else terminal.result)("\n".join(plan_lines(made)))
         if as_json:
             terminal.result(to_json(made).rstrip())

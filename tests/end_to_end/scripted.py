@@ -65,7 +65,7 @@ class Script(TrainerCallback):
         if self.behaviour == "always_killed" or self._is_first("killed_once"):
             os.kill(os.getpid(), signal.SIGKILL)
         if self._is_first("loses_its_worker"):
-            os.kill(multiprocessing.parent_process().pid, signal.SIGKILL)
+            os.kill(int(multiprocessing.current_process().name.removeprefix("trial of ")), signal.SIGKILL)
             time.sleep(60)
         if self._is_first("poisons_the_device"):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")

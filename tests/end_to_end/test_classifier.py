@@ -18,7 +18,7 @@ IN_A_TERMINAL = (
 
 @pytest.fixture(scope="module")
 def tickets():
-    made = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=200)
+    made = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=600)
     return {"train": made["train"], "validation": made["validation"][:100], "test": made["test"][:50]}
 
 
@@ -39,7 +39,7 @@ def ample(shared_project, tickets):
             "max_length": 64,
         },
         training={"num_train_epochs": 4},
-        parameters={"training.learning_rate": [2e-3, 5e-4], "training.batch_size": [24, 48]},
+        parameters={"training.learning_rate": [1e-3, 5e-4], "training.batch_size": [24, 48]},
         metric="loss",
     )
     return shared_project.start("sweep", "--json").ends_with(0).summary

@@ -1,11 +1,7 @@
 import json
-import re
 import subprocess
 import sys
 
-import pytest
-
-from orchestrator.config.loading import load_config
 from tests.end_to_end.support import REPOSITORY
 
 
@@ -58,12 +54,3 @@ def test_status_needs_neither_the_data_nor_torch(tmp_path):
 
 def test_the_schema_is_json():
     assert "parameters" in json.loads(command("schema").stdout)["properties"]
-
-
-@pytest.mark.parametrize("path", sorted((REPOSITORY / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_example_config_loads(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("DATA_DIR", str(tmp_path))
-    for name in re.findall(r"\$\{DATA_DIR\}/([\w./]+)", path.read_text()):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    assert load_config(path).warnings == []
