@@ -11,6 +11,7 @@ from ray._private.node import Node
 from ray._private.state import state
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
+from ray.tune.experiment import Trial
 
 MOST_NODES_OF_A_TYPE = 1024
 
@@ -48,20 +49,24 @@ def actor_of(trial: Any) -> Any:
 
 
 @contextmanager
-def surviving_lost_workers(lost_to: dict[Any, Exception]) -> Iterator[None]:
+def surviving_lost_workers(lost_to: dict[str, Exception]) -> Iterator[None]:
     """Tune ends the whole run on errors that it does not expect, such as a kill by the memory monitor.
 
-    Each error is noted in `lost_to`, by its actor's handle.
+    Each error is noted in `lost_to`, by its trial's id: the trial itself keeps only some kinds.
     """
-    original = RayActorManager._actor_task_failed
+    original, original_handler = RayActorManager._actor_task_failed, Trial.handle_error
+
+    def handle_error(trial: Any, error: Any) -> None:
+        lost_to[trial.trial_id] = error
+        original_handler(trial, error)
 
     def task_failed(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:
-        live = manager._live_actors_to_ray_actors_resources.get(tracked_actor_task._tracked_actor)
-        if live is not None:
-            lost_to[live[0]] = exception
         if isinstance(exception, RayError) and not isinstance(exception, RayActorError | RayTaskError):
             exception = ActorUnavailableError(str(exception), None)
         original(manager, tracked_actor_task, exception)
 
-    with mock.patch.object(RayActorManager, "_actor_task_failed", task_failed):
+    with (
+        mock.patch.object(RayActorManager, "_actor_task_failed", task_failed),
+        mock.patch.object(Trial, "handle_error", handle_error),
+    ):
         yield

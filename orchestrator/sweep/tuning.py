@@ -52,7 +52,7 @@ class _Dispatch:
         self.site = site
         self.attempts: dict[str, Attempt] = {}  # by Tune's id
         self.at_work: set[str] = set()
-        self.lost_to: dict[Any, Exception] = {}
+        self.lost_to: dict[str, Exception] = {}
         self.error: Exception | None = None
 
     def forget(self, tune_id: str) -> None:
@@ -110,7 +110,7 @@ class _Scheduler(FIFOScheduler):
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         dispatch = self._dispatch
         if trial.trial_id in dispatch.attempts:
-            error = dispatch.lost_to.pop(private_ray.actor_of(trial), None) or trial.get_error()
+            error = dispatch.lost_to.pop(trial.trial_id, None) or trial.get_error()
             dispatch.director.note(dispatch.attempts[trial.trial_id], [worker_lost(error)])
             dispatch.forget(trial.trial_id)
 

@@ -39,14 +39,14 @@ class Cluster:
     def start(self):
         head = ["--head", f"--port={self.port}", f"--dashboard-port={self.dashboard_port}", "--num-cpus=0"]
         self._start("head", [*head, "--disable-usage-stats", f"--ray-client-server-port={free_port()}"])
-        self.wait_until_up("head")
         for name in WORKERS:
             self.add(name)
-        for name in WORKERS:
-            self.wait_until_up(name)
+        self.wait_until_up(name)
         return self
 
     def add(self, name):
+        for other in self.nodes:  # nodes that start together on one host choose the same socket
+            self.wait_until_up(other)
         own = self._folder / f"tmp-{name}"
         own.mkdir(exist_ok=True)
         hiding = [

@@ -133,6 +133,7 @@ def test_a_run_holds_what_is_needed_to_reproduce_it(run, trials, records):
             "eval_side",
             "score",
             "optimizer_steps",
+            "outcome_order",
         ),
     }
     assert math.isnan(logged.metrics["eval_side"])
@@ -163,14 +164,15 @@ def test_nothing_tries_to_leave_the_machine(run, shared_project):
     assert (counters["OutNoRoutes"], counters.get("Ip6OutNoRoutes", "0")) == ("0", "0")
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 14e9, reason="needs 14 GB of free memory")
+@pytest.mark.skipif(psutil.virtual_memory().available < 17e9, reason="needs 17 GB of free memory")
 def test_a_kill_by_rays_memory_monitor_restarts_the_trial_with_smaller_passes(project):
     from ray._common.utils import get_system_memory
     from ray._private.utils import get_used_memory
 
     project.write_scripted({"behaviour": ["fills_the_host"]})
-    threshold = (get_used_memory() + 4e9) / get_system_memory()
-    run = project.start("sweep", "--json", RAY_memory_usage_threshold=str(threshold), HOG_GB="9").ends_with(0)
+    # With room for the tests that run beside it.
+    threshold = (get_used_memory() + 7e9) / get_system_memory()
+    run = project.start("sweep", "--json", RAY_memory_usage_threshold=str(threshold), HOG_GB="13").ends_with(0)
     (trial,) = run.summary["trials"]
     assert (trial["outcome"], trial["batch_size"], trial["optimizer_steps"]) == ("completed", 16, 30)
     assert trial["settled_batch_size"] <= 8

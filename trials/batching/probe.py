@@ -28,6 +28,7 @@ class Probe:
         self._findings = findings
         self._trainer = gradients.loss.trainer
         self._safe_rows = 1
+        self._ran: list[tuple[int, int]] = []
         self.fewest_rows = 1
         self.skipped_a_fit = False
 
@@ -53,7 +54,8 @@ class Probe:
     def fits(self, sample: Batch, rows: int) -> bool:
         rows = max(rows, self.fewest_rows)
         if (known := self._known(rows, sample.width)) is not None:
-            self.skipped_a_fit |= known
+            has_run = any(more >= rows and width >= sample.width for more, width in self._ran)
+            self.skipped_a_fit |= known and not has_run
             return known
         # Where too large a try would be killed, not refused, work up to it.
         tried = 0
@@ -76,6 +78,7 @@ class Probe:
         self._note(rows, sample.width, outcome)
         if isinstance(outcome, Shortage):
             return False
+        self._ran.append((rows, sample.width))
         self._safe_rows = max(rows, int(rows * self._attempts.memory.safe_growth()))
         return True
 

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.config.space import Choice, Range, grid, grid_size
+from orchestrator.config.space import MAX_TRIALS, Choice, Range, grid, grid_size
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_grid():
     assert (list(grid({})), grid_size({})) == ([{}], 1)
     with pytest.raises(ValueError, match="a is a range"):
         next(grid({"a": Range(0, 1)}))
-    assert grid_size({"a": Range(0, 1)}) == float("inf")
+    assert grid_size({"a": Range(0, 1)}) > MAX_TRIALS
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import ray._private.node
 from ray._private import services
 from ray._private.state import state
 from ray.core.generated import autoscaler_pb2
+from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment.trial import _TemporaryTrialState
 
 from orchestrator.sweep import private_ray
@@ -17,7 +18,7 @@ def test_what_is_patched_is_still_what_ray_calls():
     failed = private_ray.RayActorManager._actor_task_failed
     assert list(inspect.signature(failed).parameters) == ["self", "tracked_actor_task", "exception"]
     assert "Caught unexpected exception" in inspect.getsource(failed)
-    assert "_live_actors_to_ray_actors_resources" in inspect.getsource(private_ray.RayActorManager)
+    assert "trial.handle_error(exception)" in inspect.getsource(TuneController._process_trial_failure)
     assert hasattr(_TemporaryTrialState(), "ray_actor")
 
 

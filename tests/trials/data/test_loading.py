@@ -44,7 +44,7 @@ def test_a_test_row_of_a_growing_file_was_never_a_training_row(data):
 def test_given_test_data_is_used_whole_with_a_warning_if_training_has_it(data):
     loaded = data.load_files(train=numbered(100), test=numbered(10), test_fraction=0.5)
     assert (loaded.splits.rows["test"], sum(loaded.splits.rows.values())) == (10, 110)
-    assert "Test scores may be too good" in loaded.warning()
+    assert any("Test scores may be too good" in each for each in loaded.splits.warnings)
 
 
 def test_holding_out_keeps_every_row_and_follows_the_seed(data):
