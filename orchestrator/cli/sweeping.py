@@ -30,7 +30,7 @@ def sweep(
             if resume and resumed is None:
                 terminal.say("There is no sweep to resume, so a new one starts.")
             summary = run_sweep(loaded, terminal, signals, resumed)
-        _show(terminal, summary, as_json)
+        _show(terminal, summary, as_json, config, overrides)
     if summary["status"] == "interrupted":
         raise typer.Exit(128 + signals.received if signals.received else Status.FAILURE)
     if summary["best"] is None:
@@ -66,7 +66,7 @@ def status(config: Config, overrides: Overrides = None, as_json: AsJson = False)
         from orchestrator.sweep.summary import summarise
 
         folder = latest_folder(load_config(config, overrides or (), places_only=True))
-        _show(terminal, summarise(current_state(folder), folder), as_json)
+        _show(terminal, summarise(current_state(folder), folder), as_json, config, overrides)
 
 
 def sync(config: Config, overrides: Overrides = None) -> None:
@@ -81,10 +81,12 @@ def sync(config: Config, overrides: Overrides = None) -> None:
         terminal.result("MLflow has all the records of the sweeps that have ended.")
 
 
-def _show(terminal: "Terminal", summary: dict[str, Any], as_json: bool) -> None:
+def _show(
+    terminal: "Terminal", summary: dict[str, Any], as_json: bool, config: Config, overrides: Overrides
+) -> None:
     from orchestrator.report.closing import closing_lines
     from orchestrator.sweep.summary import as_json as to_json
 
-    (terminal.say if as_json else terminal.result)("\n".join(closing_lines(summary)))
+    (terminal.say if as_json else terminal.result)("\n".join(closing_lines(summary, config, overrides or ())))
     if as_json:
         terminal.result(to_json(summary).rstrip())

@@ -58,7 +58,8 @@ class Terminal:
         is_live = console.is_terminal and not console.is_dumb_terminal
         lines = Lines(state, with_routine=not is_live)
         where = f"the Ray cluster at {address}" if address else "this machine"
-        self.say(f"Sweep {folder.id}: up to {state.config['search']['max_trials']} trials on {where}")
+        most = state.config["search"]["max_trials"]
+        self.say(f"Sweep {folder.id}: {f'up to {most} trials' if most > 1 else '1 trial'} on {where}")
 
         def show(event: Event) -> None:
             if line := lines.of(event):

@@ -148,7 +148,7 @@ def test_a_run_holds_what_is_needed_to_reproduce_it(run, trials, records):
 def test_the_output_has_none_of_rays_noise(run):
     progress, _, closing = run.err.partition("\nSweep x completed")
     assert all(re.match(r"Sweep x/|\d\d:\d\d:\d\d trial \d{3}: ", line) for line in progress.splitlines())
-    assert "MLflow:" in closing
+    assert re.search(r"MLflow: +python -m orchestrator ui /\S+/x.yaml\n", closing)
 
 
 def test_nothing_is_left_running_or_lying_about(run, shared_project):
@@ -172,7 +172,9 @@ def test_a_kill_by_rays_memory_monitor_restarts_the_trial_with_smaller_passes(pr
     project.write_scripted({"behaviour": ["fills_the_host"]})
     # With room for the tests that run beside it.
     threshold = (get_used_memory() + 7e9) / get_system_memory()
-    run = project.start("sweep", "--json", RAY_memory_usage_threshold=str(threshold), HOG_GB="13").ends_with(0)
+    run = project.start("sweep", "--json", RAY_memory_usage_threshold=str(threshold), HOG_GB="13").ends_with(
+        0
+    )
     (trial,) = run.summary["trials"]
     assert (trial["outcome"], trial["batch_size"], trial["optimizer_steps"]) == ("completed", 16, 30)
     assert trial["settled_batch_size"] <= 8
