@@ -79,3 +79,10 @@ def cannot_share(evidence: str) -> ValueError:
         "loss_from_encodings(model, encodings, inputs); or accept the approximation with "
         '`memory.allow_inexact: true`, or splitting="always" in a script.'
     )
+
+
+def step_bypassed(trainer_name: str) -> TypeError:
+    return TypeError(
+        f"{trainer_name}.training_step replaces AutoBatchMixin's, so no batch would be fitted to memory. "
+        "Move it to a Trainer subclass that comes after the mixin: class Mine(AutoBatchMixin, MyTrainer)"
+    )

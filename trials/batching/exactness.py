@@ -88,6 +88,8 @@ class _Comparison:
         trimmed = self._difference(Parts(self._batch, passes, trim=True))
         if math.isnan(trimmed):
             return unverified(self._trainer.model, "the first gradient is zero or not finite")
+        if self._tolerance > FULL_PRECISION_TOLERANCE and _has_router_loss(self._trainer.model):
+            return Verdict("unsplittable", trimmed <= self._tolerance, "the loss includes a router's")
         if trimmed <= self._tolerance:
             return Verdict("exact", trim=True)
         untrimmed = self._difference(Parts(self._batch, passes, trim=False))
@@ -135,6 +137,15 @@ class _Comparison:
 
     def _norms(self) -> torch.Tensor:
         return torch.tensor([_norm(parameter.grad) for parameter in self._gradients.parameters()])
+
+
+def _has_router_loss(model: Any) -> bool:
+    """It is too small to show against the rounding of less than full precision."""
+    return any(
+        getattr(module, "router_aux_loss_coef", 0) and getattr(module.config, "output_router_logits", False)
+        for module in model.modules()
+        if isinstance(module, PreTrainedModel)
+    )
 
 
 def _norm(gradient: torch.Tensor | None) -> float:

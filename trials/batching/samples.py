@@ -1,7 +1,7 @@
 """Picks the rows that probes and checks run on."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -19,6 +19,7 @@ SAMPLE_ROWS = 8
 ROWS_GLANCED_AT = 256
 MOST_ROWS_FETCHED = 10_000
 _LABEL_NAMES = ("labels", "label")
+MOST_UNNAMED_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Samples:
 class _Survey:
     rows: Sequence[int]
     sizes: Any  # ranks the rows by length, in no particular unit
-    labels: Sequence[Any]  # None where a row has no single class
+    labels: Sequence[Any]  # equal for rows of one class
 
 
 def choose_samples(loader: Any, first: Batch, loss: Loss) -> Samples:
@@ -50,11 +51,16 @@ def choose_samples(loader: Any, first: Batch, loss: Loss) -> Samples:
         # A collator that packs or multiplies rows breaks the link between examples and rows.
         if fetch([0, 0]).rows == 2:
             return _choose(_survey(dataset), fetch, batch_size)
-    labels: Any = first.inputs.get("labels") if isinstance(first.inputs, Mapping) else None
+    named = first.inputs if isinstance(first.inputs, Mapping) else {}
+    columns = {
+        name: list(map(_class_of, column))
+        for name, column in named.items()
+        if getattr(column, "shape", None) in ((first.rows,), (first.rows, 1))
+    }
     survey = _Survey(
         range(first.rows),
         [sum(lengths) for lengths in first.lengths(trim=True)],
-        [_class_of(label) for label in labels] if hasattr(labels, "__len__") else [None] * first.rows,
+        _classes(columns, first.rows),
     )
     return _choose(survey, lambda rows: loss.batch(first.take(rows, trim=False)), first.rows)
 
@@ -97,28 +103,40 @@ def _survey(dataset: Any) -> _Survey:
 
 def _survey_items(dataset: Any, most: int) -> _Survey:
     rows = numpy.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int).tolist()
-    sizes, labels = [], []
-    for row in rows:
+    sizes = []
+    columns: dict[Any, list[Any]] = defaultdict(lambda: [None] * len(rows))
+    for at, row in enumerate(rows):
         item = dataset[row]
-        named = item if isinstance(item, Mapping) else {}
         sizes.append(_size(item))
-        labels.append(_class_of(next((named[name] for name in _LABEL_NAMES if name in named), None)))
-    return _Survey(rows, sizes, labels)
+        fields: Any = enumerate(item) if isinstance(item, tuple) else getattr(item, "items", tuple)()
+        for name, value in fields:
+            columns[name][at] = _class_of(value)
+    return _Survey(rows, sizes, _classes(columns, len(rows)))
 
 
 def _survey_arrow(dataset: Any) -> _Survey | None:
     """Every row of a `datasets` table, from its list offsets. None if it has no lists."""
     sizes = []
-    labels: list[Any] = []
+    labels: dict[str, list[Any]] = defaultdict(list)
     for table in dataset.with_format("arrow").iter(MOST_ROWS_FETCHED):
         columns = {name: table[name].combine_chunks() for name in table.column_names}
         lists = {name: column for name, column in columns.items() if hasattr(column, "value_lengths")}
         if not lists:
             return None
         sizes.append(sum(_list_sizes(name, column) for name, column in lists.items()))
-        label = next((columns[name] for name in _LABEL_NAMES if name in columns and name not in lists), None)
-        labels += [None] * len(table) if label is None else map(_class_of, label.to_pylist())
-    return _Survey(range(len(dataset)), numpy.concatenate(sizes), labels)
+        for name, column in columns.items():
+            is_number = str(column.type).startswith(("int", "uint", "float", "double", "bool"))
+            if is_number or (name in _LABEL_NAMES and name not in lists):
+                labels[name] += map(_class_of, column.to_pylist())
+    return _Survey(range(len(dataset)), numpy.concatenate(sizes), _classes(labels, len(dataset)))
+
+
+def _classes(columns: Mapping[Any, list[Any]], rows: int) -> Sequence[Any]:
+    """Where no field has a label's usual name, any field with few values may be the label."""
+    if named := [columns[name] for name in _LABEL_NAMES if name in columns]:
+        return named[0]
+    few = [each for each in columns.values() if len(set(each)) <= min(MOST_UNNAMED_CLASSES, rows / 2)]
+    return list(zip(*few, strict=True)) or [None] * rows
 
 
 def _list_sizes(name: str, column: Any) -> Any:
@@ -144,9 +162,10 @@ def _size(value: Any, name: Any = "") -> int:
 
 
 def _class_of(label: Any) -> Any:
-    if getattr(label, "shape", None) == ():
+    if getattr(label, "shape", None) in ((), (1,)):
         label = label.item()
-    return label if isinstance(label, Integral | str) else None
+    is_whole = isinstance(label, float) and label.is_integer()
+    return label if is_whole or isinstance(label, Integral | str) else None
 
 
 def _spare_copy(collate: Any) -> Any:

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import torch
-
 from trials.batching import exactness
 from trials.batching.attempts import Attempts
 from trials.batching.batch import Batch
@@ -21,7 +19,7 @@ from trials.batching.planning import plan
 from trials.batching.probe import Probe
 from trials.batching.samples import Samples, choose_samples
 from trials.batching.sizing import LATE_FALL, Capacity, deal, is_collapse
-from trials.batching.untouched import Snapshot
+from trials.batching.untouched import Buffer, Snapshot, buffers_of
 
 PASSING_SHORTAGE_SECONDS = 1.0
 # Not all of a row's memory shrinks with its length.
@@ -55,7 +53,7 @@ class Sizer:
         self.capacity = _UNMEASURED
         self.verdict = exactness.Verdict("unverified", trim=False)
         # Buffers that a pass changes, and that a failed step must put back.
-        self.running_buffers: list[torch.Tensor] = []
+        self.running_buffers: list[Buffer] = []
 
     @property
     def settled(self) -> int | None:
@@ -200,7 +198,7 @@ class Sizer:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        snapshot = Snapshot(self._attempts.memory.device, self._gradients.model.buffers())
+        snapshot = Snapshot(self._attempts.memory.device, buffers_of(self._gradients.model))
         try:
             with self._attempts.memory.probing():
                 yield

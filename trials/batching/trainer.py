@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from trials.batching.attempts import Attempts
 from trials.batching.batch import tensors_in
-from trials.batching.errors import cannot_share
+from trials.batching.errors import cannot_share, step_bypassed
 from trials.batching.evaluation import Evaluation, PassSize
 from trials.batching.findings import Findings, Table
 from trials.batching.gradients import Gradients, Loss
@@ -178,6 +178,11 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         if self._teamwork is None:
             return loss
         return self._teamwork.add_up(loss, self._gradients, buffers_change=bool(sizer.running_buffers))
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        if self.is_in_train and self._sizer is None:  # Trainer asks after each training_step
+            raise step_bypassed(type(self).__name__)
+        return super().floating_point_ops(inputs)
 
     def _new_step(self, sizer: Sizer) -> Step:
         common = self.state.global_step, self._gradients, self._attempts, sizer

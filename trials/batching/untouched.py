@@ -14,10 +14,18 @@ from torch.nn import functional
 _DROPOUT_WORDS = ("dropout", "layerdrop", "drop_prob", "drop_path", "pdrop", "jitter_noise", "neftune")
 
 
+# By owner and name, since a forward pass may assign a new tensor.
+Buffer = tuple[nn.Module, str]
+
+
+def buffers_of(model: nn.Module) -> list[Buffer]:
+    return [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+
+
 class Snapshot:
     """The random generators and some buffers, such as BatchNorm's running statistics, as they are now."""
 
-    def __init__(self, device: torch.device, buffers: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(self, device: torch.device, buffers: Iterable[Buffer] = ()) -> None:
         self._python = random.getstate()
         self._numpy = numpy.random.get_state()
         self._cpu = torch.get_rng_state()
@@ -25,10 +33,13 @@ class Snapshot:
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
         if self._accelerator is not None:
             self._on_device = self._accelerator.get_rng_state(device)
-        self._buffers = [(buffer, buffer.detach().to("cpu", copy=True)) for buffer in buffers]
+        tensors = {buffer: getattr(*buffer) for buffer in buffers}
+        self._buffers = [(key, each, each.detach().to("cpu", copy=True)) for key, each in tensors.items()]
 
-    def changed_buffers(self) -> list[torch.Tensor]:
-        return [buffer for buffer, saved in self._buffers if not torch.equal(buffer.cpu(), saved)]
+    def changed_buffers(self) -> list[Buffer]:
+        return [
+            buffer for buffer, _, saved in self._buffers if not torch.equal(getattr(*buffer).cpu(), saved)
+        ]
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -36,8 +47,15 @@ class Snapshot:
         torch.set_rng_state(self._cpu)
         if self._accelerator is not None:
             self._accelerator.set_rng_state(self._on_device, self._device)
-        for buffer, saved in self._buffers:
-            buffer.detach().copy_(saved)
+        for (module, name), tensor, saved in self._buffers:
+            tensor.detach().copy_(saved)
+            if getattr(module, name) is not tensor and not _is_rotary_table(module):
+                setattr(module, name, tensor)
+
+
+def _is_rotary_table(module: nn.Module) -> bool:
+    """It goes with a cached length that is no buffer, and the module renews both by itself."""
+    return hasattr(module, "max_seq_len_cached")
 
 
 @contextmanager

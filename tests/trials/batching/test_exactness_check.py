@@ -1,5 +1,6 @@
 """Losses that splitting would change are caught, and each way out works."""
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -172,3 +173,52 @@ def test_evaluation_without_training_is_checked_too(tmp_path):
     Squeeze(trainer, over(3), "evaluation")
     with pytest.raises(CannotSplit, match="evaluation loss changes"):
         trainer.evaluate(pairs(16))
+
+
+class WeightedByTarget(Weighted):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        inputs["labels"] = inputs.pop("target").long()
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+@pytest.mark.parametrize("kind", [int, float])
+@pytest.mark.parametrize("container", [list, datasets.Dataset.from_list])
+def test_a_rare_weighted_class_is_caught_under_any_name_and_type(tmp_path, kind, container):
+    rows = [row | {"target": kind(2 * (at == 333))} for at, row in enumerate(make_rows("bert", 1000))]
+    rows = container([{key: each for key, each in row.items() if key != "labels"} for row in rows])
+    args = {"remove_unused_columns": False, "max_steps": 1}
+    trainer = make_trainer(tmp_path, cls=mixed(WeightedByTarget), rows=rows, args=args)
+    trainer.train()
+    assert trainer.exactness == "unsplittable"
+
+
+def test_a_router_loss_is_caught_in_bf16(tmp_path):
+    trainer = make_trainer(tmp_path, args={"bf16": True, "max_steps": 1}, **experts())
+    trainer.train()
+    assert trainer.exactness == "unsplittable"
+
+
+class Counting(Pooler):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("passes", torch.zeros(()))
+
+    def forward(self, input_ids, attention_mask, labels):
+        self.passes = self.passes + 1
+        return super().forward(input_ids, attention_mask, labels)
+
+
+def test_a_buffer_that_is_assigned_anew_is_put_back(tmp_path):
+    trainer = make_trainer(tmp_path, model=Counting())
+    trainer.train()
+    assert trainer.model.passes == 10
+
+
+def test_a_training_step_that_bypasses_the_mixin_is_refused(tmp_path):
+    class Bypassing(mixed(Trainer)):
+        training_step = Trainer.training_step
+
+    trainer = make_trainer(tmp_path, cls=Bypassing)
+    with pytest.raises(TypeError, match="replaces AutoBatchMixin's"):
+        trainer.train()
+    assert trainer.state.global_step == 0
