@@ -20,6 +20,7 @@ class RowChecker:
         self.labels = Labels()
         self._roles = roles
         self._decimal = decimal
+        self._last_mark: str | None = None
         self._warnings = warnings
 
     def rows(self, table: Table, is_training: bool) -> Iterator[list[Any]]:
@@ -73,7 +74,8 @@ class RowChecker:
             return lambda cell, _: [as_text(word) for word in as_list(cell)]
         if role.kind == "number":
             column = (cells[index] for _, cells in table.rows())
-            mark = self._decimal or find_decimal_mark(column, table.delimiter)
+            mark = self._decimal or find_decimal_mark(column, table.delimiter, self._last_mark)
+            self._last_mark = mark
             return lambda cell, _: as_number(cell, mark)
         class_names = table.class_names.get(role.name)
         if class_names and is_training:

@@ -23,8 +23,8 @@ FORMS = {
 }
 
 
-def find_decimal_mark(cells: Iterable[Any], delimiter: str | None) -> str | None:
-    """The mark of the first number that reads only one way, or None if a column leaves it in doubt."""
+def find_decimal_mark(cells: Iterable[Any], delimiter: str | None, earlier: str | None = None) -> str | None:
+    """The mark of the first number that reads only one way, else an `earlier` file's. None if in doubt."""
     has_comma = False
     for cell in cells:
         if isinstance(cell, str):
@@ -33,6 +33,8 @@ def find_decimal_mark(cells: Iterable[Any], delimiter: str | None) -> str | None
                 return marks[0]
             has_comma = has_comma or "," in cell
     # Semicolons come from countries where 1.234 is a whole number.
+    if earlier == ",":  # a point may only have been assumed
+        return earlier
     return None if has_comma or delimiter == ";" else "."
 
 

@@ -16,6 +16,7 @@ GOOD_JSON = '{"text": "x", "label": "a"}\n\n'
         ("csv", "sep=,\nTitle\n" + GOOD + "y,\n", ":8", "empty label"),
         ("csv", GOOD + "y\n", ":6", "the header has 2 fields and this row has 1"),
         ("csv", GOOD + "y,z,a\n", ":6", "this row has 3"),
+        ("csv", "text,label,note\nhello, world,a,\nx,b,\ny,a,z\n", ":2", "this row has 4"),
         ("csv", GOOD + '"y,a\nz,b\n', ":6", "does not close"),
         ("csv", GOOD + '"y,a\n"z",b\n', ":6", "does not close"),
         ("csv", GOOD + GOOD, ":6", "repeats the header"),

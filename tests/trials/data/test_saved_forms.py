@@ -143,3 +143,18 @@ def test_a_file_of_one_column_and_spaces_round_texts(data):
         ("a, b",),
         ("text",),
     ]
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_row_where_the_last_column_is_empty(data):
+    content = 'text\tlabel\tnote\n"great film\ta\t\nx\tb\tseen\ny\ta\t\na screen of 5"\tb\t\n'
+    assert data.load(content, "tsv").rows() == [
+        ('"great film', "a"),
+        ("x", "b"),
+        ("y", "a"),
+        ('a screen of 5"', "b"),
+    ]
+
+
+def test_a_later_file_is_read_with_the_training_files_decimal_comma(data):
+    files = {"train": "text\tlabel\na\t1.250\nb\t0,5\n", "validation": "text\tlabel\nc\t1.250\n"}
+    assert data.load_files("number", "tsv", **files).rows("validation") == [("c", 1250)]

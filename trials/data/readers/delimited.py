@@ -45,6 +45,8 @@ def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> I
         strict=True,
     )
     line = header.last_line + 1
+    # Where the last column may be empty, one separator too many shifts a row's fields unseen.
+    shifted, may_end_empty = None, False
     try:
         for cells in reader:
             place, line = origin.line(line), header.last_line + reader.line_num + 1
@@ -55,6 +57,12 @@ def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> I
                 raise origin.error(
                     f"the header has {width} fields and this row has {len(cells)}. {QUOTING_RULE}", place
                 )
+            may_end_empty |= filled < width == len(cells)
+            if filled == width < len(cells):
+                shifted = shifted or (len(cells), place)
+            if shifted and may_end_empty:
+                message = f"the header has {width} fields and this row has {shifted[0]}. {QUOTING_RULE}"
+                raise origin.error(message, shifted[1])
             if _repeats(header, cells):
                 raise origin.error("this row repeats the header. Delete it.", place)
             yield place, [cells[index] for index in indices]
@@ -85,7 +93,8 @@ def _stray_quote_line(file: TextFile, header: Header) -> int | None:
         return None
     stray = None
     for number, line in islice(enumerate(file.lines(), 1), header.last_line, None):
-        if line.strip() and len(without_empty_end(line.split("\t"))) != len(header.names):
+        cells = line.split("\t")
+        if line.strip() and not len(without_empty_end(cells)) <= len(header.names) <= len(cells):
             return None
         if not stray and '"' in line:
             try:
