@@ -111,7 +111,8 @@ def _write_parquet(path: Path, records: Records) -> None:
                 writer.write_table(pa.table(chunk, schema))
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
         raise InputError(
-            f"--output: Parquet needs one type in each kept column ({error}). Write .jsonl instead"
+            f"--output: Parquet needs one type in each kept column ({error}). Write .jsonl instead. "
+            "To keep the finished rows, first rename FILE.parquet.partial to FILE.jsonl.partial"
         ) from error
 
 

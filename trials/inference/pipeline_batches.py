@@ -32,6 +32,8 @@ _IGNORE_RIGHT_PADDING = (
 _PLAIN_TOKENISING = {"truncation", "max_length"}
 # These let padding into other positions in spite of the mask, by convolution, pooling or a Fourier transform.
 _MIX_POSITIONS = ("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso")
+# Its classifier reads the last position, and its pipelines cannot take a batch's outputs apart.
+_XLNET = "xlnet"
 # With these, a row's output depends on its place in a batch, or on when the others end.
 _ONE_AT_A_TIME = (
     "stop_strings",
@@ -51,7 +53,7 @@ def ignores_right_padding(model: Any, tokenizer: Any) -> bool:
     # A decoder's classifier finds a row's last token by the config's pad token.
     pad = tokenizer.pad_token_id
     is_same_pad = pad is not None and getattr(model.config, "pad_token_id", None) == pad
-    return is_same_pad and model.config.model_type not in _MIX_POSITIONS
+    return is_same_pad and model.config.model_type not in (*_MIX_POSITIONS, _XLNET)
 
 
 class Batches:
@@ -64,6 +66,7 @@ class Batches:
         self._pads = is_known and ignores_right_padding(pipe.model, pipe.tokenizer)
         # A decoder's classifier refuses any batch without a pad token.
         self._shares = not is_known or getattr(pipe.model.config, "pad_token_id", None) is not None
+        self._shares &= pipe.model.config.model_type != _XLNET
 
     def preprocess(self, calls: list[Call]) -> list[Any]:
         """What the pipeline's `preprocess` gives for each input of each call."""
@@ -139,7 +142,7 @@ class _Generated(Batches):
         request = self._request
         assert request is not None
         self._pads = request.ignores_padding
-        self._shares = not (request.obstacle or any(map(request.setting, _ONE_AT_A_TIME)))
+        self._shares &= not (request.obstacle or any(map(request.setting, _ONE_AT_A_TIME)))
         return request
 
     def _generate(self, **options: Any) -> Any:

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from accelerate.utils import recursively_apply
 from transformers.pipelines.base import ChunkPipeline
 
+from trials.batching import oom
 from trials.inference.errors import RowTooLarge
 from trials.inference.passes import Passes, Piece
 from trials.inference.pipeline_batches import batches_for
@@ -64,14 +66,24 @@ class _Stream:
         self._calls = Calls(pipe, options)
         self._batches = batches_for(pipe)
         self._passes = Passes(pipe.model, limit)
+        self._is_limited = limit is not None
         self._is_chunked = isinstance(pipe, ChunkPipeline)
         # Features take eight times the room as lists. Other results are far smaller than the model's outputs.
         self._finishes_late = isinstance(pipe, transformers.FeatureExtractionPipeline)
 
-    def results(self, inputs: Iterator[Any], window: int, raises: bool) -> Iterator[Any]:
-        done = 0
-        while rows := self._read(inputs, window):
-            self._run(rows, done)
+    def results(self, inputs: Iterator[Any], window: int, raises: bool, done: int = 0) -> Iterator[Any]:
+        while True:
+            taken: list[Any] = []
+            try:
+                if not (rows := self._read(inputs, window, taken)):
+                    return
+                self._run(rows, done)
+            except Exception as error:
+                if window == 1 and taken:
+                    error.add_note(f"It was raised by the input at index {done}.")
+                elif oom.classify(error) is None:  # the rows before a bad one still get their results
+                    yield from self.results(iter(taken), 1, raises, done)
+                raise
             done += len(rows)
             rows.reverse()
             while rows:
@@ -80,10 +92,14 @@ class _Stream:
                     raise row.result
                 yield self._finish(row) if row.outputs else row.result
 
-    def _read(self, inputs: Iterator[Any], window: int) -> list[_Row]:
+    def _read(self, inputs: Iterator[Any], window: int, taken: list[Any]) -> list[_Row]:
+        """`taken` gets the inputs as they come, so that an error loses none."""
         rows: list[_Row] = []
         size = 0
-        while size < WINDOW_BYTES and (some := list(islice(inputs, min(READ_ROWS, window - len(rows))))):
+        while size < WINDOW_BYTES:
+            taken.extend(islice(inputs, min(READ_ROWS, window - len(rows))))
+            if not (some := taken[len(rows) :]):
+                break
             calls = [self._calls.begin(given) for given in some]
             prepared = iter(self._batches.preprocess(calls))
             for given, call in zip(some, calls, strict=True):
@@ -100,6 +116,8 @@ class _Stream:
         placed = [(at, piece) for at, row in enumerate(rows) for some in row.pieces for piece in some]
         forward = partial(self._batches.forward, parameters=rows[0].call.forward)
         for place, output in self._passes.run([piece for _, piece in placed], forward):
+            if self._is_limited:  # a view would keep the pass's outputs alive, and counted
+                output = recursively_apply(torch.clone, output)
             at = placed[place][0]
             row = rows[at]
             if isinstance(output, RowTooLarge):

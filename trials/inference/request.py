@@ -1,6 +1,7 @@
 """What a call of `model.generate` asks for, and the same call for some of its prompts."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ DEFAULT_NEW_TOKENS = 20  # transformers' own
 _PROMPT_NAMES = ("inputs", "input_ids", "inputs_embeds", "input_features", "input_values", "pixel_values")
 # A second attempt would repeat what these have already sent or kept, or leave other processes waiting.
 _SINGLE_USE = ("streamer", "assistant_model", "custom_generate", "synced_gpus")
+# These may hold data for each prompt, which a group would read from the wrong place.
+_MAY_KNOW_THE_PROMPTS = ("logits_processor", "stopping_criteria")
 # These read the prompt's tokens or count them, and would take its padding for part of it.
 _SEES_PADDING = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
 _PENALTIES = ("repetition_penalty", "encoder_repetition_penalty", "guidance_scale")
@@ -56,7 +59,7 @@ class Request:
     @property
     def ignores_padding(self) -> bool:
         """Whether a prompt gives the same tokens when it is padded as when it is not."""
-        if any(map(self.setting, _SEES_PADDING)):
+        if any(map(self.setting, _SEES_PADDING)) or not self._skips_padding():
             return False
         if any(self.setting(name) not in (None, 1) for name in _PENALTIES):
             return False
@@ -68,7 +71,8 @@ class Request:
         """The argument, if any, with which the call can be neither repeated nor split."""
         for name, value in self.options.items():
             is_uneven = _is_per_prompt(name, value) and len(value) not in (1, self.count)
-            if (name in _SINGLE_USE and value) or isinstance(value, Cache) or is_uneven:
+            is_whole = name in _SINGLE_USE or (name in _MAY_KNOW_THE_PROMPTS and self.count > 1)
+            if (is_whole and value) or isinstance(value, Cache) or is_uneven:
                 return name
         return None
 
@@ -87,6 +91,12 @@ class Request:
             return value[start:stop] if _is_per_prompt(name, value) and len(value) == self.count else value
 
         return {name: cut(name, value) for name, value in self.options.items()}
+
+    def _skips_padding(self) -> bool:
+        """A decoder that is not told its positions counts its left padding, or takes it into its state."""
+        model = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT's wrapper
+        forward = getattr(model, "_orig_mod", model).forward
+        return model.config.is_encoder_decoder or "position_ids" in inspect.signature(forward).parameters
 
     def _prompts(self) -> torch.Tensor | None:
         for name in _PROMPT_NAMES:

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from transformers import DynamicCache, GenerationConfig
 
 from tests.trials.inference.support import assert_same, make_model, make_prompts, squeezed, weight_bytes
@@ -218,3 +219,10 @@ def test_an_error_that_no_size_cures_is_raised_as_it_is(message):
     with squeezed(model, at_most(0), message), pytest.raises(RuntimeError, match=message) as raised:
         generate(model, **make_prompts(model, 2), **BEAMS)
     assert not isinstance(raised.value, RowTooLarge)
+
+
+def test_prompts_are_not_parted_from_a_processor_that_knows_them_by_place():
+    model = make_model("gpt2")
+    by_place = transformers.PrefixConstrainedLogitsProcessor(lambda prompt, _: [10 + prompt], 1)
+    with squeezed(model, lambda rows, _: rows <= 2), pytest.raises(RuntimeError, match="logits_processor"):
+        generate(model, **make_prompts(model), logits_processor=[by_place], max_new_tokens=2)

@@ -155,3 +155,29 @@ def test_the_caller_runs_outside_the_limit():
     for _ in run_pipeline(pipe, TEXTS[:2], memory_limit=weight_bytes(pipe.model) + 100_000):
         assert torch.ones(10**6).sum() == 10**6
         assert torch.is_grad_enabled()
+
+
+def test_a_bad_row_or_a_broken_source_loses_none_of_the_rows_before_it():
+    def breaking():
+        yield from TEXTS
+        raise OSError("the source broke")
+
+    pipe = make_pipe()
+    for rows, message in (([*TEXTS, "w1 " * 900, "w2"], "index 40"), (breaking(), "the source broke")):
+        found = []
+        with pytest.raises((RuntimeError, OSError), match=message):
+            found.extend(run_pipeline(pipe, rows))
+        assert_same(found, [pipe(text) for text in TEXTS])
+
+
+def test_finished_outputs_do_not_count_against_the_limit():
+    pipe = make_pipe("feature-extraction", head="")
+    rows = ["w1 w2 w3 " * 10] * 200
+    assert len(list(run_pipeline(pipe, rows, memory_limit=weight_bytes(pipe.model) + 100_000))) == 200
+
+
+def test_a_decoder_that_counts_its_padding_is_not_padded():
+    pipe = transformers.pipeline(
+        "text-generation", make_model("bart", "CausalLM", encoder_layers=2), tokenizer=make_tokenizer("llama")
+    )
+    assert list(run_pipeline(pipe, TEXTS, **GREEDY)) == [pipe(text, **GREEDY) for text in TEXTS]

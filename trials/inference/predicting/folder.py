@@ -97,6 +97,8 @@ def _task_of(config: dict[str, Any], folder: Path) -> str:
         return "text-regression" if is_one_number else "text-classification"
     if name.endswith("ForTokenClassification"):
         return "token-classification"
+    if config.get("is_encoder_decoder") and name.endswith(("LMHeadModel", "EncoderDecoderModel")):
+        return "seq2seq"
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal-lm"
     if name.endswith(("ForConditionalGeneration", "MTModel")) and config.get("is_encoder_decoder", True):
