@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from trials import fetching
-from trials.records import AWAITED, Ended, Record
+from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
 
 
@@ -40,7 +40,7 @@ def _run(assignment: Assignment, connection: Connection, alarm: Connection) -> E
     def send(record: Record) -> None:
         try:
             connection.send(record)
-            if isinstance(record, AWAITED):
+            if is_awaited(record):
                 connection.recv()
         except (EOFError, OSError):
             raise SystemExit from None

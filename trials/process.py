@@ -13,7 +13,7 @@ from typing import Any
 
 from trials import nursery
 from trials.child import serve
-from trials.records import AWAITED, Ended, Record
+from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
 
 SECONDS_TO_UNWIND = 3
@@ -49,8 +49,8 @@ class TrialProcess:
                 self._connection.send(None)
             while self._connection.poll(0 if records else timeout):
                 records.append(self._connection.recv())
-                if isinstance(records[-1], (*AWAITED, Ended)):
-                    self._is_waiting = isinstance(records[-1], AWAITED)
+                self._is_waiting = is_awaited(records[-1])
+                if self._is_waiting or isinstance(records[-1], Ended):
                     return records
             # Its data-loader workers hold the pipe open after it has died.
             if not records and not self._process.is_alive() and not self._connection.poll():

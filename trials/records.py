@@ -87,5 +87,9 @@ class Scored:
 
 
 Record = Started | Notice | Progress | Evaluated | Saving | Measured | Rehearsed | Ended | Tested | Scored
-# After one of these a trial waits until the head node has written it down and decided what follows.
-AWAITED = (Evaluated, Saving)
+
+
+def is_awaited(record: Record) -> bool:
+    """Whether the trial then waits until the head node has written it down and decided what follows."""
+    may_save_weights = isinstance(record, Progress) and any(key.startswith("eval_") for key in record.metrics)
+    return may_save_weights or isinstance(record, Evaluated | Saving)

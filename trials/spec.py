@@ -62,6 +62,7 @@ class Splits:
     labels: list[str]  # class or tag names, by id
     fingerprint: str  # of the content, however it was saved
     warnings: list[str] = field(default_factory=list)
+    is_test_split_off: bool = False  # from the training rows, by their hash
 
 
 class Settings(Mapping[str, Any]):

@@ -14,7 +14,13 @@ from orchestrator.config.overrides import apply_overrides
 from orchestrator.config.parameters import swept_setting
 from orchestrator.config.problems import Origins, Problems, UnreadableError
 from orchestrator.config.scalars import Scalar, shown
-from orchestrator.config.schema import SWEEPABLE_SECTIONS, TASK_OPTIONS, SweepConfig, as_plain_data
+from orchestrator.config.schema import (
+    SWEEPABLE_SECTIONS,
+    TASK_OPTIONS,
+    RetrainConfig,
+    SweepConfig,
+    as_plain_data,
+)
 from orchestrator.config.text_file import read_text
 from orchestrator.config.trees import enclosing_keys, put
 from orchestrator.config.uris import redact_uri, without_secrets
@@ -109,6 +115,9 @@ def load_config(path: Path, overrides: Sequence[str] = (), places_only: bool = F
             "task": Scalar("any:task"),
             "parameters": {},
         }
+        if isinstance(retrain := tree.get("retrain"), dict):
+            for rule in set(retrain) & set(RetrainConfig.model_fields) - {"model", "alias"}:
+                del retrain[rule]
     tree = substitute(tree, "", problems)
     # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
     folder = path.parent.resolve()

@@ -48,11 +48,12 @@ class History:
             )
         self._experiment_id = experiment.experiment_id
 
-    def last_attempt(self) -> str | None:
-        """The fingerprint of the latest attempt that got as far as a comparison."""
+    def last_attempt(self, champion: int | None) -> str | None:
+        """The latest attempt's fingerprint, unless the champion that it left has been deleted since."""
         query = f"tags.model = '{self._subject}' and tags.attempt != ''"
         runs = self._client.search_runs([self._experiment_id], query, 1, 1, ["attributes.start_time DESC"])
-        return runs[0].data.tags["attempt"] if runs else None
+        tags = runs[0].data.tags if runs else {}
+        return None if tags.get("version") and champion is None else tags.get("attempt")
 
     def record(self, result: Result, attempt: str = "", has_failed: bool = False) -> None:
         from mlflow.entities import Metric

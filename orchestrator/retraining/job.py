@@ -12,7 +12,7 @@ from orchestrator.retraining.decision import Comparison, decide
 from orchestrator.retraining.history import History, Result
 from orchestrator.retraining.nights import Night, attempt_fingerprint, clear_old_sweeps, unfinished_night
 from orchestrator.retraining.packaging import WEIGHTS, DoesNotLoad
-from orchestrator.retraining.registry import Registry, Version
+from orchestrator.retraining.registry import CannotDownload, Registry, Version
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.inputs import Inputs
 from orchestrator.sweep.ledger import read_state
@@ -49,14 +49,20 @@ class Job:
         self._signals = signals
         self._subject = f"{registry.name}@{registry.alias}"
         self._history = History(loaded, registry)
+        self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
 
     def run(self, scratch: Path, force: bool) -> tuple[Result, Trouble]:
         loaded, terminal = self._loaded, self._terminal
-        inputs = Inputs(loaded, scratch / "data").check()
+        checked = Inputs(loaded, scratch / "data")
+        inputs = checked.check()
+        if any(each.is_test_split_off for each in checked.all_splits()):
+            self._test_fraction = loaded.resolved()["data"]["test_fraction"]
         catch_up(loaded, terminal.warn)  # closes the runs of a night that was killed
         night = unfinished_night(loaded, self._subject, inputs)
         self._registry.settle(None if night is None else night.folder.id)
-        is_known = self._history.last_attempt() == attempt_fingerprint(loaded.resolved(), inputs)
+        is_known = self._history.last_attempt(self._champion_number()) == attempt_fingerprint(
+            loaded.resolved(), inputs
+        )
         if night is None and is_known and not force:
             reason = "the data, the config and the base model are those of the last finished attempt"
             result = Result("skipped", reason, self._champion_number())
@@ -70,7 +76,7 @@ class Job:
         return self._attempt(night)
 
     def _attempt(self, night: Night) -> tuple[Result, Trouble]:
-        from orchestrator.retraining.scoring import CannotScore
+        from orchestrator.retraining.scoring import CHALLENGER, CannotScore
         from orchestrator.sweep.driver import run_sweep
 
         champion = self._registry.champion()
@@ -78,24 +84,26 @@ class Job:
         summary = run_sweep(self._loaded, self._terminal, self._signals, night.folder, first)
         if summary["status"] == "interrupted":
             reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
-            return Result("kept", reason, champion and champion.number, summary), "interrupted"
+            return Result("kept", reason, champion.number if champion else None, summary), "interrupted"
         state = read_state(night.folder.ledger)
         trouble: Trouble = None
-        is_promoted, comparison = False, None
+        is_promoted, is_over, comparison = False, True, None
         try:
             if winner := state.winner():
                 is_promoted, reason, comparison = self._challenge(night, state, winner)
             else:
                 reason, trouble = f"no trial gave a usable model: see {night.folder.summary}", "no model"
         except CannotScore as error:
-            reason, trouble = str(error), "failure"
+            # Unless the challenger is at fault, the next run needs only to score again.
+            reason, trouble, is_over = str(error), "failure", error.who == CHALLENGER
         decision: Any = "promoted" if is_promoted else "kept"
         result = Result(decision, reason, self._champion_number(), summary, comparison)
         # An attempt in trouble is not finished: the next night tries again, and does not skip in silence.
-        attempt = "" if trouble else attempt_fingerprint(state.config, state.inputs)
+        attempt = "unfinished" if trouble else attempt_fingerprint(state.config, state.inputs)
         self._history.record(result, attempt, has_failed=trouble is not None)
-        night.write(decision)
-        clear_old_sweeps(self._loaded, self._subject, self._terminal.warn)
+        if is_over:
+            night.write(decision)
+            clear_old_sweeps(self._loaded, self._subject, self._terminal.warn)
         return result, trouble
 
     def _challenge(self, night: Night, state: SweepState, winner: Trial) -> tuple[bool, str, Comparison]:
@@ -105,13 +113,15 @@ class Job:
         if winner.run_id is None:
             raise StorageFailed("MLflow lacks the sweep's runs, so its winner cannot be registered")
         champion, version = registry.champion(), registry.made_by(night.folder.id)
-        previous = champion and champion.number
+        previous = champion.number if champion else None
         if version and version.status == "pending" and self._is_outdated(version, previous):
             registry.delete(version)
             version = None
         if version is None:
             comparison = self._compare(night, winner, champion)
             is_better, reason = decide(loaded.config.retrain, state.goal, comparison)
+            if champion and self._test_fraction and not champion.value("test_fraction"):
+                reason += "; the champion may have trained on these rows, so its score may be too good"
             if not is_better:
                 return False, reason, comparison
             facts = {
@@ -119,7 +129,7 @@ class Job:
                 "settings": without_secrets(dict(loaded.settings(winner.params))),
                 "data_fingerprint": state.inputs["data"],
                 "base_model_fingerprint": state.inputs["base model"],
-                "test_fraction": self._test_fraction(),
+                "test_fraction": self._test_fraction,
                 "previous_version": previous,
                 "rules": loaded.resolved()["retrain"],
                 "comparison": vars(comparison),
@@ -131,6 +141,8 @@ class Job:
         if version.status == "pending":
             try:
                 registry.move_alias(version, away_from=champion)
+            except CannotDownload as error:
+                raise CannotScore("new version", error) from None
             except DoesNotLoad as error:
                 registry.delete(version)
                 raise CannotScore(CHALLENGER, f"from the registry: {error}") from None
@@ -148,16 +160,14 @@ class Job:
         if champion is not None:
             try:
                 folders[CHAMPION] = self._registry.download(champion) / WEIGHTS
-            except DoesNotLoad as error:
-                raise CannotScore(CHAMPION, f"{error}. Roll back, or delete the alias") from None
-            # A larger share holds every smaller one, and the champion has trained on the difference.
-            params["data.test_fraction"] = min(self._test_fraction(), champion.value("test_fraction") or 1)
+            except CannotDownload as error:
+                raise CannotScore(CHAMPION, f"{error}. If its files are lost for good, roll back") from None
+            if self._test_fraction and champion.value("test_fraction"):
+                # A larger share holds every smaller one, and the champion has trained on the difference.
+                params["data.test_fraction"] = min(self._test_fraction, champion.value("test_fraction"))
         self._terminal.say(f"Scoring the {' and the '.join(folders)} on the held-out data")
         return compare_on_cluster(self._loaded, winner, params, folders, self._terminal, self._signals)
 
-    def _test_fraction(self) -> float:
-        return self._loaded.settings({})["data.test_fraction"]
-
     def _champion_number(self) -> int | None:
         champion = self._registry.champion()
-        return champion and champion.number
+        return champion.number if champion else None

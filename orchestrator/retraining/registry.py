@@ -14,11 +14,15 @@ from typing import Any
 from orchestrator.config.loading import LoadedConfig
 from orchestrator.config.uris import redact_uri
 from orchestrator.retraining.packaging import DoesNotLoad, package, prove
-from orchestrator.tracking.connection import described, open_client
+from orchestrator.tracking.connection import described, open_client, patience
 from trials.errors import InputError
 from trials.storage import StorageFailed
 
 FORMAT = 1
+
+
+class CannotDownload(DoesNotLoad):
+    """The artifact store may only be down."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ class Registry:
     def register(self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], reason: str) -> Version:
         folder = self._scratch / "package"
         package(weights, folder)
-        self.client.log_artifacts(run_id, str(folder), "model")
+        with patience():
+            self.client.log_artifacts(run_id, str(folder), "model")
         shutil.rmtree(folder)
         if _unless_missing(self.client.get_registered_model, self.name) is None:
             self.client.create_registered_model(self.name)
@@ -94,14 +99,12 @@ class Registry:
         target = self._scratch / f"version-{version.number}"
         target.mkdir(exist_ok=True)
         try:
-            return Path(
-                mlflow.artifacts.download_artifacts(
-                    f"models:/{self.name}/{version.number}", dst_path=str(target)
-                )
-            )
+            with patience():
+                uri = f"models:/{self.name}/{version.number}"
+                return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(target)))
         except Exception as error:
             self.version(version.number)  # raises if it is MLflow that is down
-            raise DoesNotLoad(described(error, self.client.tracking_uri)) from error
+            raise CannotDownload(described(error, self.client.tracking_uri)) from error
 
     def move_alias(self, version: Version, away_from: Version | None) -> None:
         """Only to a version that has just been loaded from the registry, and has answered."""

@@ -25,6 +25,7 @@ CHALLENGER, CHAMPION = "challenger", "champion"
 class CannotScore(Exception):
     def __init__(self, who: str, cause: object) -> None:
         super().__init__(f"the {who} cannot be loaded and scored: {cause}")
+        self.who = who
 
 
 class _Scorer:

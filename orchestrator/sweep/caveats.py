@@ -15,7 +15,12 @@ def caveats(state: SweepState) -> list[str]:
     if not ranking:
         return []
     noise = _noise(state, *ranking[:2]) if len(ranking) > 1 else None
-    return ([noise] if noise else []) + _edges(state, ranking[0])
+    unstable = [
+        f"trial {trial.id} diverged with {trial.diverged_seeds} of its {len(trial.repeats) + 1} seeds"
+        for trial in ranking
+        if trial.diverged_seeds
+    ]
+    return unstable + ([noise] if noise else []) + _edges(state, ranking[0])
 
 
 def _noise(state: SweepState, winner: Trial, second: Trial) -> str | None:

@@ -16,7 +16,7 @@ from orchestrator.sweep.population import mutations
 from orchestrator.sweep.proposals import Proposals
 from orchestrator.sweep.pruning import Pruner
 from orchestrator.sweep.state import Event, SweepState, Trial
-from trials.records import Ended, Evaluated, Notice, Record
+from trials.records import Ended, Evaluated, Notice, Progress, Record
 from trials.spec import Job
 
 
@@ -45,6 +45,7 @@ class Conductor:
         self._clock_started = time.monotonic() - state.seconds
         self._attempts_out = 0
         self._test_restarts = 0
+        self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
         self._reached = next(
             filter(None, (target_reached(config, state, each) for each in state.trials.values())), None
         )
@@ -70,11 +71,16 @@ class Conductor:
         """Takes in an attempt's records, and says whether it is to go on."""
         trial, ended = attempt.trial, None
         for record in records:
+            if isinstance(record, Progress) and f"eval_{self._config.metric.name}" in record.metrics:
+                self._saving_best.add(trial.id)
+            elif isinstance(record, Progress | Evaluated | Ended):
+                self._saving_best.discard(trial.id)
             if ended := record if isinstance(record, Ended) else self._write(trial, record):
                 break
         # A trial that has trained to its end is only saying so.
         is_ending = records and isinstance(records[-1], Evaluated) and records[-1].is_last
-        if not ended and attempt.job == "train" and not is_ending and (reason := self._reason_to_wind_up()):
+        may_wind_up = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
+        if not ended and may_wind_up and (reason := self._reason_to_wind_up()):
             ended = Ended("stopped_early", reason)
         if ended:
             self._attempts_out -= 1
@@ -176,6 +182,9 @@ class Conductor:
             return
         if ended.fault and self._test_restarts < self._config.recovery.max_restarts:
             self._test_restarts += 1
+            return
+        if ended.fault == "storage":
+            self.stop("interrupted", ended.reason or "")
             return
         if ended.outcome != "completed":
             self._write(trial, Notice(f"it could not be scored on the test split: {ended.reason}"))

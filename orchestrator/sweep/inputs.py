@@ -9,7 +9,14 @@ from typing import Any
 
 from orchestrator.config.loading import LoadedConfig
 from orchestrator.config.space import corners
-from orchestrator.sweep.preflight import check_arguments, check_code, check_model
+from orchestrator.config.trees import flatten, is_within
+from orchestrator.sweep.preflight import (
+    check_arguments,
+    check_code,
+    check_model,
+    file_fingerprint,
+    idle_settings,
+)
 from trials.data.errors import DataError
 from trials.data.loading import load_splits
 from trials.spec import Splits
@@ -36,6 +43,7 @@ class Inputs:
         """Raises InputError for what would fail trials. Gives the inputs' fingerprints."""
         loaded = self._loaded
         data = [splits.fingerprint for params in self._corners() if (splits := self.splits(params))]
+        own_files: dict[str, str] = {}
         for params in self._corners():
             settings = loaded.settings(params)
             check_code(loaded, settings)
@@ -43,7 +51,15 @@ class Inputs:
                 check_arguments(loaded, settings)
                 key = digest([settings["model"], settings["data.max_length"]])
                 self._models[key] = self._models.get(key) or check_model(loaded, settings)
-        found = {"data": data, "base model": list(self._models.values())}
+                self.warnings += [
+                    each for each in idle_settings(loaded, settings) if each not in self.warnings
+                ]
+            else:
+                named = (
+                    str(each) for key, each in flatten(dict(settings)).items() if is_within(key, "data.files")
+                )
+                own_files |= {name: file_fingerprint(name) for name in named if name not in own_files}
+        found = {"data": data, "base model": self._models.values(), "data files": own_files.values()}
         return {name: " ".join(dict.fromkeys(prints)) for name, prints in found.items() if prints}
 
     def splits(self, params: dict[str, Any]) -> Splits | None:

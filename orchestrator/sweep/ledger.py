@@ -42,7 +42,9 @@ class Ledger:
                 listener(event)
 
     def close(self) -> None:
-        os.close(self._file)
+        with self._lock:
+            os.close(self._file)
+            self._file = -1  # MLflow's thread may still append, and the number may go to another file
 
     def _write(self, line: bytes, sync: bool) -> None:
         try:

@@ -72,6 +72,7 @@ class MemoryBook:
         self._hints = self._read() or {}
         self._measured: dict[str, dict[str, Any]] = {}  # by key, then by device
         self._collapses: dict[tuple[str, int], Collapse] = {}
+        self._largest_trained: dict[tuple[str, int], int] = {}
 
     def known(self, key: str) -> dict[str, Known]:
         """By device."""
@@ -85,11 +86,16 @@ class MemoryBook:
     def note_collapse(self, key: str, tier: int, collapse: Collapse) -> None:
         self._collapses.setdefault((key, tier), collapse)
 
+    def note_training(self, key: str, tier: int, settled: int) -> None:
+        self._largest_trained[key, tier] = max(settled, self._largest_trained.get((key, tier), 0))
+
     def certain_collapse(self, key: str, tier: int, spec: TrialSpec) -> Collapse | None:
         collapse, floor = self._collapses.get((key, tier)), spec.memory.min_batch_size
         # Without a batch size in the settings, it is the script's, which its other trials had too.
         share = math.ceil(spec.settings.get("training.batch_size", floor * spec.workers) / spec.workers)
-        return collapse if collapse and collapse.settled < min(floor, share) else None
+        # If the setting has also trained, its collapse had a passing cause.
+        trained = self._largest_trained.get((key, tier), 0)
+        return collapse if collapse and max(collapse.settled, trained) < min(floor, share) else None
 
     def save(self) -> None:
         """A book that cannot be written costs later sweeps a few probes, and no more."""

@@ -66,6 +66,7 @@ def check_model(loaded: LoadedConfig, settings: Settings) -> str:
             "or give a folder that holds the model and its tokenizer",
         ) from None
     _check_overrides(loaded, settings, config)
+    _check_architecture(loaded, settings, config)
     return _hash_files(folder) if Path(name).is_dir() else folder.name
 
 
@@ -85,9 +86,53 @@ def _check_overrides(loaded: LoadedConfig, settings: Settings, config: Any) -> N
         )
 
 
-def _hash_files(folder: Path) -> str:
+def _check_architecture(loaded: LoadedConfig, settings: Settings, config: Any) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    task, name = loaded.config.task, settings["model.name"]
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
+    is_decoder = settings["model.config"].get("is_decoder", getattr(config, "is_decoder", False))
+    if task == "causal-lm" and is_encoder and not is_decoder:
+        raise loaded.error(
+            "model.name",
+            f"{name} is an encoder, and would see the tokens that it must predict. "
+            "Choose a decoder, or set model.config.is_decoder: true",
+        )
+    if task in ("text-classification", "text-regression") and config.model_type == "xlnet":
+        raise loaded.error(
+            "model.name",
+            "XLNet's head needs left padding, and this task pads on the right. Use your own Trainer",
+        )
+
+
+def idle_settings(loaded: LoadedConfig, settings: Settings) -> list[str]:
+    """Warnings of keys that are set, and that a built-in task's other settings make it ignore."""
+    training = settings["training"]
+    causes = {}
+    if training.get("lr_scheduler_type") == "constant":
+        causes["warmup_steps"] = "lr_scheduler_type: constant. Use constant_with_warmup"
+    if training.get("optim") in ("sgd", "adagrad", "rmsprop", "adafactor"):
+        causes |= dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), f"optim: {training['optim']}")
+    if loaded.config.task == "dual-encoder":
+        causes["label_smoothing_factor"] = "a dual encoder"
+    return [
+        str(loaded.error(f"training.{key}", f"this has no effect with {cause}"))
+        for key, cause in causes.items()
+        if training.get(key) or f"training.{key}" in loaded.config.parameters
+    ]
+
+
+def file_fingerprint(name: str) -> str:
+    """Of what an own Trainer's `data.files` names, which need not be on this node."""
+    return _hash_files(Path(name)) if Path(name).is_absolute() and Path(name).exists() else name
+
+
+def _hash_files(place: Path) -> str:
+    if place.is_file():
+        with place.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     combined = hashlib.sha256()
-    for path in sorted(each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")):
+    for path in sorted(each for each in place.iterdir() if each.is_file() and not each.name.startswith(".")):
         with path.open("rb") as file:
             combined.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return combined.hexdigest()[:16]

@@ -23,7 +23,7 @@ class Recall:
         """The spec with what is known, or else the records of a collapse that needs no device."""
         key = memory_key(spec, dict(self._loaded.settings(trial.params)))
         collapse = self.book.certain_collapse(key, trial.tier, spec)
-        if collapse is None or not self._has_one_kind_of_device(trial.tier):
+        if collapse is None or trial.optimizer_steps or not self._has_one_kind_of_device(trial.tier):
             self._keys[trial.id] = key
             return replace(spec, memory=replace(spec.memory, known=self.book.known(key)))
         batch_size = spec.settings.get("training.batch_size", collapse.batch_size)
@@ -44,6 +44,8 @@ class Recall:
                 self._batch_sizes[trial.id] = record.batch_size
             elif isinstance(record, Progress):
                 self._progress[trial.id] = record
+                if record.optimizer_steps and record.settled_batch_size:
+                    self.book.note_training(key, trial.tier, record.settled_batch_size)
             elif isinstance(record, Ended) and record.outcome == "collapsed":
                 last = self._progress.get(trial.id)
                 # A fall in the middle of training may have had a passing cause.

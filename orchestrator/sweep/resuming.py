@@ -18,14 +18,16 @@ _FREE = (
 
 
 def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
-    """The latest sweep if it can be extended, else the latest unfinished one, else the latest."""
+    """The latest sweep if it can go on, else this config's latest unfinished one, else the latest."""
     config = loaded.config
     folders = SweepFolder.newest_first(config.output_dir, config.name)
     for folder in folders:
         state = read_state(folder.ledger)
-        if state.status in ("running", "interrupted") or (
-            folder is folders[0] and is_extended(state, loaded)
-        ):
+        is_unfinished = state.status in ("running", "interrupted")
+        if folder is folders[0]:
+            if is_unfinished or is_extended(state, loaded):
+                return folder
+        elif is_unfinished and not differences(state, loaded.resolved(), state.inputs):
             return folder
     return next(iter(folders), None)
 
@@ -49,7 +51,8 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
         if before.get(key) != now.get(key) and not any(is_within(key, each) for each in free)
     ]
     lines += [
-        f"the {name} has changed: its fingerprint was {state.inputs.get(name)}, is now {inputs[name]}"
+        f"the {name.removesuffix(' files')} has changed: "
+        f"its fingerprint was {state.inputs.get(name)}, is now {inputs[name]}"
         for name in inputs
         if state.inputs.get(name) != inputs[name]
     ]

@@ -57,10 +57,10 @@ class Shipper:
         """Where the workers find a file or a folder of the head node."""
         return self._reachable(Path(path), shutil.copytree if Path(path).is_dir() else shutil.copy)
 
-    def clean_nodes(self) -> None:
+    def clean_nodes(self, seconds: float = NODE_ANSWER_SECONDS) -> None:
         if self._store.storage.bucket is not None:
             node_checks.clean(self._store.storage)
-            self._ask_nodes(node_checks.clean, self._store.storage, seconds=3)
+            self._ask_nodes(node_checks.clean, self._store.storage, seconds)
 
     def _reachable(self, path: Path, copy: Callable[[Path, Path], Any]) -> str:
         if str(path) not in self._places:

@@ -31,6 +31,7 @@ class Site:
         refuse_impossible(loaded, self._tiers, self._possible_nodes())
         able = [key for key, node in nodes.items() if any(tier.workers_on(node) for tier in self._tiers)]
         self._shipper = Shipper(loaded, store, able if cluster.address else [], has_unseen_nodes=not able)
+        self._shipper.clean_nodes()  # a driver that was killed has left its copy of the code there
         self._shipper.check_storage()
         self._shipper.code_folder()
         self._assigner = Assigner(loaded, inputs, store, self._shipper, self._tiers)
@@ -62,7 +63,7 @@ class Site:
 
     def close(self) -> None:
         self._recall.book.save()
-        self._shipper.clean_nodes()
+        self._shipper.clean_nodes(seconds=3)
 
     def _possible_nodes(self) -> list[Node]:
         return [*self._nodes, *self._cluster.on_demand]

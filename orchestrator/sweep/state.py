@@ -10,7 +10,7 @@ from trials.spec import Goal
 Event = dict[str, Any]
 
 CAN_WIN = ("completed", "stopped_early")
-_NOT_IN_A_RUN = ("sweep_started", "sweep_ended")
+_NOT_IN_A_RUN = ("sweep_started", "sweep_ended", "sweep_linked", "trial_linked", "mlflow_moved")
 _PROGRESS = ("examples_seen", "optimizer_steps", "fraction_done", "oom_count")
 
 
@@ -52,6 +52,10 @@ class Trial:
         return [score for score in (self.score, *reruns) if score is not None]
 
     @property
+    def diverged_seeds(self) -> int:
+        return sum(each.outcome == "diverged" for each in self.repeats)
+
+    @property
     def mean_score(self) -> float | None:
         return statistics.fmean(self.seed_scores) if len(self.seed_scores) > 1 else None
 
@@ -86,7 +90,13 @@ class SweepState:
         ranked, count = self.by_own_score(), self.config["search"]["finalists"]
         finalists = ranked[:count]
         if all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
-            finalists.sort(key=lambda trial: (trial.mean_score is None, self.badness(trial.mean_score)))
+            finalists.sort(
+                key=lambda trial: (
+                    trial.diverged_seeds,
+                    trial.mean_score is None,
+                    self.badness(trial.mean_score),
+                )
+            )
         return finalists + ranked[count:]
 
     def badness(self, score: float | None) -> float:
@@ -96,7 +106,9 @@ class SweepState:
         return next(iter(self.ranking()), None)
 
     def apply(self, event: Event) -> None:
-        if self.config and self.status == "running" and event["event"] not in _NOT_IN_A_RUN:
+        # These may be written long after the driver was killed.
+        may_be_late = event["event"] in _NOT_IN_A_RUN or event.get("outcome") == "interrupted"
+        if self.config and self.status == "running" and not may_be_late:
             self.seconds += max(0, event["time"] - self._last_time)
         self._last_time = event["time"]
         match event["event"]:

@@ -3,6 +3,8 @@
 import logging
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -13,9 +15,11 @@ from orchestrator.config.uris import redact_text
 
 SQLITE = "sqlite:///"
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+WEIGHTS_TIMEOUT_SECONDS = 900
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # one call to a server that is down would take four minutes
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    _TIMEOUT: "20",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
@@ -32,6 +36,17 @@ def open_client(uri: str) -> Any:
         _create_database(database)
     uri = _with_credentials_moved(uri)
     return MlflowClient(uri, registry_uri=uri)
+
+
+@contextmanager
+def patience() -> Iterator[None]:
+    """For moving weights: a server replies only once it has stored them."""
+    before = os.environ[_TIMEOUT]
+    os.environ[_TIMEOUT] = str(max(int(before), WEIGHTS_TIMEOUT_SECONDS))
+    try:
+        yield
+    finally:
+        os.environ[_TIMEOUT] = before
 
 
 def _create_database(path: Path) -> None:

@@ -71,7 +71,12 @@ def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> S
 
     rows = {split: len(writer) for split, writer in writers.items()}
     return Splits(
-        str(directory.resolve()), rows, labels.names(), _fingerprint(roles, labels, writers), warnings
+        str(directory.resolve()),
+        rows,
+        labels.names(),
+        _fingerprint(roles, labels, writers),
+        warnings,
+        "test" in held_out,
     )
 
 

@@ -29,7 +29,8 @@ def ending(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Ended("failed", f"the disk is full: {text}", "storage")
     fault = oom.classify(error)
-    if fault is oom.Fault.POISONED:
+    has_lost_a_loader = "DataLoader worker (pid" in text  # torch's words for one that was killed
+    if fault is oom.Fault.POISONED or has_lost_a_loader:
         return Ended("failed", text, "crash")
     if fault is oom.Fault.NEEDS_RESTART:
         return Ended("failed", text, "memory")

@@ -24,10 +24,9 @@ from trials.running.facts import gather_facts
 from trials.running.parts import Parts, built_in_parts, own_parts
 from trials.running.rehearsal import Rehearsal, RehearsalOver
 from trials.running.reporting import Reporter, Send, Tally, real_metrics
-from trials.running.saving import load_weights, saved_score
+from trials.running.saving import load_weights, receive_model, saved_score
 from trials.running.tensorboard import Board
 from trials.spec import Seat, Settings, TrialSpec
-from trials.storage import StorageFailed
 
 
 def train(
@@ -45,8 +44,8 @@ def train(
 
 def test(spec: TrialSpec, send: Send) -> Ended:
     try:
-        if not spec.storage.receive(spec.model_dir):
-            raise StorageFailed(f"the trial's model is missing from {spec.model_dir}")
+        if not receive_model(spec):
+            raise InputError(f"the trial's model is missing from {spec.model_dir}")
         metrics = _test_metrics(spec)
     except (Exception, SystemExit) as error:
         _print_traceback()

@@ -114,6 +114,9 @@ def _check_keywords(optimizer_class: Any, extra: dict[str, Any], training: dict[
         if key in training and name in extra:
             raise InputError(f"training.optim_kwargs.{name} would replace training.{key}. Keep one of them")
     accepted = inspect.signature(optimizer_class).parameters
+    for name, value in extra.items():
+        if isinstance(value, str) and name in accepted and isinstance(accepted[name].default, bool):
+            raise InputError(f"training.optim_kwargs.{name}: got the text {value!r}. Write true or false")
     named = [name for name, each in accepted.items() if each.kind is not each.VAR_KEYWORD]
     doubts = [
         f"training.optim_kwargs.{name}: {optimizer_class.__name__} names no such argument"

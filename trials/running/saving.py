@@ -42,9 +42,16 @@ def save_best(trainer: Any, spec: TrialSpec, score: float) -> None:
         spec.storage.publish(draft, spec.model_dir)
 
 
+def receive_model(spec: TrialSpec) -> bool:
+    try:
+        return spec.storage.receive(spec.model_dir)
+    except OSError as error:
+        raise StorageFailed(f"cannot read the model {spec.model_dir}: {error}") from error
+
+
 def saved_score(spec: TrialSpec, batch_size: int) -> float | None:
     """That of the weights which an earlier attempt at the same batch size has left."""
-    if not spec.storage.receive(spec.model_dir):
+    if not receive_model(spec):
         return None
     try:
         kept = json.loads((spec.model_dir / SCORE_FILE).read_text())

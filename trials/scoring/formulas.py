@@ -30,7 +30,8 @@ def score_of(task: str, metric: str, evidence: numpy.ndarray) -> float:
 
 
 def _macro_f1(truth: numpy.ndarray, predicted: numpy.ndarray) -> float:
-    """As scikit-learn's, whose checks of its input are too slow for thousands of resamples."""
+    """Over the true classes alone, unlike scikit-learn's, so that two models share one denominator."""
     mentions = numpy.bincount(numpy.concatenate([truth, predicted]))
     hits = numpy.bincount(truth[truth == predicted], minlength=len(mentions))
-    return float((2 * hits[mentions > 0] / mentions[mentions > 0]).mean())
+    is_true = numpy.bincount(truth, minlength=len(mentions)) > 0
+    return float((2 * hits[is_true] / mentions[is_true]).mean())

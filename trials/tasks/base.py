@@ -6,6 +6,7 @@ The config loader imports the tasks, so they import torch and the metric librari
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from trials.errors import InputError
 from trials.spec import Goal, Role, Settings
 
 IGNORED_LABEL = -100
@@ -49,13 +50,22 @@ class Task(ABC):
         fillers = {"input_ids": self.tokenizer.pad_token_id, "attention_mask": 1, "offset_mapping": (0, 0)}
         return {name: [row or [fillers.get(name, 0)] for row in rows] for name, rows in encoded.items()}
 
-    def label_options(self) -> dict[str, Any]:
-        """For `from_pretrained`. A checkpoint's head for another number of labels is replaced."""
-        return {
+    def load_with_head(self, auto_class: Any, source: str, options: dict[str, Any]) -> Any:
+        """A checkpoint's head for another number of labels is replaced, and nothing else is."""
+        labels = {
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
-            "ignore_mismatched_sizes": True,
         }
+        model, report = auto_class.from_pretrained(
+            source, ignore_mismatched_sizes=True, output_loading_info=True, **labels | options
+        )
+        for name, *_ in sorted(report["mismatched_keys"]):
+            if name.startswith(f"{model.base_model_prefix}."):
+                raise InputError(
+                    f"model.config changes the shape of {name}, whose pretrained weights would be lost. "
+                    "Remove the key that does so, or choose a model of that shape"
+                )
+        return model
 
 
 def logits_of(outputs: Any) -> Any:

@@ -17,8 +17,8 @@ class TextClassification(Task):
         return self.tokenise(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
 
     def load_model(self, source: str, **options: Any) -> Any:
-        head: dict[str, Any] = self.label_options() | {"problem_type": "single_label_classification"}
-        return transformers.AutoModelForSequenceClassification.from_pretrained(source, **options | head)
+        head = {"problem_type": "single_label_classification"}
+        return self.load_with_head(transformers.AutoModelForSequenceClassification, source, options | head)
 
     def trainer_parts(self, model: Any) -> dict[str, Any]:
         return {

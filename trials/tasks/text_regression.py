@@ -24,9 +24,7 @@ class TextRegression(Task):
             "label2id": {OUTPUT_NAME: 0},
             "problem_type": "regression",
         }
-        return transformers.AutoModelForSequenceClassification.from_pretrained(
-            source, **options | self.label_options() | head
-        )
+        return self.load_with_head(transformers.AutoModelForSequenceClassification, source, options | head)
 
     def trainer_parts(self, model: Any) -> dict[str, Any]:
         return {

@@ -41,9 +41,7 @@ class TokenClassification(Task):
         return encoded
 
     def load_model(self, source: str, **options: Any) -> Any:
-        return transformers.AutoModelForTokenClassification.from_pretrained(
-            source, **options | self.label_options()
-        )
+        return self.load_with_head(transformers.AutoModelForTokenClassification, source, options)
 
     def trainer_parts(self, model: Any) -> dict[str, Any]:
         from trials.tasks.trainers.token_loss import TokenLossTrainer, token_collator

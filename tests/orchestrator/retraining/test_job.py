@@ -193,3 +193,28 @@ def test_a_registry_that_is_down_is_reported_without_its_password(nights):
 def test_refusals(nights, override, message):
     with pytest.raises(InputError, match=message):
         model_name(with_held_out_data(load_config(nights.folder / "x.yaml", [override])))
+
+
+def test_a_store_that_is_down_for_a_night_costs_no_second_sweep(nights, monkeypatch):
+    nights.retrain()
+    nights.change_data()
+    with monkeypatch.context() as outage:
+        outage.setattr(mlflow.artifacts, "download_artifacts", mock.Mock(side_effect=OSError("503")))
+        assert (nights.retrain(), nights.trouble) == (("kept", 1), "failure")
+    assert (nights.retrain(), nights.sweeps) == (("promoted", 2), 2)
+
+
+def test_it_skips_neither_after_a_failed_forced_night_nor_when_the_model_was_deleted(nights):
+    scaled = "search.learning_rate_scaling=sqrt", "parameters.training.learning_rate=[1e-3]"
+    assert nights.retrain(*scaled) == ("promoted", 1)
+    nights.registry.client.delete_registered_model("x")
+    assert nights.retrain(*scaled) == ("promoted", 1)
+    nights.records = collapse()
+    nights.retrain(*scaled, force=True)
+    assert nights.retrain(*scaled) == ("kept", 1)
+
+
+def test_a_champion_that_may_have_seen_the_held_out_rows_is_pointed_out(nights):
+    nights.retrain("data.files={train: train.jsonl, test: train.jsonl}")
+    nights.retrain()
+    assert "the champion may have trained on" in nights.registry.champion().value("reason")

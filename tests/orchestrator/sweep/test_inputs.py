@@ -38,6 +38,7 @@ def checked(tmp_path):
         ({"parameters": {"data.max_length": [64, 1024]}}, "data.max_length: .* takes at most 512 tokens"),
         ({"training": {"optim": "torch.optim:Adum"}}, "training.optim: .*Did you mean Adam"),
         ({"training": {"dataloader_prefetch_factor": 2}}, "training: transformers refuses these settings"),
+        ({"task": "causal-lm"}, "would see the tokens that it must predict"),
         ({"task": "no_such_script:build"}, "task: no module named no_such_script"),
     ],
 )
@@ -51,3 +52,17 @@ def test_data_is_read_once_for_each_distinct_source(checked):
     inputs, fingerprints = checked(space)
     assert len(inputs.all_splits()) == len(fingerprints["data"].split()) == 2
     assert len(fingerprints["base model"]) == 40
+
+
+def test_a_swept_key_without_effect_gets_a_warning(checked):
+    inputs, _ = checked({"training.warmup_steps": [0, 10]}, training={"lr_scheduler_type": "constant"})
+    (warning,) = inputs.warnings
+    assert "training.warmup_steps: this has no effect with lr_scheduler_type: constant" in warning
+
+
+def test_an_own_trainers_files_are_compared_by_content(checked, tmp_path):
+    def fingerprints(name, content):
+        (tmp_path / name).write_text(content)
+        return checked(task="json:loads", model={}, data={"files": {"train": name}})[1]
+
+    assert fingerprints("a.txt", "same") == fingerprints("b.txt", "same") != fingerprints("b.txt", "edited")

@@ -112,3 +112,10 @@ def test_the_expected_time_counts_collapses_as_free():
     assert expected_seconds(findings, 20, 2, None) == 500
     assert expected_seconds(findings, 2, 8, None) == 100
     assert expected_seconds(findings, 20, 2, 1) == 60
+
+
+def test_a_collapse_of_a_setting_that_has_trained_prunes_nothing(loaded):
+    recall = Recall(loaded, lambda tier: True)
+    recall.take_in(informed(recall, loaded, 1)[0], [progress(500, settled=8)])
+    recall.take_in(informed(recall, loaded, 2)[0], collapse())
+    assert isinstance(informed(recall, loaded, 3)[1], TrialSpec)

@@ -1,6 +1,9 @@
+import time
+
 import pytest
 
 from orchestrator.sweep.folder import Locked
+from orchestrator.sweep.looking import closing_events
 from orchestrator.sweep.resuming import differences, sweep_to_resume
 from tests.orchestrator.support import Play, configured, training
 
@@ -53,3 +56,17 @@ def test_a_folder_has_one_holder_at_a_time(tmp_path):
         with pytest.raises(Locked), folder.locked(wait=0):
             pass
     assert not folder.is_in_use()
+
+
+def test_an_abandoned_sweep_of_another_config_is_passed_over(tmp_path):
+    played(tmp_path, 2)
+    edited = Play(configured(tmp_path, {"x": [1]})).run(lambda trial: training([1]))
+    assert sweep_to_resume(edited.loaded) == edited.folder
+
+
+def test_the_time_after_a_kill_does_not_count_against_the_budget(tmp_path, monkeypatch):
+    play, later = played(tmp_path, 2), time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    for event in closing_events(play.state, "interrupted", "killed"):
+        play.ledger.append(event.pop("event"), **event)
+    assert play.resumed().state.seconds < 3600

@@ -129,3 +129,28 @@ def test_a_winner_on_the_edge_of_its_range_is_pointed_out(tmp_path, space, best,
     play = Play(configured(tmp_path, {"x": space}, search={"max_trials": 3})).run(lambda trial: training([1]))
     play.state.winner().params = {"x": best}
     assert [each.split()[6] for each in caveats(play.state)] == ([edge] if edge else [])
+
+
+def test_a_finalist_that_diverges_with_other_seeds_loses_and_is_named(tmp_path):
+    def records_of(trial):
+        is_unlucky = trial.params["x"] == 0.9 and trial.params.get("training.seed") == 43
+        return [Ended("diverged", "nan")] if is_unlucky else by_x(trial)
+
+    play = Play(configured(tmp_path, {"x": [0.9, 0.8]}, search={"finalists": 2})).run(records_of)
+    assert (play.state.winner().id, caveats(play.state)) == (
+        "002",
+        ["trial 001 diverged with 1 of its 3 seeds"],
+    )
+
+
+def test_the_budget_waits_for_the_score_of_weights_that_are_being_saved(tmp_path, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(conductor.time, "monotonic", lambda: now[0])
+
+    def records_of(trial):
+        for at, record in enumerate(training([0.5, 0.9, 0.95])):
+            now[0] = 999 * (at >= 3)
+            yield record
+
+    play = Play(configured(tmp_path, {"x": [1]}, search={"max_minutes": 1})).run(records_of)
+    assert play.results() == [({"x": 1}, "stopped_early", 0.9)]

@@ -118,3 +118,11 @@ def test_a_share_of_a_gpu_is_capped(limit, share, expected):
 def test_a_share_too_small_for_a_context_is_refused():
     with pytest.raises(InputError, match="Raise the share"):
         limit_for_share(None, 0.04, 16 * GB)
+
+
+def test_a_killed_loader_process_is_a_crash_that_restarts_the_trial(trial):
+    class Killed(OwnLoss):
+        def loss_of(self, model, inputs, logits):
+            raise RuntimeError("DataLoader worker (pid 12) is killed by signal: Killed.")
+
+    assert trial(lambda _: parts(trainer_class=Killed), expect="failed").ended.fault == "crash"

@@ -167,3 +167,8 @@ def test_impossible_generation_settings_fail_before_training(spec_for):
     ended = jobs.train(spec_for("seq2seq", "model.generation.num_return_sequences=3"), sent.append)
     assert (ended.outcome, sent) == ("failed", [])
     assert ended.reason.startswith("model.generation: ") and "num_return_sequences" in ended.reason
+
+
+def test_an_override_that_would_discard_pretrained_weights_is_refused(spec_for):
+    spec = spec_for("text-classification", "model.config.max_position_embeddings=1024")
+    assert "changes the shape of bert.embeddings.position" in jobs.train(spec, lambda record: None).reason
