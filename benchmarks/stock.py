@@ -59,11 +59,12 @@ def train(values: dict[str, Any], settings: dict[str, Any], data: Any, classes: 
         use_cpu=True,
         **training,
     )
+    name, overrides = settings["model"]["name"], settings["model"]["config"]
     set_seed(args.seed)
     Trainer(
-        AutoModelForSequenceClassification.from_pretrained(settings["model"], num_labels=classes),
+        AutoModelForSequenceClassification.from_pretrained(name, num_labels=classes, **overrides),
         args,
-        DataCollatorWithPadding(AutoTokenizer.from_pretrained(settings["model"])),
+        DataCollatorWithPadding(AutoTokenizer.from_pretrained(name)),
         data["train"],
         data["validation"],
         compute_metrics=accuracy,
@@ -72,7 +73,7 @@ def train(values: dict[str, Any], settings: dict[str, Any], data: Any, classes: 
 
 
 def tokenised(config: dict[str, Any]) -> tuple[dict[str, Dataset], int]:
-    data, tokenizer = config["data"], AutoTokenizer.from_pretrained(config["model"])
+    data, tokenizer = config["data"], AutoTokenizer.from_pretrained(config["model"]["name"])
     tables = {name: pandas.read_csv(path, keep_default_na=False) for name, path in data["files"].items()}
     classes = sorted(set(tables["train"][data["columns"]["label"]]))
     splits = {}

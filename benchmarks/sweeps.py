@@ -31,7 +31,7 @@ def classification(data: str, epochs: int, parameters: dict[str, Any], **more: A
     files = {"train": str(folder / "train.csv"), "validation": str(folder / validation)}
     return {
         "task": "text-classification",
-        "model": MODEL,
+        "model": {"name": MODEL, "config": {}},
         "data": {"files": files, "columns": {"label": label}, "max_length": length},
         "training": {"num_train_epochs": epochs},
         "parameters": parameters,
@@ -64,17 +64,23 @@ def steps() -> Iterator[str]:
                 yield f"{case}, {name}: {each['step_ms']:.1f} ms, speed {each['speed']:.3f}, size {settled}"
 
 
+def accuracy() -> Iterator[str]:
+    """The grid's best setting on Banking77, without the luck of the dropout masks."""
+    space = {"training.learning_rate": [1e-3], "training.batch_size": [32], "training.seed": [1, 2]}
+    model = {"name": MODEL, "config": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
+    config = classification("banking77", 2, space, model=model)
+    yield f"ours: {[round(trial['score'], 3) for trial in ours(config).summary['trials']]}"
+    yield f"stock: {[round(each['score'], 3) for each in stock(config).evaluations[1::2]]}"
+
+
 def search() -> Iterator[str]:
     """Ours may draw twice as many trials, and stops at the accuracy on which stock ended."""
     space = {"training.learning_rate": RATES, "training.batch_size": [16, 32, 64, 128]}
-    trials, over_whole, over_first = 12, [], []
+    config, trials, over_whole, over_first = classification("banking77", 2, space), 10, [], []
     for seed in range(3):
-        theirs = stock(classification("banking77", 3, space, search={"max_trials": trials, "seed": seed}))
-        target = {"name": "accuracy", "target": theirs.best}
+        theirs = stock(config | {"search": {"max_trials": trials, "seed": seed}})
         mine = ours(
-            classification(
-                "banking77", 3, space, search={"max_trials": 2 * trials, "seed": seed}, metric=target
-            )
+            config | {"search": {"max_trials": 2 * trials, "seed": seed}, "metric": {"target": theirs.best}}
         )
         seconds, reached = mine.seconds_to(theirs.best), theirs.seconds_to(theirs.best)
         over_whole.append(theirs.seconds / seconds)
@@ -141,6 +147,7 @@ def scale() -> Iterator[str]:
 MEASURES: dict[str, Callable[[], Iterator[str]]] = {
     "grid-mts": partial(grid, "mts_dialog"),
     "grid-banking": partial(grid, "banking77"),
+    "accuracy": accuracy,
     "steps": steps,
     "memory-book": memory_book,
     "search": search,

@@ -1,6 +1,7 @@
 """A dry run: each setting that bears on memory takes a few steps on a real device."""
 
 import itertools
+import re
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -102,7 +103,10 @@ class Planner:
                 )
             )
             return
-        finding.tier, finding.reason = trial.tier, sequel.reason
+        finding.tier = trial.tier
+        finding.reason = sequel.reason and re.sub(
+            r", as trial \d+ measured", "", sequel.reason
+        )  # a plan has none
         if sequel.outcome == "completed":
             is_whole = (finding.settled_batch_size or 0) * config.resources.workers >= (
                 finding.batch_size or 0
