@@ -61,13 +61,24 @@ def with_peak(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def beams() -> None:
-    print("| Model | Stock, 4 prompts | Stock, 1 prompt | Limit | Peak | Rows a pass | Same tokens |")
+    print("| Model | Stock, 4 prompts | Stock, 1 prompt | Limit | Peak | Beams a pass | Same tokens |")
     for name, model, call in generators():
         weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
         wanted, whole = with_peak(partial(model.generate, **call))
         first = {key: call[key][:1] for key in ("input_ids", "attention_mask")}
         _, single = with_peak(partial(model.generate, **call | first))
-        for share in (0.3, 0.45, 0.6, 0.8):  # the lowest at which one beam fits
+        for share in (
+            0.12,
+            0.15,
+            0.18,
+            0.22,
+            0.26,
+            0.3,
+            0.35,
+            0.4,
+            0.45,
+            0.6,
+        ):  # the lowest at which one beam fits
             limit = round(single * share)
             rows: list[int] = []
             head = model.get_output_embeddings()
@@ -77,7 +88,7 @@ def beams() -> None:
                 except torch.OutOfMemoryError:
                     continue
             print(
-                f"| {name} | {whole:.0f} | {single:.0f} | {limit} | {peak:.0f} | {statistics.mode(rows)} "
+                f"| {name} | {whole:.0f} | {single:.0f} | {limit} | {peak:.0f} | {min(rows)} to {max(rows)} "
                 f"| {torch.equal(found, wanted)} |"
             )
             break

@@ -12,7 +12,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from trials.running.parts import built_in_parts
 from trials.spec import TrialSpec
 from trials.tasks import find_task
 
-HEADINGS = ("Config", "Metric", "Untrained", "Winner", "On test", "Limit", "Batch", "Settled", "Seconds")
+HEADINGS = ("Config", "Metric", "Untrained", "Winner", "On test", "Limit", "Batch", "Settled")
 
 
 def sweep(path: Path, overrides: list[str]) -> dict[str, Any]:
@@ -47,9 +46,7 @@ def untrained_score(loaded: LoadedConfig, params: dict[str, Any]) -> float:
 
 def measure(path: Path, overrides: list[str]) -> list[object]:
     loaded = load_config(path, overrides)
-    began = time.monotonic()
     summary = sweep(path, overrides)
-    seconds = time.monotonic() - began
     best, metric = summary["best"], loaded.config.metric.name
     winner = next(trial for trial in summary["trials"] if trial["trial_id"] == best["trial_id"])
     scores = untrained_score(loaded, best["params"]), best["score"], (best["test_metrics"] or {}).get(metric)
@@ -60,7 +57,6 @@ def measure(path: Path, overrides: list[str]) -> list[object]:
         loaded.config.memory.limit or "none",
         winner["batch_size"],
         winner["settled_batch_size"],
-        round(seconds),
     ]
 
 

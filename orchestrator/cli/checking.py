@@ -21,7 +21,8 @@ def validate(config: Config, overrides: Overrides = None) -> None:
         for warning in inputs.warnings:
             terminal.warn(warning)
         search, metric = loaded.config.search, loaded.config.metric
-        plan = f"{search.method} search, up to {search.max_trials} trials, to {metric.goal} {metric.name}"
+        trials = f"up to {search.max_trials} trials" if search.max_trials > 1 else "1 trial"
+        plan = f"{search.method} search, {trials}, to {metric.goal} {metric.name}"
         terminal.result(f"{config} is valid: {plan}")
         for splits in inputs.all_splits():
             rows = ", ".join(f"{count:,} {name}" for name, count in splits.rows.items())

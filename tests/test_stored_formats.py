@@ -1,0 +1,49 @@
+"""What each release has stored still opens. Add a sample for a new format, and never edit an old one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from orchestrator.retraining.nights import Night
+from orchestrator.sweep.folder import SweepFolder
+from orchestrator.sweep.ledger import read_state
+from orchestrator.sweep.memory_book import MemoryBook
+from orchestrator.sweep.summary import summarise
+from trials.inference.predicting.folder import Usage, usage_of
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
+def folder(request, tmp_path):
+    return SweepFolder.newest_first(shutil.copytree(request.param, tmp_path / "sweeps"), "banking")[0]
+
+
+def assert_holds(found, stored):
+    """A later release may add fields."""
+    if isinstance(stored, dict):
+        for key in stored.keys() - {"format", "directory", "model_dir"}:
+            assert_holds(found[key], stored[key])
+    elif isinstance(stored, list):
+        for one, other in zip(found, stored, strict=True):
+            assert_holds(one, other)
+    else:
+        assert found == stored
+
+
+def test_the_ledger_gives_the_summary_that_was_stored(folder):
+    assert_holds(summarise(read_state(folder.ledger), folder), json.loads(folder.summary.read_text()))
+
+
+def test_a_night_keeps_its_decision(folder):
+    assert Night(folder, "intents@champion").read()["decision"] == "promoted"
+
+
+def test_a_model_keeps_how_it_reads_rows(folder):
+    (folder.model("001") / "config.json").write_text("{}")
+    usage = usage_of(folder.model("001"), Usage())
+    assert (usage.task, usage.max_length) == ("text-classification", 48)
+
+
+def test_the_memory_book_gives_its_hints(folder):
+    assert MemoryBook(folder.path.parents[1]).known("a522ee7702fd1bae")["cpu"].findings["probe"]
