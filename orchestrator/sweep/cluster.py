@@ -53,6 +53,11 @@ def connected(loaded: LoadedConfig) -> Iterator[Cluster]:
         ray.shutdown()
 
 
+def job_environment() -> dict[str, Any]:
+    """The runtime environment of the `ray job submit` that runs this process, if one does."""
+    return json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+
+
 def _attach(loaded: LoadedConfig, address: str, options: dict[str, Any]) -> None:
     if "://" in address:
         raise loaded.error(
@@ -60,9 +65,10 @@ def _attach(loaded: LoadedConfig, address: str, options: dict[str, Any]) -> None
             f"{address} is a Ray Client or dashboard address. Run the sweep on the head node with the "
             "cluster's host:port, or send it there with `ray job submit`",
         )
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
     # The workers then run the same release as the head node, and need only its dependencies.
-    runtime_env = {} if job.get("py_modules") else {"py_modules": [str(Path(trials.__file__).parent)]}
+    runtime_env = (
+        {} if job_environment().get("py_modules") else {"py_modules": [str(Path(trials.__file__).parent)]}
+    )
     try:
         if address != "auto":  # Ray would try for minutes
             place = urlsplit(f"//{address}")

@@ -1,12 +1,13 @@
 """A cluster that has been checked and stocked for a config's trials."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from orchestrator.config.loading import LoadedConfig
 from orchestrator.sweep.assigning import Assigner
-from orchestrator.sweep.cluster import Cluster, connected
+from orchestrator.sweep.cluster import Cluster, connected, job_environment
 from orchestrator.sweep.conductor import Attempt
 from orchestrator.sweep.inputs import Inputs
 from orchestrator.sweep.recall import Recall
@@ -76,6 +77,8 @@ class Site:
 
 @contextmanager
 def open_site(loaded: LoadedConfig, inputs: Inputs, store: Store) -> Iterator[Site]:
+    if job_environment().get("working_dir"):  # a second node on this host deletes it, and unpacks it anew
+        os.chdir(loaded.config.output_dir)
     with connected(loaded) as cluster:
         site = Site(loaded, cluster, inputs, store)
         yield site

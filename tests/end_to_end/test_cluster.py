@@ -62,7 +62,9 @@ def test_a_submitted_job_ships_code_and_data_through_a_bucket_and_outlives_a_nod
         )
         job = [sys.executable, "-m", "orchestrator", "sweep", str(project.config)]
         dashboard = f"http://127.0.0.1:{cluster.dashboard_port}"
-        run = project.start_program([RAY, "job", "submit", "--address", dashboard, "--", *job])
+        run = project.start_program(
+            [RAY, "job", "submit", "--address", dashboard, "--working-dir", str(project.signs), "--", *job]
+        )
         run.wait_for(lambda: any("002/checkpoint" in key for key in stored()), "a checkpoint in the bucket")
         held = project.signs / "held-fine-2"
         node = wait_for(lambda: held.exists() and held.read_text(), "the trial that is held")
