@@ -89,6 +89,7 @@ class Bench:
     def cluster(self) -> None:
         address = f"127.0.0.1:{PORT}"
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        os.environ["RAY_TMPDIR"] = str(self.folder)  # killed nodes leave their address behind
         with ExitStack() as nodes:
             head = ["--head", f"--port={PORT}", "--include-dashboard=false", "--disable-usage-stats"]
             for options in (head, [f"--address={address}"]):

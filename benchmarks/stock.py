@@ -93,7 +93,7 @@ def sweep(config: dict[str, Any], sampling: str) -> list[dict[str, Any]]:
         for key, each in config["parameters"].items()
     }
     epochs, folder = config["training"]["num_train_epochs"], Path(config["output_dir"])
-    ray.init(include_dashboard=False, log_to_driver=False)
+    ray.init("local", include_dashboard=False, log_to_driver=False)
     results = tune.Tuner(
         tune.with_parameters(train, settings=config, data=data, classes=classes, sampling=sampling),
         param_space=space,

@@ -45,8 +45,10 @@ def test_an_example_config_is_valid(path, tmp_path, monkeypatch):
     loaded = load_config(path)
     assert loaded.warnings == []
     is_built_in = ":" not in loaded.config.task
-    inputs = Inputs(load_config(path, [f"model.name={OFFLINE_MODEL}"] * is_built_in), tmp_path / "checked")
-    assert list(inputs.check()) == (["data", "base model"] if is_built_in else [])
+    stand_in = [f"model.name={OFFLINE_MODEL}"] * is_built_in
+    stand_in += ["model.config.is_decoder=true"] * (loaded.config.task == "causal-lm")
+    inputs = Inputs(load_config(path, stand_in), tmp_path / "checked")
+    assert list(inputs.check()) == (["data", "base model"] if is_built_in else ["data files"])
 
 
 def test_the_readmes_config_is_valid(tmp_path):
