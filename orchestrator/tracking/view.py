@@ -1,6 +1,6 @@
 """A saved view for MLflow's UI, whose own first view shows no metric, param or tag.
 
-The format is that of the UI's Views menu, which has no API. Open it in a browser after upgrading MLflow.
+The format is that of the UI's Views menu, which has no API. The test of `ui` opens it in a browser.
 """
 
 import json

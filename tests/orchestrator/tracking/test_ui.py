@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import sys
 import urllib.error
@@ -15,6 +16,7 @@ from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.view import VIEW_TAG
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import Run, is_listening, kill_tree
+from tests.orchestrator.report.support import browser_page
 from tests.orchestrator.support import Play, collapse, configured, training
 
 
@@ -50,7 +52,7 @@ def fetch(port, path, body=None, **headers):
         return response.read().decode()
 
 
-def test_it_serves_the_sweep_on_loopback_until_ctrl_c(play, ui, tmp_path):
+def test_it_serves_the_sweep_on_loopback_until_sigterm(play, ui, tmp_path):
     run = ui(play.loaded.path, "--port", 0)
     run.wait_for(lambda: run.out.endswith("\n"), "the address")
     url = urlsplit(run.out.strip())
@@ -67,9 +69,30 @@ def test_it_serves_the_sweep_on_loopback_until_ctrl_c(play, ui, tmp_path):
     process = psutil.Process(run.process.pid)
     assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"} and not process.children()
 
-    run.press_ctrl_c()
+    run.process.send_signal(signal.SIGTERM)
     assert run.ends_with(0).err == "MLflow is at this address, until you press Ctrl-C:\n"
     assert not is_listening(url.port) and {path.suffix for path in tmp_path.iterdir()} == {".out", ".err"}
+
+
+def test_the_address_opens_on_the_nested_trials_with_their_columns_until_ctrl_c(play, ui):
+    def wait_for_rows(*starts):
+        for place, start in enumerate(starts):
+            page.locator(f".ag-row[row-index='{place}'] a").get_by_text(start).wait_for()
+
+    with browser_page(viewport={"width": 2000, "height": 700}) as page:
+        run, hosts = ui(play.loaded.path, "--port", 0), set()
+        run.wait_for(lambda: run.out.endswith("\n"), "the address")
+        page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
+        page.goto(run.out.strip())
+        page.locator(".ag-row button").first.click()
+        wait_for_rows(play.folder.path.name, "003 x=0.6", "002 x=0.4", "001 x=0")
+        headings = page.get_by_role("columnheader")
+        assert {"settled_batch_size", "x", "outcome"} <= set(map(str.strip, headings.all_inner_texts()))
+        headings.get_by_text("outcome_order").click()
+        wait_for_rows("001 x=0", "003 x=0.6")
+        run.press_ctrl_c()
+        assert "Traceback" not in run.ends_with(0).err
+    assert hosts <= {"127.0.0.1", None}
 
 
 def test_the_saved_view_names_only_what_the_trials_have_logged(play):
