@@ -14,6 +14,7 @@ def validate(config: Config, overrides: Overrides = None) -> None:
 
         loaded = load_config(config, overrides or ())
 
+        from orchestrator.report.wording import most_trials
         from orchestrator.sweep.inputs import Inputs
 
         inputs = Inputs(loaded, Path(scratch))
@@ -21,8 +22,7 @@ def validate(config: Config, overrides: Overrides = None) -> None:
         for warning in inputs.warnings:
             terminal.warn(warning)
         search, metric = loaded.config.search, loaded.config.metric
-        trials = f"up to {search.max_trials} trials" if search.max_trials > 1 else "1 trial"
-        plan = f"{search.method} search, {trials}, to {metric.goal} {metric.name}"
+        plan = f"{search.method} search, {most_trials(search.max_trials)}, to {metric.goal} {metric.name}"
         terminal.result(f"{config} is valid: {plan}")
         for splits in inputs.all_splits():
             rows = ", ".join(f"{count:,} {name}" for name, count in splits.rows.items())

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.live import Live
 
 from orchestrator.report.progress import Lines, live_table
-from orchestrator.report.wording import printable
+from orchestrator.report.wording import most_trials, printable
 from orchestrator.sweep.state import Event
 
 if TYPE_CHECKING:
@@ -58,8 +58,7 @@ class Terminal:
         is_live = console.is_terminal and not console.is_dumb_terminal
         lines = Lines(state, with_routine=not is_live)
         where = f"the Ray cluster at {address}" if address else "this machine"
-        most = state.config["search"]["max_trials"]
-        self.say(f"Sweep {folder.id}: {f'up to {most} trials' if most > 1 else '1 trial'} on {where}")
+        self.say(f"Sweep {folder.id}: {most_trials(state.config['search']['max_trials'])} on {where}")
 
         def show(event: Event) -> None:
             if line := lines.of(event):

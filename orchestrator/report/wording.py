@@ -19,6 +19,10 @@ def number(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def most_trials(count: int) -> str:
+    return f"up to {count} trials" if count > 1 else "1 trial"
+
+
 def short_params(params: dict[str, Any]) -> str:
     return " ".join(f"{name}={param_value(params[key])}" for key, name in param_names(params).items())
 

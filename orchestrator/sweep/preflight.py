@@ -124,15 +124,18 @@ def idle_settings(loaded: LoadedConfig, settings: Settings) -> list[str]:
 
 def file_fingerprint(name: str) -> str:
     """Of what an own Trainer's `data.files` names, which need not be on this node."""
-    return _hash_files(Path(name)) if Path(name).is_absolute() and Path(name).exists() else name
+    path = Path(name)
+    if not (path.is_absolute() and path.exists()):
+        return name
+    if not path.is_file():
+        return _hash_files(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _hash_files(place: Path) -> str:
-    if place.is_file():
-        with place.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+def _hash_files(folder: Path) -> str:
     combined = hashlib.sha256()
-    for path in sorted(each for each in place.iterdir() if each.is_file() and not each.name.startswith(".")):
+    for path in sorted(each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")):
         with path.open("rb") as file:
             combined.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return combined.hexdigest()[:16]

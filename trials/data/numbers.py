@@ -32,9 +32,9 @@ def find_decimal_mark(cells: Iterable[Any], delimiter: str | None, earlier: str 
             if len(marks) == 1:
                 return marks[0]
             has_comma = has_comma or "," in cell
-    # Semicolons come from countries where 1.234 is a whole number.
     if earlier == ",":  # a point may only have been assumed
         return earlier
+    # Semicolons come from countries where 1.234 is a whole number.
     return None if has_comma or delimiter == ";" else "."
 
 
