@@ -1,5 +1,3 @@
-import sys
-
 import datasets
 import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
@@ -33,10 +31,7 @@ def failing():
 def isolated(data, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", data.folder / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     data.write("my_loaders.py", LOADERS)
-    yield
-    sys.modules.pop("my_loaders", None)
 
 
 def labelled(*labels):

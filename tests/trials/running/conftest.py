@@ -12,7 +12,6 @@ from tests.trials.tasks import support as built_in
 @pytest.fixture(autouse=True)
 def scripts_leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("my_module", None)
 

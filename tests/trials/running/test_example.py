@@ -4,7 +4,6 @@ import json
 import random
 import re
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
@@ -46,8 +45,6 @@ def data(tmp_path, monkeypatch):
     for name, value in {"DATA_DIR": tmp_path, "WIDTH": 8, "BATCH_SIZE": 16, "EPOCHS": 2}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    yield
-    sys.modules.pop("train_sweep", None)
 
 
 def test_under_20_lines_are_added_or_removed_and_the_page_shows_them():
