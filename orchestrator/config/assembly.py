@@ -57,7 +57,7 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
     training = config.training
     if catalog.own_trainer and "batch_size" not in training.model_fields_set:
         training = training.model_copy(update={"batch_size": None})
-    search = defaults.complete_search(config.search, parameters, problems)
+    search = defaults.complete_search(config, problems)
     config = config.model_copy(
         update={
             "training": training,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from orchestrator.config.catalog import Catalog
 from orchestrator.config.problems import Problems
-from orchestrator.config.schema import MetricConfig, MlflowConfig, SchedulerConfig, SearchConfig
-from orchestrator.config.space import MAX_TRIALS, Choice, Range, grid_size
+from orchestrator.config.schema import MetricConfig, MlflowConfig, SchedulerConfig, SearchConfig, SweepConfig
+from orchestrator.config.space import MAX_TRIALS, Range, grid_size
 from orchestrator.config.uris import sqlite_uri, tracking_uri
 from trials.errors import suggestion
 from trials.spec import Goal
@@ -34,20 +34,20 @@ def complete_metric(metric: MetricConfig, catalog: Catalog, problems: Problems) 
     return metric.model_copy(update={"name": name, "goal": metric.goal or natural})
 
 
-def complete_search(
-    search: SearchConfig, parameters: dict[str, Choice | Range], problems: Problems
-) -> SearchConfig:
+def complete_search(config: SweepConfig, problems: Problems) -> SearchConfig:
+    search, parameters = config.search, config.parameters
     if problems.found_in("search.method"):
         return search
     ranges = [key for key, space in parameters.items() if isinstance(space, Range) and not space.step]
-    method = search.method or ("tpe" if ranges else "grid")
+    for_ranges = "random" if config.scheduler.type == "pbt" else "gp"  # a population needs variety
+    method = search.method or (for_ranges if ranges else "grid")
     trials = search.max_trials or DEFAULT_TRIALS
     if method == "grid" and ranges:
         for key in ranges:
             problems.add(
                 f"parameters.{key}",
                 "grid search cannot cover a range. List values, give a step, "
-                "or set search.method to tpe or random",
+                "or set search.method to gp, tpe or random",
             )
     elif method == "grid" or not parameters:
         trials = _grid_trials(int(grid_size(parameters)), search.max_trials, problems)
@@ -59,7 +59,7 @@ def _grid_trials(size: int, asked: int | None, problems: Problems) -> int:
         problems.add(
             "parameters",
             f"the grid has more points than the limit of {MAX_TRIALS:,}. "
-            "List fewer values, or set search.method to tpe or random",
+            "List fewer values, or set search.method to gp, tpe or random",
         )
     elif asked and asked < size:
         problems.warn("search.max_trials", f"only the first {asked:,} of the grid's {size:,} points will run")

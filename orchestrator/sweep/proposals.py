@@ -47,6 +47,8 @@ class Proposals:
             self._searched += 1
             self._unfinished.add(trial.id)
             self._search.note_created(trial)
+        elif event["event"] == "evaluated":
+            self._search.note_evaluated(trial, event["compare_at"])
         elif event["event"] == "trial_ended" and trial.is_finished:
             self._unfinished.discard(trial.id)
             self._search.note_finished(trial)

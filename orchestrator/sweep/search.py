@@ -2,20 +2,23 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
 import optuna
-from optuna.trial import TrialState
 
 from orchestrator.config.schema import SearchConfig
-from orchestrator.config.space import Choice, Params, Range, Space, applies, count, grid, grid_size, index_of
+from orchestrator.config.space import Params, Space, grid, grid_size
+from orchestrator.sweep.samplers.axes import Axes
+from orchestrator.sweep.samplers.gaussian import GaussianProcess
+from orchestrator.sweep.samplers.history import Observation
+from orchestrator.sweep.samplers.tpe import Tpe
 from orchestrator.sweep.state import Trial
 from trials.spec import Goal
 
-# After this many draws that were all tried before, TPE gives way to random draws.
+# After this many draws that were all tried before, a model gives way to random draws.
 MOST_REPEATED_DRAWS = 3
-FEWEST_RANDOM_TRIALS, MOST_RANDOM_TRIALS = 4, 10
+# Its fit grows with the cube of the trials, and by then TPE has enough to go on.
+MOST_GAUSSIAN_TRIALS = 100
 
 
 def key_of(params: Params) -> str:
@@ -25,14 +28,16 @@ def key_of(params: Params) -> str:
 class Search:
     def __init__(self, parameters: Space, config: SearchConfig, goal: Goal, first: Sequence[Params]) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._parameters = parameters
         self._config = config
+        self._sign = 1 if goal == "maximize" else -1
         self._first = first
         self._grid = grid(parameters) if config.method == "grid" else None
         self._size = grid_size(parameters)
-        self._study = optuna.create_study(direction=goal)
+        self._axes = Axes(parameters)
+        self._tpe = Tpe(self._axes) if config.method in ("tpe", "gp") else None
+        self._gaussian = GaussianProcess(self._axes, config.seed) if config.method == "gp" else None
         self._tried: set[str] = set()
-        self._open: dict[str, optuna.Trial] = {}
+        self._trials: dict[str, Observation] = {}
 
     def suggest(self) -> Params | None:
         """Values that no trial has had. None when there are no more."""
@@ -49,61 +54,24 @@ class Search:
 
     def note_created(self, trial: Trial) -> None:
         self._tried.add(key_of(trial.params))
-        if self._config.method == "tpe":
-            space = self._parameters
-            self._study.enqueue_trial(
-                {key: _as_optuna_has_it(space[key], each) for key, each in trial.params.items()}
-            )
-            self._open[trial.id] = self._study.ask()
-            self._asked_of(self._open[trial.id])
+        self._trials[trial.id] = Observation(trial.params)
+        if self._tpe is not None:
+            self._tpe.note_created(trial.id, trial.params)
+
+    def note_evaluated(self, trial: Trial, compare_at: int | None) -> None:
+        if trial.score is not None:
+            self._trials[trial.id].note_score(self._sign * trial.score, compare_at)
 
     def note_finished(self, trial: Trial) -> None:
-        asked = self._open.pop(trial.id, None)
-        if asked is None:
-            return
-        # TPE ignores a failed trial, and would come back to the same place. A constraint keeps it away.
-        is_infeasible = trial.outcome in ("collapsed", "diverged")
-        asked.set_constraint("trains", float(is_infeasible))
-        if trial.outcome == "completed" and trial.score is not None:
-            self._study.tell(asked, trial.score)
-        elif trial.outcome == "failed":
-            self._study.tell(asked, state=TrialState.FAIL)
-        else:
-            if trial.score is not None and not is_infeasible:
-                asked.report(trial.score, trial.examples_seen)
-            self._study.tell(asked, state=TrialState.PRUNED)
+        self._trials[trial.id].outcome = trial.outcome
+        if self._tpe is not None:
+            self._tpe.note_finished(trial.id, self._trials[trial.id])
 
     def _draw(self, draw: int) -> Params:
         entropy = [self._config.seed, len(self._tried), draw]
         seed = int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
-        study = self._study
-        if self._config.method == "tpe" and draw < MOST_REPEATED_DRAWS:
-            random_trials = min(max(FEWEST_RANDOM_TRIALS, 2 * len(self._parameters)), MOST_RANDOM_TRIALS)
-            study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials)
-        else:
-            study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
-        asked = study.ask()
-        params = self._asked_of(asked)
-        study.tell(asked, state=TrialState.FAIL)  # it counts only once it has become a trial
-        return params
-
-    def _asked_of(self, asked: optuna.Trial) -> Params:
-        params: Params = {}
-        for key, space in self._parameters.items():
-            if not applies(space, params):
-                continue
-            if isinstance(space, Choice):  # by position, as Optuna takes no lists or mappings as values
-                params[key] = space.values[asked.suggest_categorical(key, range(len(space.values)))]
-            elif space.step:
-                params[key] = space.at(asked.suggest_int(key, 0, int(count(space)) - 1))
-            elif space.integer:
-                params[key] = asked.suggest_int(key, int(space.min), int(space.max), log=space.log)
-            else:
-                params[key] = asked.suggest_float(key, space.min, space.max, log=space.log)
-        return params
-
-
-def _as_optuna_has_it(space: Choice | Range, value: Any) -> Any:
-    if isinstance(space, Choice):
-        return index_of(value, space.values)
-    return round((value - space.min) / space.step) if space.step else value
+        if self._tpe is None or draw >= MOST_REPEATED_DRAWS:
+            return self._axes.draw(optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)).ask())
+        if self._gaussian is not None and len(self._trials) < MOST_GAUSSIAN_TRIALS:
+            return self._gaussian.draw(list(self._trials.values()), seed)
+        return self._tpe.draw(seed)

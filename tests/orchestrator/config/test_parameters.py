@@ -89,7 +89,7 @@ def test_grid():
         ("{training.seed: [1, 2, 3]}", "{max_trials: 9}", ("grid", 3, "none", 0)),
         ("{training.seed: [1, 2, 3]}", "{max_trials: 2}", ("grid", 2, "none", 1)),
         ("{training.seed: [1, 2, 3]}", "{method: random}", ("random", 20, "asha", 0)),
-        ("{training.seed: {min: 1, max: 9}}", "{}", ("tpe", 20, "asha", 0)),
+        ("{training.seed: {min: 1, max: 9}}", "{}", ("gp", 20, "asha", 0)),
         ("{}", "{method: tpe}", ("tpe", 1, "asha", 0)),
     ],
 )
@@ -102,6 +102,11 @@ def test_search_defaults(load, space, search, expected):
         config.scheduler.type,
         len(loaded.warnings),
     ) == expected
+
+
+def test_a_population_is_drawn_at_random(load):
+    config = load("parameters: {training.learning_rate: {min: 1e-5, max: 1e-3}}\nscheduler: pbt").config
+    assert config.search.method == "random"
 
 
 def test_grids_that_cannot_run(refusal):

@@ -22,7 +22,7 @@ def outcomes(play):
     return [trial.outcome for trial in play.state.trials.values()]
 
 
-@pytest.mark.parametrize("method", ["random", "tpe"])
+@pytest.mark.parametrize("method", ["random", "tpe", "gp"])
 def test_a_search_draws_a_conditional_key_only_where_it_applies(tmp_path, method):
     space = {"kind": ["a", "b"], "x": {"min": 0.1, "max": 0.9, "step": 0.2, "when": {"kind": "a"}}}
     play = Play(configured(tmp_path, space, search={"method": method})).run(lambda trial: training([1]))
