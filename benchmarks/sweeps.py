@@ -65,12 +65,15 @@ def steps() -> Iterator[str]:
 
 
 def accuracy() -> Iterator[str]:
-    """The grid's best setting on Banking77, without the luck of the dropout masks."""
-    space = {"training.learning_rate": [1e-3], "training.batch_size": [32], "training.seed": [1, 2]}
-    model = {"name": MODEL, "config": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
-    config = classification("banking77", 2, space, model=model)
-    yield f"ours: {[round(trial['score'], 3) for trial in ours(config).summary['trials']]}"
-    yield f"stock: {[round(each['score'], 3) for each in stock(config).evaluations[1::2]]}"
+    """The grid's best setting on Banking77 over several seeds, with the luck of the masks and without."""
+    for dropout, seeds in ((0.1, [1, 2, 3, 4]), (0.0, [1, 2])):
+        space = {"training.learning_rate": [1e-3], "training.batch_size": [32], "training.seed": seeds}
+        rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+        config = classification("banking77", 2, space, model={"name": MODEL, "config": rates})
+        found = {"ours": ours(config).summary["trials"], "stock": stock(config).evaluations[1::2]}
+        for name, trials in found.items():
+            scores = [round(each["score"], 3) for each in trials]
+            yield f"dropout {dropout}, {name}: {scores}, mean {statistics.mean(scores):.3f}"
 
 
 def search() -> Iterator[str]:
@@ -130,7 +133,8 @@ def scale() -> Iterator[str]:
                 "task": "benchmarks.trivial_trial:build",
                 "training": {"batch_size": 1, "max_steps": 1},
                 "parameters": {"training.learning_rate": RATES},
-                "search": {"max_trials": trials},
+                # The default's first 100 draws cost more, which would flatter the ratio.
+                "search": {"max_trials": trials, "method": "tpe"},
                 "resources": {"gpus": 0},
             }
         )
