@@ -11,10 +11,13 @@ from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.ledger import read_state
 from orchestrator.sweep.memory_book import MemoryBook
 from orchestrator.sweep.summary import summarise
+from tests.trials.running.support import gap, make_spec, parts, run
 from trials.inference.predicting.folder import Usage, usage_of
 
+STORED = Path(__file__).with_name("stored")
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
+
+@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
 def folder(request, tmp_path):
     return SweepFolder.newest_first(shutil.copytree(request.param, tmp_path / "sweeps"), "banking")[0]
 
@@ -47,3 +50,17 @@ def test_a_model_keeps_how_it_reads_rows(folder):
 
 def test_the_memory_book_gives_its_hints(folder):
     assert MemoryBook(folder.path.parents[1]).known("a522ee7702fd1bae")["cpu"].findings["probe"]
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(STORED.glob("*/unfinished-trial")), ids=lambda path: path.parent.name
+)
+def test_a_trial_goes_on_from_its_checkpoint(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whole, resumed = (
+        run(make_spec(place, lambda _: parts()))
+        for place in (tmp_path / "whole", shutil.copytree(stored, tmp_path / "resumed"))
+    )
+    assert "goes on from its checkpoint at step 4" in resumed.notices
+    assert gap(resumed, whole) < 1e-4
+    assert resumed.last.examples_seen == whole.last.examples_seen
