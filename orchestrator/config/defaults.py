@@ -39,8 +39,7 @@ def complete_search(config: SweepConfig, problems: Problems) -> SearchConfig:
     if problems.found_in("search.method"):
         return search
     ranges = [key for key, space in parameters.items() if isinstance(space, Range) and not space.step]
-    for_ranges = "random" if config.scheduler.type == "pbt" else "gp"  # a population needs variety
-    method = search.method or (for_ranges if ranges else "grid")
+    method = search.method or (_method_for_ranges(config) if ranges else "grid")
     trials = search.max_trials or DEFAULT_TRIALS
     if method == "grid" and ranges:
         for key in ranges:
@@ -52,6 +51,12 @@ def complete_search(config: SweepConfig, problems: Problems) -> SearchConfig:
     elif method == "grid" or not parameters:
         trials = _grid_trials(int(grid_size(parameters)), search.max_trials, problems)
     return search.model_copy(update={"method": method, "max_trials": trials})
+
+
+def _method_for_ranges(config: SweepConfig) -> str:
+    if config.scheduler.type == "pbt":
+        return "random"  # a population needs variety
+    return "tpe" if any(space.when for space in config.parameters.values()) else "gp"
 
 
 def _grid_trials(size: int, asked: int | None, problems: Problems) -> int:

@@ -126,7 +126,7 @@ class MetricConfig(Section):
 
 class SearchConfig(Section):
     method: Literal["grid", "random", "tpe", "gp"] = _derived(
-        "By default grid if every parameter lists its values, else gp, or random for pbt."
+        "By default grid if every parameter lists its values, else gp; tpe with conditions, random for pbt."
     )
     max_trials: int = _derived("By default 20, or the whole grid.", ge=1, le=MAX_TRIALS)
     seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the search's draws.")

@@ -67,6 +67,13 @@ def holds(space: Choice | Range, value: Any) -> bool:
     return not space.step or value == space.at(round((value - space.min) / space.step))
 
 
+def as_drawn(space: Choice | Range, value: Any) -> Any:
+    """A value that the space holds, in the space's own type: 1.0 for 1."""
+    if isinstance(space, Choice):
+        return space.values[index_of(value, space.values) or 0]
+    return value if space.integer else float(value)
+
+
 def fits_in(parameters: Space, params: Params) -> bool:
     active = {key for key, space in parameters.items() if applies(space, params)}
     return active == params.keys() and all(holds(parameters[key], value) for key, value in params.items())

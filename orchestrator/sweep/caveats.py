@@ -3,11 +3,11 @@
 import math
 import statistics
 
+from orchestrator.config.space import Range, extremes
 from orchestrator.sweep.state import SweepState, Trial
 
 EDGE_SHARE = 0.05
-# Two means this many standard errors apart are told apart about 19 times in 20.
-STANDARD_ERRORS = 2
+CONFIDENCE = 0.95
 
 
 def caveats(state: SweepState) -> list[str]:
@@ -27,10 +27,7 @@ def _noise(state: SweepState, winner: Trial, second: Trial) -> str | None:
     rows = state.validation_rows
     if winner.mean_score is not None and second.mean_score is not None:
         gap = abs(winner.mean_score - second.mean_score)
-        variances = (
-            statistics.variance(each.seed_scores) / len(each.seed_scores) for each in (winner, second)
-        )
-        margin, source = STANDARD_ERRORS * math.sqrt(sum(variances)), "between seeds"
+        margin, source = _margin_between(winner.seed_scores, second.seed_scores), "between seeds"
     elif rows and state.config["metric"]["name"] == "accuracy":
         best = winner.score or 0
         gap = abs(best - (second.score or 0))
@@ -43,13 +40,21 @@ def _noise(state: SweepState, winner: Trial, second: Trial) -> str | None:
     return f"the lead of {gap:.2g} over trial {second.id} is within the noise {source} ({margin:.2g})"
 
 
+def _margin_between(*samples: list[float]) -> float:
+    """Student's t: with three seeds each, two standard errors would be too few."""
+    from scipy.special import stdtrit  # slow to import, and rarely needed
+
+    errors = stdtrit(sum(len(each) - 1 for each in samples), (1 + CONFIDENCE) / 2)
+    return float(errors) * math.sqrt(sum(statistics.variance(each) / len(each) for each in samples))
+
+
 def _edges(state: SweepState, winner: Trial) -> list[str]:
     found = []
     for key, value in winner.params.items():
         space = state.config["parameters"].get(key, {})
         listed = space.get("values", [])
         if "min" in space:
-            low, high = space["min"], space["max"]
+            low, high = extremes(Range(space["min"], space["max"], step=space.get("step")))
             scale = math.log if space["log"] else float
             place = (scale(value) - scale(low)) / (scale(high) - scale(low))
         # Of two values, the winner is always at an edge.

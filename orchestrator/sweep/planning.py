@@ -1,7 +1,6 @@
 """A dry run: each setting that bears on memory takes a few steps on a real device."""
 
 import itertools
-import re
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.schema import SweepConfig
 from orchestrator.config.space import Choice, Params, Space, corners, extremes, grid, grid_size
 from orchestrator.report.terminal import Terminal
 from orchestrator.report.wording import short_params
@@ -16,6 +16,7 @@ from orchestrator.sweep.conductor import Attempt
 from orchestrator.sweep.errands import errand, run_to_the_end
 from orchestrator.sweep.faults import Retry, what_follows
 from orchestrator.sweep.memory_book import affects_memory
+from orchestrator.sweep.recall import without_witness
 from orchestrator.sweep.signals import Signals
 from orchestrator.sweep.state import Trial
 from trials.records import Ended, Progress, Record, Rehearsed, Started
@@ -104,9 +105,7 @@ class Planner:
             )
             return
         finding.tier = trial.tier
-        finding.reason = sequel.reason and re.sub(
-            r", as trial \d+ measured", "", sequel.reason
-        )  # a plan has none
+        finding.reason = sequel.reason and without_witness(sequel.reason)  # a plan has no trials
         if sequel.outcome == "completed":
             is_whole = (finding.settled_batch_size or 0) * config.resources.workers >= (
                 finding.batch_size or 0
@@ -125,7 +124,7 @@ def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dic
         run_to_the_end(planner, site, signals, terminal)
         slots = site.slots()
     findings, search = list(planner.findings.values()), config.search
-    trials = search.max_trials + min(search.finalists, search.max_trials) * (search.finalist_seeds - 1)
+    trials = most_trials(config)
     return {
         "format": FORMAT,
         "name": config.name,
@@ -135,6 +134,12 @@ def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dic
         "scheduler": config.scheduler.type,
         "expected_seconds": expected_seconds(findings, trials, slots, search.max_minutes),
     }
+
+
+def most_trials(config: SweepConfig) -> int:
+    search = config.search
+    searched = int(min(search.max_trials, grid_size(config.parameters)))
+    return searched + min(search.finalists, searched) * (search.finalist_seeds - 1)
 
 
 def expected_seconds(

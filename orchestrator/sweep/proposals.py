@@ -31,7 +31,7 @@ class Proposals:
         search = self._loaded.config.search
         if self._unfinished or not search.finalists:
             return None
-        for finalist in self._state.by_own_score()[: search.finalists]:
+        for finalist in self._state.finalists():
             if (number := len(finalist.repeats) + 1) < search.finalist_seeds:
                 seed = self._loaded.settings(finalist.params).get("training.seed", TrainingArguments.seed)
                 return self._fields(
@@ -47,6 +47,8 @@ class Proposals:
             self._searched += 1
             self._unfinished.add(trial.id)
             self._search.note_created(trial)
+        elif event["event"] == "started":
+            self._search.note_started(trial)
         elif event["event"] == "evaluated":
             self._search.note_evaluated(trial, event["compare_at"])
         elif event["event"] == "trial_ended" and trial.is_finished:

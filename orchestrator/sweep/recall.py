@@ -1,5 +1,6 @@
 """Hands each attempt what the memory book knows, and puts what the attempt finds into the book."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -54,3 +55,8 @@ class Recall:
                     collapse = Collapse(trial.id, batch_size, last.settled_batch_size, record.reason or "")
                     self.book.note_collapse(key, trial.tier, collapse)
         return [record for record in records if not isinstance(record, Measured)]
+
+
+def without_witness(reason: str) -> str:
+    """A recalled collapse's reason, less the trial that measured it."""
+    return re.sub(r", as trial \d+ measured", "", reason)

@@ -58,6 +58,10 @@ class Search:
         if self._tpe is not None:
             self._tpe.note_created(trial.id, trial.params)
 
+    def note_started(self, trial: Trial) -> None:
+        if trial.score is None:  # scores at a batch size that it has given up count no more
+            self._trials[trial.id] = Observation(self._trials[trial.id].params)
+
     def note_evaluated(self, trial: Trial, compare_at: int | None) -> None:
         if trial.score is not None:
             self._trials[trial.id].note_score(self._sign * trial.score, compare_at)
@@ -72,6 +76,7 @@ class Search:
         seed = int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
         if self._tpe is None or draw >= MOST_REPEATED_DRAWS:
             return self._axes.draw(optuna.create_study(sampler=optuna.samplers.RandomSampler(seed)).ask())
-        if self._gaussian is not None and len(self._trials) < MOST_GAUSSIAN_TRIALS:
-            return self._gaussian.draw(list(self._trials.values()), seed)
+        # Asked again, the process would give the same answer.
+        if self._gaussian is not None and draw == 0 and len(self._trials) < MOST_GAUSSIAN_TRIALS:
+            return self._gaussian.draw(list(self._trials.values()), seed) or self._tpe.draw(seed)
         return self._tpe.draw(seed)

@@ -81,5 +81,7 @@ def open_site(loaded: LoadedConfig, inputs: Inputs, store: Store) -> Iterator[Si
         os.chdir(loaded.config.output_dir)
     with connected(loaded) as cluster:
         site = Site(loaded, cluster, inputs, store)
-        yield site
-        site.close()
+        try:
+            yield site
+        finally:
+            site.close()

@@ -85,19 +85,21 @@ class SweepState:
         able = (trial for trial in searched if trial.outcome in CAN_WIN and trial.score is not None)
         return sorted(able, key=lambda trial: self.badness(trial.score))
 
+    def finalists(self) -> list[Trial]:
+        """The best that trained to their end: a stopped trial's score is no sample of its whole reruns."""
+        count = self.config["search"]["finalists"]
+        return [each for each in self.by_own_score() if each.outcome == "completed"][:count] if count else []
+
     def ranking(self) -> list[Trial]:
         """As by their own score, but with the finalists that were rerun first, by their mean."""
-        ranked, count = self.by_own_score(), self.config["search"]["finalists"]
-        finalists = ranked[:count]
-        if all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
-            finalists.sort(
-                key=lambda trial: (
-                    trial.diverged_seeds,
-                    trial.mean_score is None,
-                    self.badness(trial.mean_score),
-                )
-            )
-        return finalists + ranked[count:]
+        ranked, finalists = self.by_own_score(), self.finalists()
+        if not all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
+            return ranked
+        finalists.sort(
+            key=lambda trial: (trial.diverged_seeds, trial.mean_score is None, self.badness(trial.mean_score))
+        )
+        ahead = {trial.id for trial in finalists}
+        return finalists + [trial for trial in ranked if trial.id not in ahead]
 
     def badness(self, score: float | None) -> float:
         return -(score or 0) if self.goal == "maximize" else score or 0

@@ -64,9 +64,12 @@ class Store:
         self.close()
 
     def _kept(self, state: SweepState) -> set[str]:
-        config = self._loaded.config
-        finalists = state.by_own_score()[: config.search.finalists]  # any of them may yet win
-        return {each.id for each in [*state.ranking()[: config.keep_models], *finalists]}
+        best = state.ranking()[: self._loaded.config.keep_models]
+        if (
+            finalists := state.finalists()
+        ):  # any may yet win, and so may the leader if the reruns are cut short
+            best += [*finalists, state.by_own_score()[0]]
+        return {each.id for each in best}
 
     def _tidy(self, trial: Trial, state: SweepState) -> None:
         if self._with_models is None:  # a kill may have cut an earlier tidying short

@@ -30,6 +30,7 @@ _TUNE_SETTINGS = {
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000000",
 }
 PATIENCE_SECONDS = 60
+MOST_SECONDS_AWAY = 1  # from Tune's loop, while trials end without running
 
 
 class Director(Protocol):
@@ -70,12 +71,15 @@ class _Source(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         dispatch, site = self._dispatch, self._dispatch.site
+        began = time.monotonic()
         while len(dispatch.attempts) < site.slots() and (attempt := dispatch.director.next_attempt()):
             assignment = site.assign(attempt)
             if isinstance(assignment, Assignment):
                 dispatch.attempts[trial_id] = attempt
                 return {"assignment": assignment, "bundles": site.bundles(attempt)}
             dispatch.director.note(attempt, assignment)
+            if time.monotonic() - began > MOST_SECONDS_AWAY:
+                return None  # Tune sees to signals and running trials, and asks again
         return None if dispatch.attempts else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:

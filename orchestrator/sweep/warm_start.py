@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.space import Params, applies, fits_in
+from orchestrator.config.space import Params, applies, as_drawn, fits_in
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.ledger import read_state
 from trials.errors import InputError
@@ -28,5 +28,5 @@ def _usable(loaded: LoadedConfig, candidates: Sequence[Params], found: list[Para
     for old in candidates:
         params = {key: old[key] for key, space in parameters.items() if key in old and applies(space, old)}
         if fits_in(parameters, params) and params not in found:
-            found.append(params)
+            found.append({key: as_drawn(parameters[key], value) for key, value in params.items()})
     return found

@@ -81,7 +81,7 @@ class Translator:
             change.status = _STATUS.get(state.status, "KILLED")
             if winner := state.winner():
                 change.tags |= {"best_trial": winner.id, "caveats": _text("; ".join(caveats(state)))}
-                for finalist in state.ranking()[: state.config["search"]["finalists"]]:
+                for finalist in state.finalists():
                     theirs = self.pending.setdefault(finalist.id, RunChange())
                     theirs.time = change.time
                     self._log(theirs, {"mean_score": finalist.mean_score}, self._axes[finalist.id].reached)

@@ -58,11 +58,6 @@ class Axes:
     def places(self, params: Params) -> dict[str, Any]:
         return {key: self._axes[key].place_of(value) for key, value in params.items()}
 
-    def all_places(self, params: Params) -> dict[str, Any]:
-        """A key that does not apply stands at its first value."""
-        firsts = {key: getattr(each, "low", 0) for key, each in self.distributions.items()}
-        return firsts | self.places(params)
-
 
 def _axis(space: Choice | Range) -> _Axis:
     if isinstance(space, Choice):

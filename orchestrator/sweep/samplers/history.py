@@ -22,6 +22,20 @@ class Observation:
         return self.outcome in ("collapsed", "diverged")
 
     @property
+    def is_barren(self) -> bool:
+        return self.is_infeasible or self.outcome == "failed"
+
+    @property
+    def is_comparable(self) -> bool:
+        """A running trial's score says little before the first point at which trials are compared."""
+        return self.score is not None and not self.is_barren and bool(self.outcome or self.curve)
+
+    @property
+    def length(self) -> tuple[float, float]:
+        """Of its whole training, as far as that is swept."""
+        return self.params.get("training.max_steps") or 0, self.params.get("training.num_train_epochs") or 0
+
+    @property
     def reached(self) -> int:
         return next(reversed(self.curve), 0)
 
@@ -34,14 +48,14 @@ class Observation:
 
 
 def forecasts(scored: Sequence[Observation]) -> list[float]:
-    """A stopped or running trial is taken to gain what others typically gained from the same point on."""
+    """A stopped or running trial is taken to gain what others, no longer than it, gained from there on."""
     finals = [each.score or 0 for each in scored]
     for at, trial in sorted(enumerate(scored), key=lambda pair: -pair[1].reached):
         point = trial.reached
         gains = [
             final - other.curve[point]
             for final, other in zip(finals, scored, strict=True)
-            if point in other.curve and other.reached > point
+            if point in other.curve and other.reached > point and other.length <= trial.length
         ]
         if gains and trial.outcome != "completed":
             finals[at] = max(finals[at], trial.curve[point] + statistics.median(gains))

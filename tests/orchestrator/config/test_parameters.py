@@ -109,6 +109,12 @@ def test_a_population_is_drawn_at_random(load):
     assert config.search.method == "random"
 
 
+def test_a_space_with_conditions_is_searched_by_tpe(load):
+    rate = "training.learning_rate: {min: 1e-5, max: 1e-3, when: {training.optim: sgd}}"
+    config = load(f"parameters: {{training.optim: [adamw_torch, sgd], {rate}}}").config
+    assert config.search.method == "tpe"
+
+
 def test_grids_that_cannot_run(refusal):
     ranged = "search: {method: grid}\nparameters: {training.seed: {min: 1, max: 9}}"
     assert ":2: parameters.training.seed: grid search cannot cover a range" in refusal(ranged)

@@ -87,3 +87,9 @@ def test_any_space_agrees_with_its_grid(seed):
     points = list(grid(space))
     assert len(points) == len({repr(each) for each in points}) == grid_size(space)
     assert all(fits_in(space, each) for each in [*points, *corners(space, 9)])
+
+
+def test_a_scaled_rate_beside_shrinking_gets_a_warning(load):
+    text = "training: {learning_rate: 1e-3}\nsearch: {learning_rate_scaling: sqrt}\nmemory: {on_oom: shrink}"
+    [warning] = load(text).warnings
+    assert "keeps the rate of the batch that it asked for" in warning

@@ -21,6 +21,27 @@ def test_a_short_trial_that_completed_gains_nothing():
     assert forecasts([observed(1, outcome="completed"), observed(2, 5, outcome="completed")]) == [1, 5]
 
 
+def test_a_trial_gains_nothing_from_epochs_that_it_would_not_train():
+    trials = [observed(1), observed(2, 3), observed(2, 3, 9)]
+    for trial, epochs in zip(trials, (2, 2, 3), strict=True):
+        trial.params = {"training.num_train_epochs": epochs}
+    assert forecasts(trials) == [2, 3, 9]
+
+
+@pytest.mark.parametrize(
+    ("trial", "is_comparable", "is_barren"),
+    [
+        (observed(1, outcome=None), True, False),
+        (Observation({}, score=0.1), False, False),
+        (observed(outcome="stopped_early"), False, False),
+        (observed(1, outcome="failed"), False, True),
+        (observed(1, outcome="diverged"), False, True),
+    ],
+)
+def test_what_an_outcome_says_of_a_setting(trial, is_comparable, is_barren):
+    assert (trial.is_comparable, trial.is_barren) == (is_comparable, is_barren)
+
+
 def test_a_score_off_the_rungs_stands_as_it_is():
     trial = Observation({})
     trial.note_score(0.4, None)

@@ -1,6 +1,9 @@
 import statistics
+from unittest import mock
 
+import optuna
 import pytest
+import torch
 
 from orchestrator.sweep import search
 from orchestrator.sweep.samplers import tpe
@@ -86,6 +89,34 @@ def test_gp_learns_from_trials_that_are_still_running(tmp_path):
     for attempt in [conductor.next_attempt() for _ in range(8)]:
         conductor.note(attempt, training([abs(attempt.trial.params["x"] - 0.3), 0])[:3])
     assert conductor.next_attempt().trial.params["x"] == pytest.approx(0.3, abs=0.1)
+
+
+def test_gp_searches_a_branch_that_lacks_a_key(tmp_path):
+    space = {"kind": ["a", "b"], "x": RANGES["x"], "y": RANGES["x"] | {"when": {"kind": "b"}}}
+
+    def records_of(trial):
+        return training([-abs(trial.params["x"] - 0.7) - ("y" in trial.params)])
+
+    assert max(each.score for each in swept(tmp_path, space, records_of, method="gp", max_trials=14)) > -0.03
+
+
+def test_tpe_draws_when_the_process_cannot_be_fitted(tmp_path, monkeypatch):
+    fit = mock.Mock(side_effect=torch.linalg.LinAlgError("not positive-definite"))
+    monkeypatch.setattr(optuna.samplers.GPSampler, "sample_relative", fit)
+    trials = swept(tmp_path, RANGES, lambda trial: training([trial.params["x"]]), method="gp", max_trials=5)
+    assert ([each.outcome for each in trials], fit.call_count) == (["completed"] * 5, 3)
+
+
+def test_scores_from_before_a_shrink_teach_nothing(tmp_path):
+    def third_draw(*given_up):
+        conductor = Play(configured(tmp_path, {"x": RANGES["x"]}, scheduler="none")).conductor
+        for score in (0.1, 0.2):
+            conductor.note(conductor.next_attempt(), training([score]))
+        attempt = conductor.next_attempt()
+        conductor.note(attempt, [*given_up, *training([], batch_size=5)[:1]])
+        return conductor.next_attempt().trial.params
+
+    assert third_draw(*training([-9, -9])[:3]) == third_draw()
 
 
 def test_gp_takes_ranges_with_too_many_values_to_list(tmp_path):

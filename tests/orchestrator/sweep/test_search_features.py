@@ -6,6 +6,7 @@ from orchestrator.config.schema import SchedulerConfig
 from orchestrator.report.closing import closing_lines
 from orchestrator.sweep import conductor
 from orchestrator.sweep.caveats import caveats
+from orchestrator.sweep.planning import most_trials
 from orchestrator.sweep.pruning import part_epochs
 from orchestrator.sweep.summary import summarise
 from tests.orchestrator.support import Play, configured, training
@@ -75,6 +76,17 @@ def test_a_warm_start_begins_with_the_earlier_best_that_still_lie_in_the_space(t
     assert drawn[:2] == [0.5, 0.4] and 0.2 not in drawn
 
 
+def test_a_warm_start_takes_no_point_from_a_grid(tmp_path):
+    Play(configured(tmp_path, {"x": [1, 2]})).run(by_x)
+    play = Play(configured(tmp_path, {"x": [1.0, 2.0, 4.0]}, search={"warm_start": 1})).run(by_x)
+    assert [repr(trial.params["x"]) for trial in play.state.trials.values()] == ["2.0", "1.0", "4.0"]
+
+
+def test_a_plan_counts_no_more_trials_than_the_space_has(tmp_path):
+    loaded = configured(tmp_path, {"x": {"min": 1, "max": 4}}, search={"finalists": 2})
+    assert most_trials(loaded.config) == len(Play(loaded).run(by_x).results()) == 4 + 2 * 2
+
+
 def noisy(spread):
     def records_of(trial):
         luck = {"a": [0.9, 0.6, 0.6], "b": [0.8, 0.8, 0.8], "c": [0.1] * 3}[trial.params["x"]]
@@ -98,9 +110,21 @@ def test_finalists_are_rerun_with_other_seeds_and_ranked_by_their_mean(tmp_path)
     assert outcomes(play) == ["completed"] * 7
     assert [each["rank"] for each in summary["trials"]] == [3, 1, 2, None, None, None, None]
     assert (summary["best"]["trial_id"], summary["best"]["mean_score"]) == ("002", pytest.approx(0.8))
-    assert "Note:    the lead of 0.1 over trial 003 is within the noise between seeds (0.2)" in closing_lines(
-        summary
+    assert (
+        "Note:    the lead of 0.1 over trial 003 is within the noise between seeds (0.28)"
+        in closing_lines(summary)
     )
+
+
+def test_a_trial_that_was_stopped_is_no_finalist(tmp_path):
+    loaded = configured(tmp_path, {"x": [0.9, 0.5, 0.95]}, search={"finalists": 3}, scheduler="asha")
+    play = Play(loaded).run(lambda trial: training([trial.params["x"]] * 4))
+    assert outcomes(play)[:3] == ["completed", "stopped_early", "completed"]
+    assert [(each.id, len(each.repeats)) for each in play.state.ranking()] == [
+        ("003", 2),
+        ("001", 2),
+        ("002", 0),
+    ]
 
 
 def test_a_lead_that_holds_over_seeds_gets_no_caveat(tmp_path):
@@ -123,6 +147,7 @@ def test_a_lead_in_accuracy_is_held_against_the_number_of_rows(tmp_path, second,
         ([0, 1, 2], 0, None),
         ({"min": 1e-5, "max": 1e-1, "log": True}, 1e-5, "lower"),
         ({"min": 1e-5, "max": 1e-1, "log": True}, 1e-3, None),
+        ({"min": 16, "max": 100, "step": 32}, 80, "upper"),
     ],
 )
 def test_a_winner_on_the_edge_of_its_range_is_pointed_out(tmp_path, space, best, edge):
