@@ -66,14 +66,15 @@ def steps() -> Iterator[str]:
 
 def accuracy() -> Iterator[str]:
     """The grid's best setting on Banking77 over several seeds, with the luck of the masks and without."""
-    for dropout, seeds in ((0.1, [1, 2, 3, 4]), (0.0, [1, 2])):
+    for dropout, seeds in ((0.1, list(range(1, 15))), (0.0, [1, 2])):
         space = {"training.learning_rate": [1e-3], "training.batch_size": [32], "training.seed": seeds}
         rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
         config = classification("banking77", 2, space, model={"name": MODEL, "config": rates})
         found = {"ours": ours(config).summary["trials"], "stock": stock(config).evaluations[1::2]}
         for name, trials in found.items():
             scores = [round(each["score"], 3) for each in trials]
-            yield f"dropout {dropout}, {name}: {scores}, mean {statistics.mean(scores):.3f}"
+            mean, deviation = statistics.mean(scores), statistics.stdev(scores)
+            yield f"dropout {dropout}, {name}: {scores}, mean {mean:.3f}, standard deviation {deviation:.3f}"
 
 
 def search() -> Iterator[str]:
