@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from orchestrator.retraining.nights import Night
+from orchestrator.retraining.packaging import WEIGHTS
 from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.ledger import read_state
 from orchestrator.sweep.memory_book import MemoryBook
@@ -20,6 +23,12 @@ STORED = Path(__file__).with_name("stored")
 @pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
 def folder(request, tmp_path):
     return SweepFolder.newest_first(shutil.copytree(request.param, tmp_path / "sweeps"), "banking")[0]
+
+
+def each_sample(name):
+    return pytest.mark.parametrize(
+        "stored", sorted(STORED.glob(f"*/{name}")), ids=lambda path: path.parent.name
+    )
 
 
 def assert_holds(found, stored):
@@ -52,9 +61,7 @@ def test_the_memory_book_gives_its_hints(folder):
     assert MemoryBook(folder.path.parents[1]).known("a522ee7702fd1bae")["cpu"].findings["probe"]
 
 
-@pytest.mark.parametrize(
-    "stored", sorted(STORED.glob("*/unfinished-trial")), ids=lambda path: path.parent.name
-)
+@each_sample("unfinished-trial")
 def test_a_trial_goes_on_from_its_checkpoint(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     whole, resumed = (
@@ -64,3 +71,17 @@ def test_a_trial_goes_on_from_its_checkpoint(stored, tmp_path, monkeypatch):
     assert "goes on from its checkpoint at step 4" in resumed.notices
     assert gap(resumed, whole) < 1e-4
     assert resumed.last.examples_seen == whole.last.examples_seen
+
+
+@each_sample("unfinished-prediction")
+def test_a_prediction_goes_on_from_its_journal(stored, tmp_path):
+    work = shutil.copytree(stored, tmp_path / "work")
+    model = stored.with_name("registered") / "package" / WEIGHTS
+    command = ["predict", model, work / "in.jsonl", "--output", work / "out.jsonl", "--ray-address", "local"]
+    ended = subprocess.run([sys.executable, "-m", "orchestrator", *command], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "Resuming after row 16" in ended.stderr
+    rows = (work / "out.jsonl").read_text().splitlines()
+    saved = (stored / "out.jsonl.partial").read_text().splitlines()[1:]
+    assert len(rows) == 30
+    assert list(map(json.loads, rows[:16])) == list(map(json.loads, saved))

@@ -26,6 +26,7 @@ from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import free_port
 from tests.orchestrator.support import Play, collapse, training
+from tests.test_stored_formats import each_sample
 from tests.trials.tasks.support import make_rows, save_model
 from trials.errors import InputError
 from trials.storage import StorageFailed
@@ -218,3 +219,15 @@ def test_a_champion_that_may_have_seen_the_held_out_rows_is_pointed_out(nights):
     nights.retrain("data.files={train: train.jsonl, test: train.jsonl}")
     nights.retrain()
     assert "the champion may have trained on" in nights.registry.champion().value("reason")
+
+
+@each_sample("registered")
+def test_versions_of_an_earlier_release_are_challenged_and_rolled_back_to(nights, stored):
+    client = open_client(f"sqlite:///{nights.folder}/sweeps/mlflow.db")
+    client.create_registered_model("x")
+    for tags in json.loads((stored / "tags.json").read_text()):
+        client.create_model_version("x", (stored / "package").as_uri(), tags=tags)
+    client.set_registered_model_alias("x", "champion", "2")
+    assert nights.retrain("data.test_fraction=0.3") == ("promoted", 3)
+    assert (nights.started_with, nights.held_out) == ([{"training.seed": 7}], 0.1)
+    assert [nights.rollback(), nights.rollback()] == [2, 1]

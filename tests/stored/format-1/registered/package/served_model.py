@@ -1,0 +1,21 @@
+"""The script that MLflow stores with a registered model, and runs to load it."""
+
+from typing import Any
+
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel
+
+
+class SweptModel(PythonModel):
+    _skip_type_hint_validation = True  # it takes lists and data frames alike
+
+    def load_context(self, context: Any) -> None:
+        from trials.inference.predicting.serving import Served
+
+        self._served = Served(context.artifacts["model"])
+
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        return self._served.predict(model_input)
+
+
+set_model(SweptModel())
