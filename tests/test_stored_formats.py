@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,21 +11,14 @@ from orchestrator.sweep.folder import SweepFolder
 from orchestrator.sweep.ledger import read_state
 from orchestrator.sweep.memory_book import MemoryBook
 from orchestrator.sweep.summary import summarise
+from tests.support import STORED, command, each_sample
 from tests.trials.running.support import gap, make_spec, parts, run
 from trials.inference.predicting.folder import Usage, usage_of
-
-STORED = Path(__file__).with_name("stored")
 
 
 @pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
 def folder(request, tmp_path):
     return SweepFolder.newest_first(shutil.copytree(request.param, tmp_path / "sweeps"), "banking")[0]
-
-
-def each_sample(name):
-    return pytest.mark.parametrize(
-        "stored", sorted(STORED.glob(f"*/{name}")), ids=lambda path: path.parent.name
-    )
 
 
 def assert_holds(found, stored):
@@ -77,8 +67,9 @@ def test_a_trial_goes_on_from_its_checkpoint(stored, tmp_path, monkeypatch):
 def test_a_prediction_goes_on_from_its_journal(stored, tmp_path):
     work = shutil.copytree(stored, tmp_path / "work")
     model = stored.with_name("registered") / "package" / WEIGHTS
-    command = ["predict", model, work / "in.jsonl", "--output", work / "out.jsonl", "--ray-address", "local"]
-    ended = subprocess.run([sys.executable, "-m", "orchestrator", *command], capture_output=True, text=True)
+    ended = command(
+        "predict", model, work / "in.jsonl", "--output", work / "out.jsonl", "--ray-address", "local"
+    )
     assert ended.returncode == 0, ended.stderr
     assert "Resuming after row 16" in ended.stderr
     rows = (work / "out.jsonl").read_text().splitlines()

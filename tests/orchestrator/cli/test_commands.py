@@ -1,13 +1,7 @@
 import json
-import subprocess
-import sys
 
 from tests.end_to_end.support import REPOSITORY
-
-
-def command(*arguments, python=()):
-    line = [sys.executable, *python, "-m", "orchestrator", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True)
+from tests.support import command
 
 
 def imported(result):

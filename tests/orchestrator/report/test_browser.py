@@ -1,18 +1,11 @@
 """The report as the command writes it, in headless Chromium."""
 
-import subprocess
-import sys
-
 import pytest
 
 from orchestrator.config.loading import load_config
 from tests.orchestrator.report.support import MARKUP, browser_page, sweep_with_markup
 from tests.orchestrator.support import Play, configured
-
-
-def report(*arguments):
-    command = [sys.executable, "-m", "orchestrator", "report", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+from tests.support import command
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +15,7 @@ def play(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(play):
-    path, result = play.folder.path / "report.html", report(play.loaded.path)
+    path, result = play.folder.path / "report.html", command("report", play.loaded.path)
     assert (result.returncode, result.stdout, result.stderr) == (0, f"{path}\n", "")
     surprises = []
     with browser_page(offline=True, viewport={"width": 1300, "height": 1500}) as page:
@@ -78,6 +71,6 @@ def test_the_downloaded_config_gives_the_winners_settings(page, play):
 
 def test_a_file_that_cannot_be_written_is_named_with_the_fix(tmp_path):
     play = Play(configured(tmp_path, {}))
-    result = report(play.loaded.path, "--output", tmp_path)
+    result = command("report", play.loaded.path, "--output", tmp_path)
     assert result.returncode == 2
     assert result.stderr == f"cannot write {tmp_path}: Is a directory. Name another file with --output\n"

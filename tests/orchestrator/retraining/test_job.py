@@ -26,7 +26,7 @@ from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import free_port
 from tests.orchestrator.support import Play, collapse, training
-from tests.test_stored_formats import each_sample
+from tests.support import each_sample
 from tests.trials.tasks.support import make_rows, save_model
 from trials.errors import InputError
 from trials.storage import StorageFailed
