@@ -267,7 +267,8 @@ def test_killed_alone_and_finished_on_a_cluster_that_cannot_see_the_files(projec
     command += ["--output", output]
 
     first = project.start_program(command)
-    first.wait_for(journal.exists, "the first rows")
+    # The file exists a moment before its heading and first row do.
+    first.wait_for(lambda: journal.exists() and journal.read_bytes().count(b"\n") > 1, "the first rows")
     first.process.send_signal(signal.SIGSTOP)
     assert [process.pid for process in project.processes()] == [first.process.pid]  # no Ray
     first.process.kill()
