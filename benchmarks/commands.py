@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.sweep.ledger import read_events
+from orchestrator.ledger.event_log import read_events
 
 SAMPLE_SECONDS = 0.2
 

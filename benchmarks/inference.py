@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import transformers
 
-from trials.batching.live_tensors import LiveTensors
+from trials.batching.memory.cpu_tracker import LiveTensors
 from trials.inference import generate, run_pipeline
 from trials.units import MB
 

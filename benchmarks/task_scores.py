@@ -15,12 +15,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.loading import LoadedConfig, load_config
+from orchestrator.config.loader import LoadedConfig, load_config
 from trials.data.loading import load_splits
-from trials.running.building import build_trainer
-from trials.running.parts import built_in_parts
 from trials.spec import TrialSpec
 from trials.tasks import find_task
+from trials.training.setup.components import built_in_components
+from trials.training.setup.trainer import build_trainer
 
 HEADINGS = ("Config", "Metric", "Untrained", "Winner", "On test", "Limit", "Batch", "Settled")
 
@@ -41,7 +41,9 @@ def untrained_score(loaded: LoadedConfig, params: dict[str, Any]) -> float:
         spec = TrialSpec(
             task, settings, splits, metric.name, metric.goal, folder, source.folder, loaded.memory()
         )
-        return build_trainer(spec, built_in_parts(spec, for_test=False)).evaluate()[f"eval_{metric.name}"]
+        return build_trainer(spec, built_in_components(spec, for_test=False)).evaluate()[
+            f"eval_{metric.name}"
+        ]
 
 
 def measure(path: Path, overrides: list[str]) -> list[object]:

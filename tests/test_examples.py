@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from orchestrator.config.loading import load_config
-from orchestrator.sweep.inputs import Inputs
+from orchestrator.config.loader import load_config
+from orchestrator.preflight.inputs import Inputs
 
 REPOSITORY = Path(__file__).parents[1]
 CONFIGS = REPOSITORY / "configs"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-MOST_CHOICES_LISTED = 12
+MAX_CHOICES_LISTED = 12
 
 
 class InputError(Exception):
@@ -17,5 +17,5 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]}?"
     listed = list(by_lower_case.values())
-    more = ", ..." if len(listed) > MOST_CHOICES_LISTED else "."
-    return f"Choose from: {', '.join(listed[:MOST_CHOICES_LISTED])}{more}"
+    more = ", ..." if len(listed) > MAX_CHOICES_LISTED else "."
+    return f"Choose from: {', '.join(listed[:MAX_CHOICES_LISTED])}{more}"

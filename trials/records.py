@@ -60,7 +60,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class Timed:
     examples_per_second: float
     seconds: float  # that all of the trial's steps would take
 
@@ -81,12 +81,12 @@ class Tested:
 
 @dataclass(frozen=True)
 class Scored:
-    """An array with a row for each test example, as `trials.scoring.formulas` reads it."""
+    """An array with a row for each test example, as `trials.scoring.aggregate` reads it."""
 
     evidence: Any
 
 
-Record = Started | Notice | Progress | Evaluated | Saving | Measured | Rehearsed | Ended | Tested | Scored
+Record = Started | Notice | Progress | Evaluated | Saving | Measured | Timed | Ended | Tested | Scored
 
 
 def is_awaited(record: Record) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from trials.storage import Storage
 
 Goal = Literal["maximize", "minimize"]
-Job = Literal["train", "test", "rehearse", "score"]
-TRAINING_JOBS = ("train", "rehearse")
+Job = Literal["train", "test", "dry_run", "score"]
+TRAINING_JOBS = ("train", "dry_run")
 
 # What a trial's folder holds.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
@@ -93,7 +93,7 @@ class Settings(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
-class Known:
+class MemoryHint:
     """What earlier trials found to fit and to fail. Unless trusted, it only says where to probe first."""
 
     findings: dict[str, Any]
@@ -107,7 +107,7 @@ class MemorySpec:
     on_oom: Literal["split", "shrink"] = "split"
     allow_inexact: bool = False
     max_micro_batch: int | None = None  # set after a kill for host memory
-    known: dict[str, Known] = field(default_factory=dict)  # by device
+    known: dict[str, MemoryHint] = field(default_factory=dict)  # by device
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class TrialSpec:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One worker's place in a data-parallel trial. `host` and `port` are where the first rank listens."""
 
     rank: int
@@ -164,7 +164,7 @@ class Seat:
 class Assignment:
     job: Job
     spec: TrialSpec
-    seat: Seat | None = None
+    rank_info: RankInfo | None = None
 
 
 def is_better(score: float, best: float | None, goal: Goal) -> bool:

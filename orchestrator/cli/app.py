@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import checking, comparing, predicting, retraining, sweeping
+from orchestrator.cli import predict, report, retrain, sweep, validate
 
 app = typer.Typer(
     help="Hyperparameter sweeps in which running out of memory never changes the experiment.",
@@ -12,16 +12,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    sweeping.sweep,
-    checking.validate,
-    sweeping.plan,
-    sweeping.status,
-    comparing.report,
-    comparing.ui,
-    sweeping.sync,
-    retraining.retrain,
-    retraining.rollback,
-    predicting.predict,
-    checking.schema,
+    sweep.sweep,
+    validate.validate,
+    sweep.plan,
+    sweep.status,
+    report.report,
+    report.ui,
+    sweep.sync,
+    retrain.retrain,
+    retrain.rollback,
+    predict.predict,
+    validate.schema,
 ):
     app.command()(command)

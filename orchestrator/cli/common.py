@@ -12,7 +12,7 @@ import typer
 
 if TYPE_CHECKING:
     from orchestrator.report.terminal import Terminal
-    from orchestrator.sweep.signals import Signals
+    from orchestrator.signals import Signals
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The sweep's YAML file.")]
 Overrides = Annotated[
@@ -41,9 +41,9 @@ class Status(IntEnum):
 @contextmanager
 def command(going_on: str = "go on with `sweep --resume`") -> Iterator[tuple["Terminal", "Signals"]]:
     """Errors that the user can act on end the command with a message and their exit status."""
+    from orchestrator.ledger.sweep_dir import Locked
     from orchestrator.report.terminal import Terminal
-    from orchestrator.sweep.folder import Locked
-    from orchestrator.sweep.signals import Interrupted, Signals
+    from orchestrator.signals import Interrupted, Signals
     from trials.errors import InputError
     from trials.storage import StorageFailed
 

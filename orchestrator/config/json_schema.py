@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestrator.config.catalog import ROOT, Catalog, Setting
-from orchestrator.config.schema import SHORT_FORMS, as_plain_data
-from orchestrator.config.training_arguments import optimizer_names
+from orchestrator.config.schema.catalog import ROOT, Catalog, Setting
+from orchestrator.config.schema.sections import SHORT_FORMS, as_plain_data
+from orchestrator.config.schema.training_arguments import optimizer_names
 from trials.tasks import TASK_NAMES
 
 _CATALOG = Catalog(None)

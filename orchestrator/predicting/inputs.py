@@ -15,7 +15,7 @@ from trials.data.columns import ColumnFinder
 from trials.data.errors import CellError, DataError
 from trials.data.readers.files import read_file
 from trials.errors import InputError, suggestion
-from trials.inference.predicting.folder import Usage
+from trials.prediction.model_info import InferenceOptions
 from trials.spec import DataSource, Role
 
 Row = dict[str, Any]
@@ -30,7 +30,7 @@ _OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     columns: dict[str, str] = field(default_factory=dict)  # role -> column
     keep: Sequence[str] = ()
     encoding: str | None = None
@@ -40,7 +40,7 @@ class Reading:
 class Input:
     """Every row is checked when it is opened, so that a bad one is found before hours of work."""
 
-    def __init__(self, path: Path, usage: Usage, reading: Reading) -> None:
+    def __init__(self, path: Path, usage: InferenceOptions, reading: ReadOptions) -> None:
         self.path = path
         self._kinds = {role.name: role.kind for role in usage.roles}
         source = DataSource("", {"input": str(path)}, encoding=reading.encoding, delimiter=reading.delimiter)
@@ -117,7 +117,7 @@ def _copied(cell: Any) -> Any:
 class _Finder(ColumnFinder):
     """Takes a role's column by the name that it had in training, or else by the role's own."""
 
-    def __init__(self, usage: Usage, reading: Reading) -> None:
+    def __init__(self, usage: InferenceOptions, reading: ReadOptions) -> None:
         names = [role.name for role in usage.roles]
         for role in reading.columns.keys() - names:
             raise InputError(
@@ -137,7 +137,7 @@ class _Finder(ColumnFinder):
         return min(self._options, key=lambda option: option.count_missing(header)).find(header, place)
 
 
-def _namings(usage: Usage, given: Mapping[str, str]) -> list[dict[str, str]]:
+def _namings(usage: InferenceOptions, given: Mapping[str, str]) -> list[dict[str, str]]:
     trained = {role: name for role, name in usage.columns.items() if name not in given.values()}
     if usage.task == "dual-encoder":  # it also embeds one side alone
         return [trained, {role: name for role, name in trained.items() if role == "text"}, {}]

@@ -8,16 +8,16 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 
-from orchestrator.predicting.inputs import Input, Reading, Row
+from orchestrator.predicting.inputs import Input, ReadOptions, Row
 from orchestrator.predicting.journal import Journal, Record
-from orchestrator.predicting.models import model_folder
+from orchestrator.predicting.model_source import model_folder
 from orchestrator.predicting.outputs import check_output, write_output
 from orchestrator.predicting.progress import progress
-from orchestrator.predicting.spreading import ClusterFailed, attached, cluster_address
+from orchestrator.predicting.ray_data import ClusterFailed, attached, cluster_address
 from orchestrator.report.terminal import Terminal
-from orchestrator.sweep.signals import Interrupted, Signals
-from trials.inference.predicting.chunks import ChunkPredictor, Job, Predicted, settled_size
-from trials.inference.predicting.folder import Usage, fingerprint, usage_of
+from orchestrator.signals import Interrupted, Signals
+from trials.prediction.model_info import InferenceOptions, fingerprint, inference_options
+from trials.prediction.workers import ChunkPredictor, Predicted, WorkerSpec, settled_size
 
 # Rows are sorted by length within a chunk, and a kill loses the chunk in hand.
 CHUNK_ROWS = 1024
@@ -29,19 +29,19 @@ class Unfinished(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class PredictRequest:
     model: str
     input: Path
     output: Path
-    usage: Usage
-    reading: Reading
+    usage: InferenceOptions
+    reading: ReadOptions
     memory_limit: int | None
     tracking_uri: str | None
     ray_address: str | None
     restart: bool
 
 
-def run_job(order: Order, terminal: Terminal, signals: Signals) -> int:
+def run_job(order: PredictRequest, terminal: Terminal, signals: Signals) -> int:
     """Returns the number of rows that failed."""
     check_output(order.output, order.input)
     journal = Journal(order.output)
@@ -61,15 +61,15 @@ def run_job(order: Order, terminal: Terminal, signals: Signals) -> int:
 
 class _Run:
     def __init__(
-        self, order: Order, folder: Path, journal: Journal, terminal: Terminal, signals: Signals
+        self, order: PredictRequest, folder: Path, journal: Journal, terminal: Terminal, signals: Signals
     ) -> None:
         self._order = order
         self._journal = journal
         self._terminal = terminal
         self._signals = signals
-        usage = usage_of(folder, order.usage)
+        usage = inference_options(folder, order.usage)
         self._input = Input(order.input, usage, order.reading)
-        self._job = Job(folder, fingerprint(folder), usage, order.memory_limit)
+        self._job = WorkerSpec(folder, fingerprint(folder), usage, order.memory_limit)
         self._chunk_rows = GENERATING_CHUNK_ROWS if usage.generates else CHUNK_ROWS
         self._sizes: Counter[int] = Counter()
         self._oom_count = 0
@@ -98,7 +98,7 @@ class _Run:
             for predicted, rows in zip(self._predictions(stack), chunks, strict=True):
                 numbered = enumerate(zip(rows, predicted.results, strict=True), journal.done + 1)
                 journal.append(self._record(number, row, result) for number, (row, result) in numbered)
-                self._sizes += predicted.rows_by_pass_size
+                self._sizes += predicted.rows_by_micro_batch_size
                 self._oom_count += predicted.oom_count
                 self._workers.add(predicted.worker)
                 show(journal.done)

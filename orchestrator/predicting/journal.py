@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from orchestrator.sweep.folder import Locked
+from orchestrator.ledger.sweep_dir import Locked
 from trials.errors import InputError
 
 Record = dict[str, Any]

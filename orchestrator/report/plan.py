@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orchestrator.report.wording import aligned, number, short_params
+from orchestrator.report.formatting import aligned, number, short_params
 
 
 def plan_lines(plan: dict[str, Any]) -> list[str]:

@@ -5,8 +5,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.report.wording import number, printable, short_params
-from orchestrator.sweep.state import Event, SweepState, Trial
+from orchestrator.ledger.state import Event, SweepState, Trial
+from orchestrator.report.formatting import number, printable, short_params
 
 _STYLES = {"completed": "green", "collapsed": "yellow", "diverged": "yellow", "failed": "red"}
 LINES_AROUND_THE_TABLE = 6

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.live import Live
 
+from orchestrator.ledger.state import Event
+from orchestrator.report.formatting import printable, trial_limit
 from orchestrator.report.progress import Lines, live_table
-from orchestrator.report.wording import most_trials, printable
-from orchestrator.sweep.state import Event
 
 if TYPE_CHECKING:
-    from orchestrator.sweep.folder import SweepFolder
-    from orchestrator.sweep.ledger import Ledger
+    from orchestrator.ledger.event_log import Ledger
+    from orchestrator.ledger.sweep_dir import SweepFolder
 
 
 class Terminal:
@@ -58,7 +58,7 @@ class Terminal:
         is_live = console.is_terminal and not console.is_dumb_terminal
         lines = Lines(state, with_routine=not is_live)
         where = f"the Ray cluster at {address}" if address else "this machine"
-        self.say(f"Sweep {folder.id}: {most_trials(state.config['search']['max_trials'])} on {where}")
+        self.say(f"Sweep {folder.id}: {trial_limit(state.config['search']['max_trials'])} on {where}")
 
         def show(event: Event) -> None:
             if line := lines.of(event):

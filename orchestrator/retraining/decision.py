@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from orchestrator.config.schema import RetrainConfig
+from orchestrator.config.schema.sections import RetrainConfig
 from trials.spec import Goal
 
 RESAMPLES = 2000

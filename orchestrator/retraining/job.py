@@ -4,25 +4,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.schema import DataConfig
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.sections import DataConfig
 from orchestrator.config.uris import without_secrets
+from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.preflight.inputs import Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import Comparison, decide
-from orchestrator.retraining.history import History, Result
-from orchestrator.retraining.nights import Night, attempt_fingerprint, clear_old_sweeps, unfinished_night
+from orchestrator.retraining.decision_log import DecisionLog, Result
 from orchestrator.retraining.packaging import WEIGHTS, DoesNotLoad
 from orchestrator.retraining.registry import CannotDownload, Registry, Version
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.inputs import Inputs
-from orchestrator.sweep.ledger import read_state
-from orchestrator.sweep.signals import Signals
-from orchestrator.sweep.state import SweepState, Trial
-from orchestrator.tracking.catching_up import catch_up
+from orchestrator.retraining.retrain_runs import (
+    RetrainRun,
+    attempt_fingerprint,
+    clear_old_sweeps,
+    unfinished_run,
+)
+from orchestrator.signals import Signals
+from orchestrator.tracking.sync import sync_sweeps
 from trials.storage import StorageFailed
 
 TEST_FRACTION = 0.1
-Trouble = Literal["interrupted", "no model", "failure"] | None
+FailureKind = Literal["interrupted", "no model", "failure"] | None
 
 
 def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
@@ -39,7 +44,7 @@ def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
     return replace(loaded, config=config.model_copy(update={"data": data}))
 
 
-class Job:
+class Retrainer:
     def __init__(
         self, loaded: LoadedConfig, registry: Registry, terminal: Terminal, signals: Signals
     ) -> None:
@@ -48,51 +53,56 @@ class Job:
         self._terminal = terminal
         self._signals = signals
         self._subject = f"{registry.name}@{registry.alias}"
-        self._history = History(loaded, registry)
+        self._history = DecisionLog(loaded, registry)
         self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
 
-    def run(self, scratch: Path, force: bool) -> tuple[Result, Trouble]:
+    def run(self, scratch: Path, force: bool) -> tuple[Result, FailureKind]:
         loaded, terminal = self._loaded, self._terminal
         checked = Inputs(loaded, scratch / "data")
         inputs = checked.check()
         if any(each.is_test_split_off for each in checked.all_splits()):
             self._test_fraction = loaded.resolved()["data"]["test_fraction"]
-        catch_up(loaded, terminal.warn)  # closes the runs of a night that was killed
-        night = unfinished_night(loaded, self._subject, inputs)
-        self._registry.settle(None if night is None else night.folder.id)
+        sync_sweeps(loaded, terminal.warn)  # closes the runs of a night that was killed
+        retrain_run = unfinished_run(loaded, self._subject, inputs)
+        self._registry.settle(None if retrain_run is None else retrain_run.folder.id)
         is_known = self._history.last_attempt(self._champion_number()) == attempt_fingerprint(
             loaded.resolved(), inputs
         )
-        if night is None and is_known and not force:
+        if retrain_run is None and is_known and not force:
             reason = "the data, the config and the base model are those of the last finished attempt"
             result = Result("skipped", reason, self._champion_number())
             self._history.record(result)
             return result, None
-        if night is None:
-            night = Night(SweepFolder.create(loaded.config.output_dir, loaded.config.name), self._subject)
-            night.write()
+        if retrain_run is None:
+            retrain_run = RetrainRun(
+                SweepFolder.create(loaded.config.output_dir, loaded.config.name), self._subject
+            )
+            retrain_run.write()
         else:
-            terminal.say(f"Taking up {night.folder.id}, which reached no decision.")
-        return self._attempt(night)
+            terminal.say(f"Taking up {retrain_run.folder.id}, which reached no decision.")
+        return self._attempt(retrain_run)
 
-    def _attempt(self, night: Night) -> tuple[Result, Trouble]:
+    def _attempt(self, retrain_run: RetrainRun) -> tuple[Result, FailureKind]:
         from orchestrator.retraining.scoring import CHALLENGER, CannotScore
         from orchestrator.sweep.driver import run_sweep
 
         champion = self._registry.champion()
         first = [params] if champion and (params := champion.value("params")) else []
-        summary = run_sweep(self._loaded, self._terminal, self._signals, night.folder, first)
+        summary = run_sweep(self._loaded, self._terminal, self._signals, retrain_run.folder, first)
         if summary["status"] == "interrupted":
             reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
             return Result("kept", reason, champion.number if champion else None, summary), "interrupted"
-        state = read_state(night.folder.ledger)
-        trouble: Trouble = None
+        state = read_state(retrain_run.folder.ledger)
+        trouble: FailureKind = None
         is_promoted, is_over, comparison = False, True, None
         try:
             if winner := state.winner():
-                is_promoted, reason, comparison = self._challenge(night, state, winner)
+                is_promoted, reason, comparison = self._challenge(retrain_run, state, winner)
             else:
-                reason, trouble = f"no trial gave a usable model: see {night.folder.summary}", "no model"
+                reason, trouble = (
+                    f"no trial gave a usable model: see {retrain_run.folder.summary}",
+                    "no model",
+                )
         except CannotScore as error:
             # Unless the challenger is at fault, the next run needs only to score again.
             reason, trouble, is_over = str(error), "failure", error.who == CHALLENGER
@@ -102,23 +112,25 @@ class Job:
         attempt = "unfinished" if trouble else attempt_fingerprint(state.config, state.inputs)
         self._history.record(result, attempt, has_failed=trouble is not None)
         if is_over:
-            night.write(decision)
+            retrain_run.write(decision)
             clear_old_sweeps(self._loaded, self._subject, self._terminal.warn)
         return result, trouble
 
-    def _challenge(self, night: Night, state: SweepState, winner: Trial) -> tuple[bool, str, Comparison]:
+    def _challenge(
+        self, retrain_run: RetrainRun, state: SweepState, winner: Trial
+    ) -> tuple[bool, str, Comparison]:
         from orchestrator.retraining.scoring import CHALLENGER, CannotScore
 
         loaded, registry = self._loaded, self._registry
         if winner.run_id is None:
             raise StorageFailed("MLflow lacks the sweep's runs, so its winner cannot be registered")
-        champion, version = registry.champion(), registry.made_by(night.folder.id)
+        champion, version = registry.champion(), registry.made_by(retrain_run.folder.id)
         previous = champion.number if champion else None
         if version and version.status == "pending" and self._is_outdated(version, previous):
             registry.delete(version)
             version = None
         if version is None:
-            comparison = self._compare(night, winner, champion)
+            comparison = self._compare(retrain_run, winner, champion)
             is_better, reason = decide(loaded.config.retrain, state.goal, comparison)
             if champion and self._test_fraction and not champion.value("test_fraction"):
                 reason += "; the champion may have trained on these rows, so its score may be too good"
@@ -136,7 +148,7 @@ class Job:
                 "reason": reason,
             }
             version = registry.register(
-                night.folder.model(winner.id), winner.run_id, night.folder.id, facts, reason
+                retrain_run.folder.model(winner.id), winner.run_id, retrain_run.folder.id, facts, reason
             )
         if version.status == "pending":
             try:
@@ -153,10 +165,10 @@ class Job:
         rules = self._loaded.resolved()["retrain"]
         return (version.value("previous_version"), version.value("rules")) != (champion, rules)
 
-    def _compare(self, night: Night, winner: Trial, champion: Version | None) -> Comparison:
+    def _compare(self, retrain_run: RetrainRun, winner: Trial, champion: Version | None) -> Comparison:
         from orchestrator.retraining.scoring import CHALLENGER, CHAMPION, CannotScore, compare_on_cluster
 
-        folders, params = {CHALLENGER: night.folder.model(winner.id)}, dict(winner.params)
+        folders, params = {CHALLENGER: retrain_run.folder.model(winner.id)}, dict(winner.params)
         if champion is not None:
             try:
                 folders[CHAMPION] = self._registry.download(champion) / WEIGHTS

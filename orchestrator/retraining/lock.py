@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.rules import registered_name
-from orchestrator.sweep.folder import Locked
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.field_types import registered_name
+from orchestrator.ledger.sweep_dir import Locked
 from orchestrator.tracking.connection import database_file
 
 
@@ -21,7 +21,7 @@ def model_name(loaded: LoadedConfig) -> str:
 
 
 @contextmanager
-def holding(loaded: LoadedConfig, name: str) -> Iterator[Path]:
+def model_lock(loaded: LoadedConfig, name: str) -> Iterator[Path]:
     """Gives an empty folder for the job's own use. The kernel frees the lock when its holder dies."""
     database = database_file(loaded.config.mlflow.tracking_uri)
     place = database.parent if database else loaded.config.output_dir

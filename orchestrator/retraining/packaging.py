@@ -33,7 +33,7 @@ def package(weights: Path, target: Path) -> None:
         )
 
 
-def prove(folder: Path) -> None:
+def smoke_test(folder: Path) -> None:
     import mlflow.pyfunc
 
     try:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_uri
-from orchestrator.retraining.packaging import DoesNotLoad, package, prove
-from orchestrator.tracking.connection import described, open_client, patience
+from orchestrator.retraining.packaging import DoesNotLoad, package, smoke_test
+from orchestrator.tracking.connection import described, long_timeout, open_client
 from trials.errors import InputError
 from trials.storage import StorageFailed
 
@@ -83,7 +83,7 @@ class Registry:
     def register(self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], reason: str) -> Version:
         folder = self._scratch / "package"
         package(weights, folder)
-        with patience():
+        with long_timeout():
             self.client.log_artifacts(run_id, str(folder), "model")
         shutil.rmtree(folder)
         if _unless_missing(self.client.get_registered_model, self.name) is None:
@@ -99,7 +99,7 @@ class Registry:
         target = self._scratch / f"version-{version.number}"
         target.mkdir(exist_ok=True)
         try:
-            with patience():
+            with long_timeout():
                 uri = f"models:/{self.name}/{version.number}"
                 return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(target)))
         except Exception as error:
@@ -108,7 +108,7 @@ class Registry:
 
     def move_alias(self, version: Version, away_from: Version | None) -> None:
         """Only to a version that has just been loaded from the registry, and has answered."""
-        prove(self.download(version))
+        smoke_test(self.download(version))
         now = self.champion()
         if (now and now.number) != (away_from and away_from.number):
             raise StorageFailed(f"someone moved the alias {self.alias} of {self.name} while this job ran")

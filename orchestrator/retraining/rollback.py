@@ -1,7 +1,7 @@
 """Moves the alias back to the version that the champion replaced."""
 
-from orchestrator.config.loading import LoadedConfig
-from orchestrator.retraining.history import History, Result
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.retraining.decision_log import DecisionLog, Result
 from orchestrator.retraining.packaging import DoesNotLoad
 from orchestrator.retraining.registry import Registry
 from trials.errors import InputError
@@ -22,7 +22,7 @@ def roll_back(loaded: LoadedConfig, registry: Registry) -> Result:
         raise InputError(
             f"{stays}: version {number}, which it replaced, is deleted. Move the alias in MLflow"
         )
-    history = History(loaded, registry)
+    history = DecisionLog(loaded, registry)
     try:
         registry.move_alias(previous, away_from=champion)
     except DoesNotLoad as error:

@@ -6,18 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.space import Params
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import Params
+from orchestrator.ledger.state import Trial
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import Comparison, compare
-from orchestrator.sweep.conductor import Attempt
-from orchestrator.sweep.errands import errand, run_to_the_end
-from orchestrator.sweep.signals import Signals
-from orchestrator.sweep.state import Trial
+from orchestrator.signals import Signals
+from orchestrator.sweep.controller import Attempt
+from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.errors import InputError
-from trials.inference.predicting.folder import Usage, usage_of
+from trials.prediction.model_info import InferenceOptions, inference_options
 from trials.records import Ended, Record, Scored
-from trials.scoring.formulas import LOSSES, score_of
+from trials.scoring.aggregate import LOSSES, aggregate_metric
 
 CHALLENGER, CHAMPION = "challenger", "champion"
 
@@ -78,8 +78,8 @@ def compare_on_cluster(
         for who, reading in readings(config.task, folders).items()
     ]
     scorer = _Scorer(trials, config.recovery.max_restarts)
-    with errand(loaded, terminal, list(folders), is_checked=True) as site:
-        run_to_the_end(scorer, site, signals, terminal)
+    with scratch_session(loaded, terminal, list(folders), is_checked=True) as session:
+        run_to_the_end(scorer, session, signals, terminal)
     if scorer.failure is not None:
         raise scorer.failure
     name, challenger, champion = (
@@ -90,7 +90,7 @@ def compare_on_cluster(
     if champion is not None and name in LOSSES:
         champion = champion.copy()
         champion[:, 1] = challenger[:, 1]  # another tokenizer cuts the same text into more or fewer items
-    formula = partial(score_of, config.task, name)
+    formula = partial(aggregate_metric, config.task, name)
     return compare(name, config.metric.goal, formula, challenger, champion, config.retrain.confidence)
 
 
@@ -99,7 +99,7 @@ def readings(task: str, folders: dict[str, Path]) -> dict[str, Params]:
     found: dict[str, Params] = {}
     for who, folder in folders.items():
         try:
-            usage = usage_of(folder, Usage())
+            usage = inference_options(folder, InferenceOptions())
         except InputError as error:
             raise CannotScore(who, error) from None
         if usage.task != task:

@@ -5,20 +5,20 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.config.loading import LoadedConfig
-from orchestrator.config.space import Params
+from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.cluster.session import ClusterSession, open_session
+from orchestrator.cluster.tune_backend import run_attempts
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import Params
+from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.summary import write_summary
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.preflight.inputs import Inputs
 from orchestrator.report.terminal import Terminal
-from orchestrator.sweep import resuming
-from orchestrator.sweep.conductor import Conductor
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.inputs import Inputs
-from orchestrator.sweep.ledger import Ledger
-from orchestrator.sweep.signals import Signals
-from orchestrator.sweep.site import Site, open_site
-from orchestrator.sweep.stores import Store
-from orchestrator.sweep.summary import write_summary
-from orchestrator.sweep.tuning import run_attempts
-from orchestrator.sweep.warm_start import first_settings
+from orchestrator.search.warm_start import first_settings
+from orchestrator.signals import Signals
+from orchestrator.sweep import resume
+from orchestrator.sweep.controller import SweepController
 from orchestrator.tracking.writer import Writer
 from trials.storage import StorageFailed
 
@@ -54,7 +54,7 @@ class _Sweep:
         self._ledger = ledger
         self._terminal = terminal
         self._signals = signals
-        self._store = Store(loaded, folder, terminal.warn)
+        self._store = ArtifactStore(loaded, folder, terminal.warn)
         self._writer = Writer(loaded, folder, ledger, terminal.warn)
 
     def run(self, start_with: Sequence[Params]) -> None:
@@ -67,15 +67,15 @@ class _Sweep:
             for warning in inputs.warnings:
                 terminal.warn(warning)
             if state.config:
-                resuming.refuse_changes(loaded, self._folder, state, fingerprints)
+                resume.refuse_changes(loaded, self._folder, state, fingerprints)
             stack.enter_context(terminal.noise_to(self._folder.driver_log))
             self._writer.connect()
-            if state.status in ("completed", "failed") and not resuming.is_extended(state, loaded):
+            if state.status in ("completed", "failed") and not resume.is_extended(state, loaded):
                 terminal.say("The latest sweep has ended. Raise search.max_trials to extend it.")
-                store.bring_home(state)
+                store.download(state)
                 self._writer.finish()
                 return
-            site = stack.enter_context(open_site(loaded, inputs, store))
+            session = stack.enter_context(open_session(loaded, inputs, store))
             stack.enter_context(self._signals.deferred())
             self._ledger.append(
                 "sweep_started",
@@ -86,19 +86,19 @@ class _Sweep:
             )
             self._writer.start()
             stack.callback(self._writer.finish, is_hurried=lambda: self._signals.received is not None)
-            with terminal.following(self._ledger, self._folder, site.address):
-                self._run_trials(site)
+            with terminal.following(self._ledger, self._folder, session.address):
+                self._run_trials(session)
             if not self._signals.received:
-                store.bring_home(state)
+                store.download(state)
 
-    def _run_trials(self, site: Site) -> None:
+    def _run_trials(self, session: ClusterSession) -> None:
         """Whatever goes wrong, the ledger says so if it can, and the sweep can be resumed."""
-        conductor = Conductor(self._loaded, self._ledger, self._store)
+        controller = SweepController(self._loaded, self._ledger, self._store)
         try:
-            run_attempts(conductor, site, self._signals, self._terminal.warn)
+            run_attempts(controller, session, self._signals, self._terminal.warn)
         except Exception as error:
-            conductor.stop("interrupted", f"the driver failed: {type(error).__name__}: {str(error)[:300]}")
+            controller.stop("interrupted", f"the driver failed: {type(error).__name__}: {str(error)[:300]}")
             with contextlib.suppress(StorageFailed):
-                conductor.close()
+                controller.close()
             raise
-        conductor.close()
+        controller.close()

@@ -39,7 +39,7 @@ def open_client(uri: str) -> Any:
 
 
 @contextmanager
-def patience() -> Iterator[None]:
+def long_timeout() -> Iterator[None]:
     """For moving weights: a server replies only once it has stored them."""
     before = os.environ[_TIMEOUT]
     os.environ[_TIMEOUT] = str(max(int(before), WEIGHTS_TIMEOUT_SECONDS))

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.report.wording import short_params
+from orchestrator.report.formatting import short_params
 
-LONGEST_KEY = 240
-LONGEST_RUN_NAME = 120
+MAX_KEY_LENGTH = 240
+MAX_RUN_NAME_LENGTH = 120
 _LEGAL = re.compile(r"[\w\- :]+([./][\w\- :]+)*")
 
 
@@ -31,9 +31,9 @@ class Keys:
 
 
 def _legal(name: str) -> str:
-    key = re.sub(r"[^\w\- :./]", "_", name.replace("@", "_at_"))[:LONGEST_KEY]
+    key = re.sub(r"[^\w\- :./]", "_", name.replace("@", "_at_"))[:MAX_KEY_LENGTH]
     return key if _LEGAL.fullmatch(key) else re.sub(r"[./]", "_", key) or "_"
 
 
 def run_name(trial_id: str, params: dict[str, Any]) -> str:
-    return f"{trial_id} {short_params(params)}".strip()[:LONGEST_RUN_NAME]
+    return f"{trial_id} {short_params(params)}".strip()[:MAX_RUN_NAME_LENGTH]

@@ -7,16 +7,16 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.summary import as_json, summarise
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.report.formatting import ranking_markdown
 from orchestrator.report.page.document import FILE_NAME, report_html
-from orchestrator.report.wording import ranking_markdown
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.ledger import Ledger
-from orchestrator.sweep.summary import as_json, summarise
 from orchestrator.tracking.connection import artifact_root, described, open_client
 from orchestrator.tracking.names import run_name
-from orchestrator.tracking.translation import PARENT, RunChange
-from orchestrator.tracking.view import VIEW_TAG, saved_view
+from orchestrator.tracking.run_updates import PARENT, RunChange
+from orchestrator.tracking.saved_view import VIEW_TAG, saved_view
 
 KEY_TAG = "sweep.run_key"
 

@@ -7,11 +7,11 @@ import sys
 import warnings
 from typing import Any
 
-from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_uri
-from orchestrator.report.wording import experiment_url
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.ledger import read_state
+from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.report.formatting import experiment_url
 from orchestrator.tracking.connection import (
     QUIET_ENVIRONMENT,
     artifact_root,
@@ -19,7 +19,7 @@ from orchestrator.tracking.connection import (
     described,
     open_client,
 )
-from orchestrator.tracking.view import VIEW, VIEW_TAG
+from orchestrator.tracking.saved_view import VIEW, VIEW_TAG
 from trials.errors import InputError
 
 HOST = "127.0.0.1"

@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 
-from orchestrator.config.loading import LoadedConfig
+from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_uri
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.ledger import Ledger, read_events
+from orchestrator.ledger.event_log import Ledger, read_events
+from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.tracking.connection import database_file, described
+from orchestrator.tracking.run_updates import PARENT, RunUpdateBuilder
 from orchestrator.tracking.runs import Runs
-from orchestrator.tracking.translation import PARENT, Translator
 from trials.errors import InputError
 
 PAUSE_SECONDS = 2
@@ -33,7 +33,7 @@ class Writer:
         self._folder = folder
         self._warn = warn
         self._runs = Runs(loaded, folder, ledger)
-        self._translator = Translator()
+        self._translator = RunUpdateBuilder()
         self._offset = 0
         self._is_down = False
         self._is_complete = False

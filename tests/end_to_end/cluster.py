@@ -76,7 +76,9 @@ class Cluster:
                 with contextlib.suppress(psutil.Error):
                     line = " ".join(process.cmdline())
                     found += (
-                        [line] if "trials.warm" in line or line.startswith(("ray::Tri", "ray::Rank")) else []
+                        [line]
+                        if "trials.worker.preload" in line or line.startswith(("ray::Tri", "ray::Rank"))
+                        else []
                     )
         return found
 

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
-PATIENCE_SECONDS = 400
+WAIT_TIMEOUT = 400
 needs_isolation = pytest.mark.skipif(
     [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"],
     reason="needs the network namespace of scripts/loopback",
@@ -25,7 +25,7 @@ needs_isolation = pytest.mark.skipif(
 
 
 def wait_for(condition, what):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + WAIT_TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(0.1)
@@ -72,7 +72,7 @@ class Run:
         return json.loads(self.out)
 
     def ends_with(self, status):
-        assert self.process.wait(PATIENCE_SECONDS) == status, self.err
+        assert self.process.wait(WAIT_TIMEOUT) == status, self.err
         return self
 
     def wait_for(self, condition, what):

@@ -20,7 +20,7 @@ from orchestrator.tracking.connection import open_client
 from tests.end_to_end.cluster import Cluster
 from tests.end_to_end.support import needs_isolation
 from tests.trials.inference.support import assert_same, make_texts, save_for
-from trials.inference.predicting.predictor import Predictor
+from trials.prediction.predictor import Predictor
 
 TEXTS = make_texts(30)
 

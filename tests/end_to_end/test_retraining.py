@@ -43,7 +43,7 @@ def test_five_nights(project):
     project.environment = {key: value for key, value in project.environment.items() if key.startswith(kept)}
     uri = f"sqlite:///{project.folder}/sweeps/mlflow.db"
 
-    def night():
+    def retrain_run():
         result = project.start("retrain", "--json").ends_with(0).summary
         assert (
             MlflowClient(uri).get_model_version_by_alias("tickets", "champion").version == result["version"]
@@ -59,18 +59,18 @@ def test_five_nights(project):
     assert (first["decision"], first["version"]) == ("promoted", 1)
     assert first["comparison"]["challenger"] == first["sweep"]["best"]["test_metrics"]["accuracy"]
 
-    unchanged = night()
+    unchanged = retrain_run()
     assert (unchanged["decision"], unchanged["version"], unchanged["sweep"]) == ("skipped", 1, None)
 
     write_rows(train, rows[:500])  # with four new labels
     write_rows(test, tickets["test"])
-    better = night()
+    better = retrain_run()
     assert (better["decision"], better["version"]) == ("promoted", 2)
     assert better["comparison"]["gain_low"] > 0
 
     draw = random.Random(0)
     write_rows(train, [row | {"label": draw.choice(rows)["label"]} for row in rows[:500]])
-    corrupted = night()
+    corrupted = retrain_run()
     assert (corrupted["decision"], corrupted["version"]) == ("kept", 2)
     assert corrupted["comparison"]["champion"] == better["comparison"]["challenger"]
 
@@ -78,7 +78,7 @@ def test_five_nights(project):
     project.start("retrain", prefix=KILLED_BEFORE_THE_ALIAS_MOVES).ends_with(-9)
     client = MlflowClient(uri)
     assert client.get_model_version_by_alias("tickets", "champion").version == 2
-    last = night()
+    last = retrain_run()
     assert (last["decision"], last["version"]) == ("promoted", 3)
     assert len(list((project.folder / "sweeps" / "x").glob("2*"))) == 4
     assert len(client.search_model_versions("name='tickets'")) == 3

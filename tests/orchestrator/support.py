@@ -2,12 +2,12 @@
 
 import json
 
-from orchestrator.config.loading import load_config
-from orchestrator.sweep.conductor import Conductor
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.ledger import Ledger
-from orchestrator.sweep.stores import Store
-from orchestrator.sweep.warm_start import first_settings
+from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.config.loader import load_config
+from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.search.warm_start import first_settings
+from orchestrator.sweep.controller import SweepController
 from trials.records import Ended, Evaluated, Progress, Started, Tested
 
 EPOCH = 100
@@ -49,20 +49,20 @@ class Play:
         first = self.state.first_settings if self.state.config else first_settings(loaded)
         begun = {"first_settings": first, "validation_rows": 400}
         self.ledger.append("sweep_started", config=loaded.resolved(), inputs=inputs or {}, **begun)
-        self.conductor = Conductor(loaded, self.ledger, Store(loaded, self.folder, print))
+        self.controller = SweepController(loaded, self.ledger, ArtifactStore(loaded, self.folder, print))
         self.launched = []
 
-    def run(self, records_of, most_records=None):
+    def run(self, records_of, max_records=None):
         """One attempt at a time. With `most_records`, it stops dead after that many, as if killed."""
-        while attempt := self.conductor.next_attempt():
+        while attempt := self.controller.next_attempt():
             self.launched.append((attempt.trial.id, attempt.job))
             tested = [Tested({"quality": 0.5}), Ended("completed")]
             for record in records_of(attempt.trial) if attempt.job == "train" else tested:
-                if most_records is not None and (most_records := most_records - 1) < 0:
+                if max_records is not None and (max_records := max_records - 1) < 0:
                     return self
-                if not self.conductor.note(attempt, [record]):
+                if not self.controller.note(attempt, [record]):
                     break
-        self.conductor.close()
+        self.controller.close()
         return self
 
     def resumed(self, loaded=None):

@@ -3,8 +3,8 @@ import signal
 import pytest
 
 from tests.end_to_end.cluster import S3_ENVIRONMENT, bucket
-from trials.process import death
 from trials.storage import Storage, draft_of
+from trials.worker.process import outcome_of_exit
 
 
 def publish(storage, text):
@@ -47,4 +47,4 @@ def test_a_bucket_carries_the_latest_folder_to_another_node(tmp_path, monkeypatc
     ],
 )
 def test_only_the_kernels_own_kill_counts_as_memory(exit_code, kernel_has_killed, fault):
-    assert death(exit_code, kernel_has_killed).fault == fault
+    assert outcome_of_exit(exit_code, kernel_has_killed).fault == fault

@@ -17,7 +17,7 @@ class PrivateTrainerNames:
         return torch.tensor(self._evaluation_items, device=device)
 
 
-class Positioned:
+class ResumePositionMixin:
     """Trainer takes a stream for one epoch, and would resume a later pass over it at the wrong row."""
 
     resume_position: tuple[int, int] | None = None  # the epoch to go on in, and the steps it has taken

@@ -11,25 +11,25 @@ import torch
 from transformers import Trainer
 from transformers.utils import logging
 
-from trials.batching.attempts import Attempts
-from trials.batching.batch import tensors_in
+from trials.batching.dataloaders import Loaders, with_own_generator
 from trials.batching.errors import cannot_share, step_bypassed
-from trials.batching.evaluation import Evaluation, PassSize
-from trials.batching.findings import Findings, Table
-from trials.batching.gradients import Gradients, Loss
-from trials.batching.loaders import Loaders, with_own_generator
-from trials.batching.memory import device_memory
-from trials.batching.optimizer_room import refuse_if_fused_with_backward
+from trials.batching.gradients.accumulation import Gradients, Loss
+from trials.batching.memory.device import device_memory
+from trials.batching.memory.measurements import Measurements, MeasurementTable
+from trials.batching.memory.oom_guard import OomGuard
+from trials.batching.microbatch.batch import tensors_in
 from trials.batching.options import Splitting, check_options, refuse_if_distributed
 from trials.batching.private_torch import stop_workers
 from trials.batching.private_transformers import PrivateTrainerNames, forget_evaluation_loaders
-from trials.batching.settling import Sizer
-from trials.batching.standing import Standing
-from trials.batching.step import Step
-from trials.batching.team import Team
-from trials.batching.team_step import CachedTeamStep, TeamStep
-from trials.batching.teamwork import Teamwork
-from trials.batching.untouched import replaced
+from trials.batching.sizing.optimizer_memory import refuse_if_fused_with_backward
+from trials.batching.sizing.size_finder import MicroBatchSizeFinder
+from trials.batching.state_snapshot import replaced
+from trials.batching.steps.data_parallel import CachedTeamStep, TeamStep
+from trials.batching.steps.evaluation import Evaluation, PassSize
+from trials.batching.steps.train import Step
+from trials.batching.team.group import Team
+from trials.batching.team.stats import BatchingStats
+from trials.batching.team.trainer_sync import TrainerSync
 from trials.units import MB, parse_bytes
 
 logger = logging.get_logger("transformers.auto_batch")
@@ -65,12 +65,12 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         splitting: Splitting = "exact",
         max_micro_batch: int | None = None,
         team: Team | None = None,
-        findings: Table | None = None,
+        findings: MeasurementTable | None = None,
         trust_findings: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._findings = Findings(findings, trust_findings)
+        self._findings = Measurements(findings, trust_findings)
         self._set_up_batching(min_batch_size, memory_limit, splitting, max_micro_batch, team)
 
     def _set_up_batching(
@@ -92,14 +92,14 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self.min_batch_size = min_batch_size
         self._splitting = splitting
         limit_bytes = None if limit is None else parse_bytes(limit)
-        self._attempts = Attempts(device_memory(args.device, limit_bytes, self._resident_tensors))
+        self._attempts = OomGuard(device_memory(args.device, limit_bytes, self._resident_tensors))
         self._loaders = Loaders()
-        self._most_rows = max_micro_batch or sys.maxsize
+        self._max_rows = max_micro_batch or sys.maxsize
         self._team = team if team is not None and team.size > 1 else None
-        self._teamwork = None if self._team is None else Teamwork(self._team, self, self._own_standing)
-        self._evaluation_size = PassSize(self._most_rows, self._findings)
+        self._teamwork = None if self._team is None else TrainerSync(self._team, self, self._own_standing)
+        self._evaluation_size = PassSize(self._max_rows, self._findings)
         self._evaluation: Evaluation | None = None
-        self._sizer: Sizer | None = None
+        self._size_finder: MicroBatchSizeFinder | None = None
         self._step: Step | None = None
         self._is_approximate = False
 
@@ -123,8 +123,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return None if peak is None else peak / MB
 
     @property
-    def findings(self) -> Table:
-        """What this run has itself seen to fit and to fail. See `trials.batching.findings`."""
+    def findings(self) -> MeasurementTable:
+        """What this run has itself seen to fit and to fail. See `trials.batching.memory.measurements`."""
         return self._standing().findings
 
     @property
@@ -132,16 +132,16 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         """One of exact, unverified, unsplittable (and never split) and approximate (split all the same)."""
         if self._standing().is_approximate:
             return "approximate"
-        return "unverified" if self._sizer is None else self._sizer.verdict.exactness
+        return "unverified" if self._size_finder is None else self._size_finder.verdict.exactness
 
-    def _standing(self, with_peak: bool = False) -> Standing:
+    def _standing(self, with_peak: bool = False) -> BatchingStats:
         shared = None if self._teamwork is None else self._teamwork.standing
         return shared or self._own_standing(with_peak)
 
-    def _own_standing(self, with_peak: bool = True) -> Standing:
+    def _own_standing(self, with_peak: bool = True) -> BatchingStats:
         evaluation_share = math.ceil(self.args.eval_batch_size / self._devices)
-        return Standing(
-            None if self._sizer is None else self._sizer.settled,
+        return BatchingStats(
+            None if self._size_finder is None else self._size_finder.settled,
             min(self._evaluation_size.rows, evaluation_share),
             self._attempts.oom_count,
             self._attempts.memory.peak_bytes() if with_peak else None,  # CUDA is slow to say
@@ -157,7 +157,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return nullcontext() if self._teamwork is None else self._teamwork.together()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._sizer = self._step = None
+        self._size_finder = self._step = None
         self._findings.own = {}  # memory may have changed since an earlier call
         self._is_approximate = False
         try:
@@ -170,44 +170,46 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if self._teamwork is not None:
             inputs, num_items_in_batch = self._teamwork.same_batch(inputs, num_items_in_batch)
-        sizer = self._sizer or self._settle(model, inputs)
+        size_finder = self._size_finder or self._settle(model, inputs)
         if self._step is None or self._step.number != self.state.global_step:
-            self._step = self._new_step(sizer)
+            self._step = self._new_step(size_finder)
         loss = self._step.add(self._gradients.loss.batch(inputs), num_items_in_batch)
-        self._is_approximate |= self._step.was_split and sizer.verdict.exactness == "unsplittable"
+        self._is_approximate |= self._step.was_split and size_finder.verdict.exactness == "unsplittable"
         if self._teamwork is None:
             return loss
-        return self._teamwork.add_up(loss, self._gradients, buffers_change=bool(sizer.running_buffers))
+        return self._teamwork.add_up(loss, self._gradients, buffers_change=bool(size_finder.running_buffers))
 
     def floating_point_ops(self, inputs: Any) -> int:
-        if self.is_in_train and self._sizer is None:  # Trainer asks after each training_step
+        if self.is_in_train and self._size_finder is None:  # Trainer asks after each training_step
             raise step_bypassed(type(self).__name__)
         return super().floating_point_ops(inputs)
 
-    def _new_step(self, sizer: Sizer) -> Step:
-        common = self.state.global_step, self._gradients, self._attempts, sizer
+    def _new_step(self, size_finder: MicroBatchSizeFinder) -> Step:
+        common = self.state.global_step, self._gradients, self._attempts, size_finder
         if self._team is None:
             return Step(*common)
         return (CachedTeamStep if self._gradients.loss.is_cached else TeamStep)(*common, self._team)
 
-    def _settle(self, model: Any, inputs: Any) -> Sizer:
+    def _settle(self, model: Any, inputs: Any) -> MicroBatchSizeFinder:
         """At the first step, when the model is wrapped and a resumed state has been loaded."""
         refuse_if_fused_with_backward(self.optimizer)
         if self._teamwork is not None:
             self._teamwork.share_weights()
         self._gradients = gradients = Gradients(Loss(self), model, super().training_step)
-        bounds = self.min_batch_size, self._splitting, self._most_rows, self._devices
-        self._sizer = sizer = Sizer(gradients, self._attempts, self._findings, *bounds)
+        bounds = self.min_batch_size, self._splitting, self._max_rows, self._devices
+        self._size_finder = size_finder = MicroBatchSizeFinder(
+            gradients, self._attempts, self._findings, *bounds
+        )
         first = gradients.loss.batch(inputs)
-        sizer.check(self.callback_handler.train_dataloader, first)
+        size_finder.check(self.callback_handler.train_dataloader, first)
         if self._teamwork is not None:
-            sizer.verdict = self._teamwork.agree(sizer.verdict)
-            if sizer.verdict.exactness == "unsplittable" and self._splitting != "always":
-                raise cannot_share(sizer.verdict.evidence)
-        sizer.settle(first)
-        if sizer.verdict.exactness == "unverified":
-            logger.warning(f"Splitting is unverified for this run: {sizer.verdict.evidence}.")
-        return sizer
+            size_finder.verdict = self._teamwork.agree(size_finder.verdict)
+            if size_finder.verdict.exactness == "unsplittable" and self._splitting != "always":
+                raise cannot_share(size_finder.verdict.evidence)
+        size_finder.settle(first)
+        if size_finder.verdict.exactness == "unverified":
+            logger.warning(f"Splitting is unverified for this run: {size_finder.verdict.evidence}.")
+        return size_finder
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.settled_batch_size is not None and ("loss" in logs or "train_loss" in logs):
@@ -224,7 +226,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     ) -> Any:
         exact_only = self._splitting == "exact"
         evaluation = Evaluation(
-            Loss(self), self._attempts, self._evaluation_size, self._sizer, exact_only, self._team
+            Loss(self), self._attempts, self._evaluation_size, self._size_finder, exact_only, self._team
         )
         with (
             self._together(),

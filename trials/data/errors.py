@@ -2,7 +2,7 @@
 
 from trials.errors import InputError
 
-LONGEST_EXCERPT = 60
+MAX_EXCERPT_LENGTH = 60
 
 
 class DataError(InputError):
@@ -25,4 +25,4 @@ def excerpt(value: object) -> str:
 
 
 def _shortened(shown: str) -> str:
-    return shown if len(shown) <= LONGEST_EXCERPT else f"{shown[:LONGEST_EXCERPT]}..."
+    return shown if len(shown) <= MAX_EXCERPT_LENGTH else f"{shown[:MAX_EXCERPT_LENGTH]}..."

@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from trials.data.checking import RowChecker
+from trials.data.arrow_writer import SplitWriter
 from trials.data.columns import ColumnFinder
 from trials.data.errors import DataError, excerpt
 from trials.data.holdout import InputHasher, is_held_out, shared_rows
 from trials.data.labels import Labels
 from trials.data.sources import SPLITS, open_tables
 from trials.data.table import Table
-from trials.data.writing import SplitWriter
+from trials.data.validation import RowChecker
 from trials.spec import DataSource, Role, Splits
 
 if TYPE_CHECKING:

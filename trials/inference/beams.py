@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import Cache, GenerationMixin
 
-from trials.batching.attempts import Shortage
+from trials.batching.memory.oom_guard import OomFailure
 from trials.inference.request import Request
-from trials.inference.room import TokenBudget, attempts_on, even_part
 from trials.inference.shared_cache import SharedCache, can_share, empty_like
+from trials.inference.token_budget import TokenBudget, even_part, oom_guard_for
 
 _CACHE_NAMES = {"cache", "past_key_values"}
 _RECORDED = ("attentions", "hidden_states", "decoder_attentions", "cross_attentions", "decoder_hidden_states")
@@ -65,7 +65,7 @@ class _Steps:
         self._rows = request.rows_per_prompt
         self._length = request.width
         self._budget = budget
-        self._attempts = attempts_on(model, None)
+        self._attempts = oom_guard_for(model, None)
         self._has_started = False
         self._cache: SharedCache | None = None
 
@@ -93,7 +93,7 @@ class _Steps:
             rows = even_part(self._rows - start, self._budget.rows_at(self._length))
             own = dict.fromkeys(caches, self._cache.part(start, start + rows)) if self._cache else {}
             outcome = self._attempts.run(partial(self._run, inputs, start, start + rows, own))
-            if isinstance(outcome, Shortage):
+            if isinstance(outcome, OomFailure):
                 if rows == 1:
                     raise outcome.error
                 self._budget.failed(rows, self._length)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from trials.batching.attempts import Attempts, Shortage
+from trials.batching.memory.oom_guard import OomFailure, OomGuard
 from trials.inference.beams import can_split_beams, generate_in_parts
 from trials.inference.errors import RowTooLarge
-from trials.inference.joining import join_groups
+from trials.inference.merge_outputs import join_groups
 from trials.inference.request import Request
-from trials.inference.room import TRIES_ALONE, TokenBudget, attempts_on, even_part, limit_in_bytes
+from trials.inference.token_budget import TRIES_ALONE, TokenBudget, even_part, limit_in_bytes, oom_guard_for
 
 _REMEMBERED = "generation_sizes"  # the model's attribute
 
@@ -38,17 +38,17 @@ def generate(model: Any, inputs: Any = None, *, memory_limit: int | str | None =
     limit = limit_in_bytes(memory_limit)
     sizes = vars(model).setdefault(_REMEMBERED, {}).setdefault((str(model.device), limit), Sizes())
     request = Request(model, options if inputs is None else {"inputs": inputs, **options})
-    attempts = attempts_on(model, limit)
+    attempts = oom_guard_for(model, limit)
     with attempts.memory.limited():
         return generate_in_groups(request, attempts, sizes)
 
 
-def shortages_survived(model: Any) -> int:
+def ooms_survived(model: Any) -> int:
     """How often `generate` has run out of memory with this model, and gone on in smaller passes."""
     return sum(sizes.oom_count for sizes in vars(model).get(_REMEMBERED, {}).values())
 
 
-def generate_in_groups(request: Request, attempts: Attempts, sizes: Sizes) -> Any:
+def generate_in_groups(request: Request, attempts: OomGuard, sizes: Sizes) -> Any:
     if obstacle := request.obstacle or (not request.count and "an empty batch"):
         return _generate_once(request, attempts, obstacle)
     budget, length, beams = sizes.whole_rows, request.length, request.rows_per_prompt
@@ -65,7 +65,7 @@ def generate_in_groups(request: Request, attempts: Attempts, sizes: Sizes) -> An
         else:
             work = partial(request.model.generate, **options)
         outcome = _attempt(request, attempts, work)
-        if not isinstance(outcome, Shortage):
+        if not isinstance(outcome, OomFailure):
             budget.worked(count * beams if fitting else 0, length)
             outputs.append(outcome)
             counts.append(count)
@@ -77,7 +77,7 @@ def generate_in_groups(request: Request, attempts: Attempts, sizes: Sizes) -> An
     return outputs[0] if len(outputs) == 1 else join_groups(request, outputs, counts)
 
 
-def _attempt(request: Request, attempts: Attempts, work: Callable[[], Any]) -> Any:
+def _attempt(request: Request, attempts: OomGuard, work: Callable[[], Any]) -> Any:
     """A failed attempt gives its random numbers back, so that it leaves no trace in the draws."""
     if not request.setting("do_sample"):
         return attempts.run(work)
@@ -86,14 +86,14 @@ def _attempt(request: Request, attempts: Attempts, work: Callable[[], Any]) -> A
     place = () if device.type == "cpu" else (device,)
     state = generator.get_rng_state(*place)
     outcome = attempts.run(work)
-    if isinstance(outcome, Shortage):
+    if isinstance(outcome, OomFailure):
         generator.set_rng_state(state, *place)
     return outcome
 
 
-def _generate_once(request: Request, attempts: Attempts, obstacle: str) -> Any:
+def _generate_once(request: Request, attempts: OomGuard, obstacle: str) -> Any:
     outcome = attempts.run(partial(request.model.generate, **request.options))
-    if isinstance(outcome, Shortage):
+    if isinstance(outcome, OomFailure):
         outcome.error.add_note(
             f"A call with {obstacle} cannot be split. Leave it out, or pass fewer prompts."
         )

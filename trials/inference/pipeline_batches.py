@@ -16,11 +16,11 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers.pipelines.pt_utils import PipelineIterator
 
+from trials.inference.batcher import Item
 from trials.inference.generation import Sizes, generate_in_groups
-from trials.inference.passes import Piece
 from trials.inference.pipeline_calls import Call
 from trials.inference.request import Request
-from trials.inference.room import attempts_on
+from trials.inference.token_budget import oom_guard_for
 
 _IGNORE_RIGHT_PADDING = (
     transformers.TextClassificationPipeline,
@@ -85,17 +85,17 @@ class Batches:
         )
         return [dict(zip(encoded, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def piece(self, item: Any, parameters: dict[str, Any]) -> Piece:
+    def piece(self, item: Any, parameters: dict[str, Any]) -> Item:
         """`item` comes from `preprocess`, and `parameters` go to `forward`."""
         if not isinstance(item, Mapping):
-            return Piece(item, 1, None)
+            return Item(item, 1, None)
         item = dict(item)
         shapes = {name: value.shape for name, value in item.items() if isinstance(value, torch.Tensor)}
         length = shapes["input_ids"][-1] if "input_ids" in shapes else 1
         if not (self._shares and shapes and length and all(shape[:1] == (1,) for shape in shapes.values())):
-            return Piece(item, max(length, 1), None)
+            return Item(item, max(length, 1), None)
         is_padded = self._pads and "attention_mask" in shapes
-        return Piece(item, length, tuple(item) if is_padded else (*item, *shapes.values()))
+        return Item(item, length, tuple(item) if is_padded else (*item, *shapes.values()))
 
     def forward(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
         if len(items) == 1:  # a copy, as `forward` takes keys out and may be tried again
@@ -126,14 +126,14 @@ class _Generated(Batches):
         super().__init__(copy.copy(pipe))
         self._model = pipe.model
         self._pipe.model = _WithGenerate(pipe.model, self._generate)
-        self._attempts, self._sizes = attempts_on(pipe.model, None), Sizes()
+        self._attempts, self._sizes = oom_guard_for(pipe.model, None), Sizes()
         self._request: Request | None = None
 
-    def piece(self, item: Any, parameters: dict[str, Any]) -> Piece:
+    def piece(self, item: Any, parameters: dict[str, Any]) -> Item:
         request = self._request or self._first_request(item, parameters)
         piece = super().piece(item, parameters)
         length = piece.length + (request.setting("max_new_tokens") or request.length)
-        return Piece(piece.content, length * request.rows_per_prompt, piece.kind)
+        return Item(piece.content, length * request.rows_per_prompt, piece.kind)
 
     def _first_request(self, item: Any, parameters: dict[str, Any]) -> Request:
         """The pipeline adds options of its own, which show only when it calls the model."""

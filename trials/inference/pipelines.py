@@ -11,12 +11,12 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.pipelines.base import ChunkPipeline
 
-from trials.batching import oom
+from trials.batching.memory import oom
+from trials.inference.batcher import AdaptiveBatcher, Item
 from trials.inference.errors import RowTooLarge
-from trials.inference.passes import Passes, Piece
 from trials.inference.pipeline_batches import batches_for
 from trials.inference.pipeline_calls import Call, Calls
-from trials.inference.room import limit_in_bytes
+from trials.inference.token_budget import limit_in_bytes
 
 WINDOW_ROWS = 1024
 READ_ROWS = 64
@@ -54,7 +54,7 @@ class _Row:
     given: Any
     call: Call
     # For each of the call's inputs, its pieces. A long text or a set of candidate labels makes several.
-    pieces: list[list[Piece]]
+    pieces: list[list[Item]]
     waiting: int
     outputs: dict[int, Any] = field(default_factory=dict)  # by the piece's place in the window
     result: Any = None
@@ -65,7 +65,7 @@ class _Stream:
         self._pipe = pipe
         self._calls = Calls(pipe, options)
         self._batches = batches_for(pipe)
-        self._passes = Passes(pipe.model, limit)
+        self._passes = AdaptiveBatcher(pipe.model, limit)
         self._is_limited = limit is not None
         self._is_chunked = isinstance(pipe, ChunkPipeline)
         # Features take eight times the room as lists. Other results are far smaller than the model's outputs.
@@ -108,7 +108,7 @@ class _Stream:
                 size += sum(_bytes_in(piece.content) for each in pieces for piece in each)
         return rows
 
-    def _pieces(self, prepared: Any, call: Call) -> list[Piece]:
+    def _pieces(self, prepared: Any, call: Call) -> list[Item]:
         items = prepared if self._is_chunked else [prepared]
         return [self._batches.piece(item, call.forward) for item in items]
 

@@ -10,12 +10,12 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoConfig
 
 from trials.errors import InputError
+from trials.inference.batcher import AdaptiveBatcher, Item
 from trials.inference.errors import RowTooLarge
-from trials.inference.passes import Passes, Piece
-from trials.running.pretrained import load_tokenizer
 from trials.spec import TrialSpec
 from trials.tasks import find_task
 from trials.tasks.base import IGNORED_LABEL, REFERENCE
+from trials.tasks.pretrained import load_tokenizer
 
 WINDOW_ROWS = 1024
 # A model gives no probability to a label that is newer than it is. An infinite loss would hide all the rest.
@@ -30,12 +30,12 @@ def row_losses(spec: TrialSpec, rows: Any) -> numpy.ndarray:
     task = find_task(spec.task)(spec.settings, load_tokenizer(spec.settings), known)
     model = task.load_model(folder).eval().to("cuda" if spec.gpus and torch.cuda.is_available() else "cpu")
     work = partial(_losses, model, task.trainer_parts(model)["data_collator"], spec.task)
-    passes, evidence = Passes(model, spec.memory.limit_bytes), numpy.empty((len(rows), 2))
+    passes, evidence = AdaptiveBatcher(model, spec.memory.limit_bytes), numpy.empty((len(rows), 2))
     for start in range(0, len(rows), WINDOW_ROWS):
         encoded = task.encode(_renumbered(rows[start : start + WINDOW_ROWS], own_ids))
         encoded.pop(REFERENCE, None)
         examples = [dict(zip(encoded, each, strict=True)) for each in zip(*encoded.values(), strict=True)]
-        for index, outcome in passes.run([Piece(each, len(each["input_ids"])) for each in examples], work):
+        for index, outcome in passes.run([Item(each, len(each["input_ids"])) for each in examples], work):
             if isinstance(outcome, RowTooLarge):
                 raise InputError(f"held-out row {start + index + 1} {outcome.finding}")
             evidence[start + index] = outcome

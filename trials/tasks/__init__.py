@@ -20,6 +20,6 @@ def find_task(name: str) -> type[Task]:
     return getattr(import_module(f"{__name__}.{module}"), class_name)
 
 
-def is_own_trainer(name: str) -> bool:
+def is_custom_trainer(name: str) -> bool:
     """Whether a config's task names the user's own build function."""
     return ":" in name

@@ -43,7 +43,7 @@ class Task(ABC):
         It may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
         """
 
-    def tokenise(self, *texts: list[str] | None, **options: Any) -> dict[str, list[Any]]:
+    def tokenize(self, *texts: list[str] | None, **options: Any) -> dict[str, list[Any]]:
         """Cut to `data.max_length`, and never empty: GPT-2 gives no token for an empty text."""
         options = {"max_length": self.settings["data.max_length"], "return_attention_mask": True} | options
         encoded = self.tokenizer(*texts, truncation=True, **options)

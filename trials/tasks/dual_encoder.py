@@ -25,7 +25,7 @@ class DualEncoder(Task):
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         encoded: dict[str, list[Any]] = {}
         for role in self.roles:
-            side = self.tokenise(rows[role.name], return_token_type_ids=False)
+            side = self.tokenize(rows[role.name], return_token_type_ids=False)
             side["key"] = [text_key(text) for text in rows[role.name]]
             encoded |= {f"{role.name}_{name}": column for name, column in side.items()}
         return encoded

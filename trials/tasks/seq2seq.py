@@ -23,11 +23,11 @@ class Seq2Seq(Task):
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         sources = [self.settings["data.prefix"] + text for text in rows["text"]]
-        targets = self.tokenise(
+        targets = self.tokenize(
             text_target=rows["target"], max_length=self.settings["data.max_target_length"]
         )
         answers = {"labels": targets["input_ids"], REFERENCE: rows["target"]}
-        return self.tokenise(sources, return_token_type_ids=False) | answers
+        return self.tokenize(sources, return_token_type_ids=False) | answers
 
     def load_model(self, source: str, **options: Any) -> Any:
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, **options)

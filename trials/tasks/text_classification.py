@@ -14,7 +14,7 @@ class TextClassification(Task):
     peft_task = "SEQ_CLS"
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        return self.tokenise(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
+        return self.tokenize(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
 
     def load_model(self, source: str, **options: Any) -> Any:
         head = {"problem_type": "single_label_classification"}

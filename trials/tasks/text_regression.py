@@ -16,7 +16,7 @@ class TextRegression(Task):
     peft_task = "SEQ_CLS"
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        return self.tokenise(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
+        return self.tokenize(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
 
     def load_model(self, source: str, **options: Any) -> Any:
         head: dict[str, Any] = {

@@ -29,7 +29,7 @@ class TokenClassification(Task):
             raise InputError("model.name: its tokenizer cannot map tokens to words. Choose another model")
         # As running text, which is what the winner will read. Word by word, RoBERTa would lose the spaces.
         texts = [" ".join(words) for words in rows["tokens"]]
-        encoded = self.tokenise(texts, return_offsets_mapping=True, return_token_type_ids=False)
+        encoded = self.tokenize(texts, return_offsets_mapping=True, return_token_type_ids=False)
         encoded |= {"labels": [], REFERENCE: []}
         for words, tags, spans in zip(
             rows["tokens"], rows["tags"], encoded.pop("offset_mapping"), strict=True

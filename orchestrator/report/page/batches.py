@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.report.formatting import number
 from orchestrator.report.page.figures import (
     MUTED,
     OUTCOME_MARKS,
@@ -15,19 +17,17 @@ from orchestrator.report.page.figures import (
     level,
     outcome_of,
 )
-from orchestrator.report.page.history import History
-from orchestrator.report.wording import number
-from orchestrator.sweep.state import SweepState, Trial
+from orchestrator.report.page.history import TrialCurves
 from trials.units import parse_bytes
 
 Point = tuple[Trial, int, float]
 
 NOTHING_FITS = 0.5  # where a settled size of 0 is drawn, as a log axis has no 0
-MOST_TICKS, MOST_NAMED, MOST_MARKS = 8, 4, 200
+MAX_TICKS, MAX_NAMED, MAX_MARKS = 8, 4, 200
 MARGIN = math.log10(1.5)
 
 
-def batch_charts(state: SweepState, histories: dict[str, History]) -> list[Chart]:
+def batch_charts(state: SweepState, histories: dict[str, TrialCurves]) -> list[Chart]:
     trials = [(trial, histories[trial.id]) for trial in state.trials.values()]
     settled = _known((trial, each.requested_batch_size, trial.settled_batch_size) for trial, each in trials)
     speeds = _known((trial, trial.batch_size, each.examples_per_second) for trial, each in trials)
@@ -77,7 +77,7 @@ def _by_batch(
 ) -> Chart:
     if not points:
         return Chart(name, title, "No trial has measured it.", None)
-    if len(points) > MOST_MARKS:  # rounded, so that near neighbours share a mark
+    if len(points) > MAX_MARKS:  # rounded, so that near neighbours share a mark
         points = [(trial, x, float(f"{y:.2g}")) for trial, x, y in points]
     top = max(*(y for _, _, y in points), *(shape["y0"] for shape in shapes), 1)
     x, y = _batch_axis("batch size", [x for _, x, _ in points]), axis(unit, range=[0, top * 1.12])
@@ -110,12 +110,12 @@ def _traces(points: list[Point], unit: str) -> list[dict[str, Any]]:
 
 
 def _named(trials: list[Trial]) -> str:
-    more = [f"and {len(trials) - MOST_NAMED:,} more"] if len(trials) > MOST_NAMED else []
-    return "<br>".join([*map(described, trials[:MOST_NAMED]), *more])
+    more = [f"and {len(trials) - MAX_NAMED:,} more"] if len(trials) > MAX_NAMED else []
+    return "<br>".join([*map(described, trials[:MAX_NAMED]), *more])
 
 
 def _batch_axis(title: str, sizes: list[int]) -> dict[str, Any]:
-    ticks = sorted(set(sizes)) if len(set(sizes)) <= MOST_TICKS else _powers_of_two(max(sizes))
+    ticks = sorted(set(sizes)) if len(set(sizes)) <= MAX_TICKS else _powers_of_two(max(sizes))
     return axis(title, **_log_scale(sizes, ticks))
 
 

@@ -3,17 +3,17 @@
 import math
 from typing import Any
 
+from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.page.figures import ACCENT, Chart, axis, described, figure
-from orchestrator.report.page.history import Curve, History
-from orchestrator.sweep.state import SweepState, Trial
+from orchestrator.report.page.history import Curve, TrialCurves
 
 LEADER_COLOURS = (ACCENT, "#e08a00", "#12876f", "#c2478f", "#7a5bd0")
 # These keep the page of a large sweep small and quick to draw.
-MOST_OTHERS, MOST_POINTS_OF_A_LEADER, MOST_POINTS_OF_OTHERS = 200, 400, 40
-MOST_MARKED = 20
+MAX_OTHERS, MAX_POINTS_OF_A_LEADER, MAX_POINTS_OF_OTHERS = 200, 400, 40
+MAX_MARKED = 20
 
 
-def learning_curves(state: SweepState, histories: dict[str, History]) -> list[Chart]:
+def learning_curves(state: SweepState, histories: dict[str, TrialCurves]) -> list[Chart]:
     ranked = {trial.id: trial for trial in state.ranking()}
     trials = [*ranked.values(), *(each for each in state.trials.values() if each.id not in ranked)]
     metric, direction = state.config["metric"]["name"], "higher" if state.goal == "maximize" else "lower"
@@ -36,16 +36,16 @@ def _chart(
         return Chart(name, title, "No trial has reported a finite value.", None)
     leaders = dict(zip((trial.id for trial in trials), LEADER_COLOURS, strict=False))
     others = [trial for trial in drawn if trial.id not in leaders]
-    if len(others) > MOST_OTHERS:
-        caption += f" Of the {len(others):,} other trials, {MOST_OTHERS} are drawn, from all ranks."
+    if len(others) > MAX_OTHERS:
+        caption += f" Of the {len(others):,} other trials, {MAX_OTHERS} are drawn, from all ranks."
     traces = [
-        _trace([trial], curves, MOST_POINTS_OF_A_LEADER, trial.id, leaders[trial.id], width=2.2)
+        _trace([trial], curves, MAX_POINTS_OF_A_LEADER, trial.id, leaders[trial.id], width=2.2)
         for trial in drawn
         if trial.id in leaders
     ]
     if others:
-        shown = _thinned(others, MOST_OTHERS)
-        traces.append(_trace(shown, curves, MOST_POINTS_OF_OTHERS, "others", "#b9c1cd", width=1))
+        shown = _thinned(others, MAX_OTHERS)
+        traces.append(_trace(shown, curves, MAX_POINTS_OF_OTHERS, "others", "#b9c1cd", width=1))
     # The last trace is drawn on top, and the best comes first in the legend.
     traces = [trace | {"legendrank": place} for place, trace in enumerate(traces)][::-1]
     return Chart(name, title, caption, figure(traces, axis("examples seen", rangemode="tozero"), axis(unit)))
@@ -61,7 +61,7 @@ def _trace(
             points.append((examples, value if math.isfinite(value) else None, text))
         points.append((None, None, ""))  # a gap, so that many trials can share one trace
     x, y, texts = zip(*points, strict=True)
-    is_sparse = max(len(curves[trial.id]) for trial in trials) <= (MOST_MARKED if len(trials) < 30 else 1)
+    is_sparse = max(len(curves[trial.id]) for trial in trials) <= (MAX_MARKED if len(trials) < 30 else 1)
     return {
         "name": name,
         "x": x,

@@ -6,16 +6,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.summary import summarise
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.report.formatting import number, outcome_counts, param_names, param_value, short_params
 from orchestrator.report.page.batches import batch_charts
 from orchestrator.report.page.curves import learning_curves
 from orchestrator.report.page.figures import outcome_of
 from orchestrator.report.page.history import read_histories
 from orchestrator.report.page.importance import importance_chart
-from orchestrator.report.page.reproducing import reproduction
-from orchestrator.report.wording import number, outcome_counts, param_names, param_value, short_params
-from orchestrator.sweep.folder import SweepFolder
-from orchestrator.sweep.state import SweepState, Trial
-from orchestrator.sweep.summary import summarise
+from orchestrator.report.page.winner_config import reproduction
 
 FILE_NAME = "report.html"
 

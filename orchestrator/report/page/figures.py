@@ -4,8 +4,8 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.report.wording import short_params
-from orchestrator.sweep.state import Trial
+from orchestrator.ledger.state import Trial
+from orchestrator.report.formatting import short_params
 
 Figure = dict[str, Any]
 
@@ -20,7 +20,7 @@ OUTCOME_MARKS = {
     "interrupted": ("#9a7b12", "triangle-down"),
     "running": ("#12876f", "circle-open"),
 }
-LONGEST_LABEL = 80
+MAX_LABEL_LENGTH = 80
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Chart:
     figure: Figure | None  # None if there is nothing to draw, and then the caption says why
 
 
-def literal(text: str, longest: int = LONGEST_LABEL) -> str:
+def literal(text: str, longest: int = MAX_LABEL_LENGTH) -> str:
     """Plotly reads tags and entities in every text that it draws."""
     return html.escape(text if len(text) <= longest else f"{text[: longest - 1]}…", quote=False)
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.sweep.ledger import read_events
-from orchestrator.sweep.state import Event
+from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.state import Event
 
 Curve = list[tuple[int, float]]  # examples seen, and a value that need not be finite
 
 
 @dataclass
-class History:
+class TrialCurves:
     settings: dict[str, Any] = field(default_factory=dict)  # as the trial began
     requested_batch_size: int | None = None
     scores: Curve = field(default_factory=list)
@@ -63,8 +63,8 @@ class History:
         curve.append((self._examples_seen, value))
 
 
-def read_histories(ledger: Path) -> dict[str, History]:
-    histories: dict[str, History] = defaultdict(History)
+def read_histories(ledger: Path) -> dict[str, TrialCurves]:
+    histories: dict[str, TrialCurves] = defaultdict(TrialCurves)
     for event, _ in read_events(ledger):
         if "trial" in event:
             histories[event["trial"]].take(event)

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
+from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.report.formatting import param_names
 from orchestrator.report.page.figures import ACCENT, Chart, axis, figure, literal
-from orchestrator.report.wording import param_names
-from orchestrator.sweep.state import SweepState, Trial
 
-FEWEST_TRIALS = 8
+MIN_TRIALS = 8
 # Optuna compares the best tenth with all, and advises at least five trials among the best.
-BEST_SHARE, FEWEST_BEST, LARGEST_BEST_SHARE = 0.1, 5, 0.35
+BEST_SHARE, MIN_BEST, LARGEST_BEST_SHARE = 0.1, 5, 0.35
 STEADY_TRIALS = 30
-MOST_BARS = 12
+MAX_BARS = 12
 
 
 def importance_chart(state: SweepState) -> Chart:
@@ -20,7 +20,7 @@ def importance_chart(state: SweepState) -> Chart:
     trials = [trial for trial in state.by_own_score() if not trial.is_mutated]
     if obstacle := _obstacle(trials):
         return Chart(name, title, obstacle, None)
-    shares = dict(list(importances(state, trials).items())[:MOST_BARS])
+    shares = dict(list(importances(state, trials).items())[:MAX_BARS])
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -45,9 +45,9 @@ def importance_chart(state: SweepState) -> Chart:
 
 
 def _obstacle(trials: list[Trial]) -> str | None:
-    if len(trials) < FEWEST_TRIALS:
+    if len(trials) < MIN_TRIALS:
         return (
-            f"Too few trials to say. It takes {FEWEST_TRIALS} that ended with a score and were not mutated, "
+            f"Too few trials to say. It takes {MIN_TRIALS} that ended with a score and were not mutated, "
             f"and this sweep has {len(trials)}."
         )
     if len(_varied(trials)) < 2:
@@ -80,7 +80,7 @@ def importances(state: SweepState, trials: list[Trial]) -> dict[str, float]:
 
 
 def _best_share(trials: list[Trial]) -> float:
-    return min(max(BEST_SHARE, FEWEST_BEST / len(trials)), LARGEST_BEST_SHARE)
+    return min(max(BEST_SHARE, MIN_BEST / len(trials)), LARGEST_BEST_SHARE)
 
 
 def _varied(trials: list[Trial]) -> list[str]:

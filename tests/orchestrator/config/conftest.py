@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.config.loading import load_config
+from orchestrator.config.loader import load_config
 from trials.errors import InputError
 from trials.tasks.text_classification import TextClassification
 

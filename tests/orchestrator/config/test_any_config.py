@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
-from orchestrator.config.catalog import Catalog
 from orchestrator.config.json_schema import json_schema
-from orchestrator.config.training_arguments import training_fields
+from orchestrator.config.schema.catalog import Catalog
+from orchestrator.config.schema.training_arguments import training_fields
 from trials.errors import InputError
 
 BUILT_IN = """\

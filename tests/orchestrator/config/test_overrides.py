@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.config.space import Choice, Range
+from orchestrator.config.schema.search_space import Choice, Range
 
 RATE = "training.learning_rate"
 SWEPT = f"parameters:\n  {RATE}: {{min: 1e-5, max: 1e-3, log: true}}"

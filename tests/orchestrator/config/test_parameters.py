@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.config.space import MAX_TRIALS, Choice, Range, grid, grid_size
+from orchestrator.config.schema.search_space import MAX_TRIALS, Choice, Range, grid, grid_size
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from orchestrator.config.loading import load_config
-from orchestrator.config.space import Choice, Range, corners, fits_in, grid, grid_size
+from orchestrator.config.loader import load_config
+from orchestrator.config.schema.search_space import Choice, Range, corners, fits_in, grid, grid_size
 
 CONDITIONAL = """
 parameters:

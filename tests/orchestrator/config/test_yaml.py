@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.config.loading import load_config
+from orchestrator.config.loader import load_config
 from trials.errors import InputError
 
 CLEAN = "task: text-classification\nname: café €\nmodel: a\ndata:\n  files: train.csv\nparameters: {}\n"

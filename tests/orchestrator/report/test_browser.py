@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.config.loading import load_config
+from orchestrator.config.loader import load_config
 from tests.orchestrator.report.support import MARKUP, browser_page, sweep_with_markup
 from tests.orchestrator.support import Play, configured
 from tests.support import command

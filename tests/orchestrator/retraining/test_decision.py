@@ -3,9 +3,9 @@ import math
 import numpy
 import pytest
 
-from orchestrator.config.schema import RetrainConfig
+from orchestrator.config.schema.sections import RetrainConfig
 from orchestrator.retraining.decision import Comparison, compare, decide
-from trials.scoring.formulas import score_of
+from trials.scoring.aggregate import aggregate_metric
 
 
 def found(challenger, champion=None, margin=0.005, sign=1):
@@ -62,4 +62,4 @@ def test_the_interval_is_that_of_the_paired_differences(seed):
 
 def test_a_retired_label_does_not_count_as_a_class_in_macro_f1():
     evidence = numpy.array([[0, 0]] * 99 + [[1, 1]] * 100 + [[0, 2]])
-    assert score_of("text-classification", "macro_f1", evidence) == pytest.approx((198 / 199 + 1) / 2)
+    assert aggregate_metric("text-classification", "macro_f1", evidence) == pytest.approx((198 / 199 + 1) / 2)

@@ -10,18 +10,18 @@ import mlflow
 import pytest
 import transformers
 
-from orchestrator.config.loading import load_config
+from orchestrator.config.loader import load_config
+from orchestrator.ledger.summary import write_summary
+from orchestrator.ledger.sweep_dir import Locked
+from orchestrator.preflight.inputs import Inputs
 from orchestrator.retraining import scoring
 from orchestrator.retraining.decision import Comparison
-from orchestrator.retraining.job import Job, with_held_out_data
-from orchestrator.retraining.lock import holding, model_name
+from orchestrator.retraining.job import Retrainer, with_held_out_data
+from orchestrator.retraining.lock import model_lock, model_name
 from orchestrator.retraining.registry import open_registry
 from orchestrator.retraining.rollback import roll_back
+from orchestrator.signals import Signals
 from orchestrator.sweep import driver
-from orchestrator.sweep.folder import Locked
-from orchestrator.sweep.inputs import Inputs
-from orchestrator.sweep.signals import Signals
-from orchestrator.sweep.summary import write_summary
 from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import free_port
@@ -66,13 +66,13 @@ class Nights:
 
     def retrain(self, *overrides, force=False):
         loaded = with_held_out_data(load_config(self.folder / "x.yaml", overrides))
-        with holding(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as self.registry:
-            result, self.trouble = Job(loaded, self.registry, Quiet(), Signals()).run(scratch, force)
+        with model_lock(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as self.registry:
+            result, self.trouble = Retrainer(loaded, self.registry, Quiet(), Signals()).run(scratch, force)
         return result.decision, result.version
 
     def rollback(self):
-        loaded = load_config(self.folder / "x.yaml", places_only=True)
-        with holding(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as registry:
+        loaded = load_config(self.folder / "x.yaml", locations_only=True)
+        with model_lock(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as registry:
             return roll_back(loaded, registry).version
 
     def versions(self):
@@ -172,7 +172,7 @@ def test_old_sweeps_lose_their_weights_but_registered_models_do_not(nights):
 
 def test_two_configs_of_one_registry_share_the_lock(nights):
     uri = f"mlflow.tracking_uri=sqlite:///{nights.folder}/sweeps/mlflow.db"
-    with holding(load_config(nights.folder / "x.yaml"), "x"), pytest.raises(Locked):
+    with model_lock(load_config(nights.folder / "x.yaml"), "x"), pytest.raises(Locked):
         nights.retrain("output_dir=elsewhere", uri)
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from orchestrator.tracking.connection import open_client
-from orchestrator.tracking.view import VIEW_TAG
+from orchestrator.tracking.saved_view import VIEW_TAG
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import Run, is_listening, kill_tree
 from tests.orchestrator.report.support import browser_page

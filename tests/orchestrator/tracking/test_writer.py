@@ -8,10 +8,10 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from orchestrator.sweep.summary import summarise
-from orchestrator.tracking.catching_up import catch_up
+from orchestrator.ledger.summary import summarise
 from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.names import Keys
+from orchestrator.tracking.sync import sync_sweeps
 from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import Records
 from tests.orchestrator.support import Play, configured, progress, training
@@ -52,7 +52,7 @@ def test_shrinking_twice_and_resuming_rewrites_no_param_and_keeps_the_steps_risi
             records += [progress(seen, batch_size=batch_size, train_loss=1.0) for seen in (100, 200)]
         return [*records, Ended("completed")]
 
-    play = Play(loaded).run(records_of, most_records=9)
+    play = Play(loaded).run(records_of, max_records=9)
     assert delivered(play) == (True, [])
     rest = [Started(16, 0, {}), *(progress(seen, train_loss=2.0) for seen in (200, 300)), Ended("completed")]
     play = play.resumed().run(lambda trial: rest)
@@ -117,7 +117,7 @@ def test_any_name_gets_its_own_legal_key():
 
 
 def test_a_run_deleted_in_the_ui_holds_back_no_other(loaded):
-    play = Play(loaded).run(lambda trial: training([0.1, 0.2]), most_records=2)
+    play = Play(loaded).run(lambda trial: training([0.1, 0.2]), max_records=2)
     delivered(play)
     looked_at(play)[0].client.delete_run(play.state.trials["001"].run_id)
     play = play.resumed().run(lambda trial: training([0.1, 0.2]))
@@ -134,7 +134,7 @@ def test_a_deleted_experiment_is_refused_with_the_way_back(loaded):
 
 
 def test_catching_up_closes_the_runs_of_a_killed_sweep(loaded):
-    play = Play(loaded).run(lambda trial: training([0.1, 0.2]), most_records=2)
+    play = Play(loaded).run(lambda trial: training([0.1, 0.2]), max_records=2)
     delivered(play)
-    assert catch_up(loaded, pytest.fail)
+    assert sync_sweeps(loaded, pytest.fail)
     assert [run.info.status for run in looked_at(play)[0].all] == ["KILLED"] * 2

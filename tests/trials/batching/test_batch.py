@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from trials.batching.batch import Batch
-from trials.batching.free_ram import free_ram
-from trials.batching.live_tensors import LiveTensors
+from trials.batching.memory.cpu_tracker import LiveTensors
+from trials.batching.memory.host_ram import free_ram
+from trials.batching.microbatch.batch import Batch
 
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]])
 TEXT = {"input_ids": MASK * 7, "attention_mask": MASK}

@@ -15,7 +15,7 @@ from tests.trials.batching.support import (
     weight_gap,
 )
 from trials.batching import BatchCollapsed
-from trials.batching.findings import merge, most_cautious
+from trials.batching.memory.measurements import merge, most_cautious
 
 ROWS = make_rows("bert", 200) + make_rows("bert", 1, lengths=(30, 30))
 

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from tests.trials.batching.support import Squeeze, first_times, make_trainer, over
-from trials.batching import BatchCollapsed, oom
-from trials.batching.oom import Fault, classify
+from trials.batching import BatchCollapsed
+from trials.batching.memory import oom
+from trials.batching.memory.oom import ErrorKind, classify
 
 NVML = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830'
 CUDNN = "Unable to find a valid cuDNN algorithm to run convolution"
 CUBLAS = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
 WORDINGS = {
-    Fault.OUT_OF_MEMORY: [
+    ErrorKind.OUT_OF_MEMORY: [
         "CUDA out of memory. Tried to allocate 20.00 MiB",
         "CUDA error: out of memory",
         "CUDA driver error: out of memory",
@@ -26,12 +27,12 @@ WORDINGS = {
         "DefaultCPUAllocator: not enough memory",
         "std::bad_alloc",
     ],
-    Fault.SUSPECTED: [CUBLAS, "CUBLAS_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_NOT_SUPPORTED", CUDNN, NVML],
-    Fault.NEEDS_RESTART: [
+    ErrorKind.SUSPECTED: [CUBLAS, "CUBLAS_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_NOT_SUPPORTED", CUDNN, NVML],
+    ErrorKind.NEEDS_RESTART: [
         "NCCL error: ncclUnhandledCudaError. Cuda failure 2 'out of memory'",
         "Task was killed due to the node running low on memory.",
     ],
-    Fault.POISONED: [
+    ErrorKind.POISONED: [
         "CUDA error: device-side assert triggered",
         "CUDA error: an illegal memory access was encountered",
         "CUDA error: unspecified launch failure",
@@ -53,7 +54,7 @@ def test_wordings(fault, text, recase):
 def test_types_count_anywhere_in_the_chain(cause):
     wrapper = ValueError("the model failed")
     wrapper.__cause__ = cause
-    assert classify(cause) is classify(wrapper) is Fault.OUT_OF_MEMORY
+    assert classify(cause) is classify(wrapper) is ErrorKind.OUT_OF_MEMORY
 
 
 def test_the_mps_wording_shrinks_the_pass(tmp_path):

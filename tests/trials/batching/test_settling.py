@@ -19,7 +19,8 @@ from tests.trials.batching.support import (
     trained_stock,
     weight_gap,
 )
-from trials.batching import BatchCollapsed, memory
+from trials.batching import BatchCollapsed
+from trials.batching.memory import device
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3}
 
@@ -182,7 +183,7 @@ def test_room_is_left_for_adams_state(tmp_path):
 
 
 def test_probes_stay_within_the_free_ram(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "free_ram", lambda: 8_000_000)
+    monkeypatch.setattr(device, "free_ram", lambda: 8_000_000)
     trainer = limited(tmp_path, None, per_device_train_batch_size=4096, max_steps=1)
     squeeze = Squeeze(trainer, over(math.inf))
     trainer.train()

@@ -3,7 +3,14 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trials.batching.sizing import Capacity, deal, is_collapse, largest_that_fits, pass_length, plan_passes
+from trials.batching.microbatch.partition import (
+    Capacity,
+    is_collapse,
+    largest_that_fits,
+    pass_length,
+    plan_passes,
+    shard_rows,
+)
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -41,7 +48,7 @@ def test_a_plan_holds_each_row_once_in_passes_that_fit(lengths, rows, length):
 @seeded
 @given(st.lists(st.tuples(st.integers(1, 300)), min_size=1, max_size=80), st.integers(1, 8))
 def test_a_deal_gives_each_row_to_one_rank_and_balances_them(lengths, ranks):
-    hands = deal(lengths, ranks)
+    hands = shard_rows(lengths, ranks)
     counts, tokens = [len(hand) for hand in hands], [sum(lengths[row][0] for row in hand) for hand in hands]
     assert sorted(row for hand in hands for row in hand) == list(range(len(lengths)))
     assert max(counts) - min(counts) <= 1 <= counts[0]

@@ -9,7 +9,8 @@ from transformers import TrainerCallback
 from tests.trials.batching.losses import Weighted, mixed
 from tests.trials.batching.ranks import on_ranks
 from tests.trials.batching.support import Squeeze, make_rows, make_trainer, over
-from trials.batching import BatchCollapsed, CannotSplit, TeammateFailed, links
+from trials.batching import BatchCollapsed, CannotSplit, TeammateFailed
+from trials.batching.team import collectives
 
 EVALUATING = {"args": {"eval_strategy": "steps", "eval_steps": 2}, "eval_dataset": make_rows("bert", 20, 1)}
 PLACES = {"settling": {}, "a step": {"from_step": 3}, "evaluation": {"phase": "evaluation"}}
@@ -116,7 +117,7 @@ def test_a_death_during_a_transfer_reaches_ranks_that_are_not_its_neighbours():
 
 
 def transfer(team):
-    links.BUCKET_BYTES = 64
+    collectives.BUCKET_BYTES = 64
     whole = torch.arange(120.0).view(10, 12) * (team.rank + 1)
     tensors = [whole[0, :5], whole[1].bfloat16(), whole[2, 0], whole[3], whole[4:7], whole[7:].T, whole[:0]]
     tensors = [each.clone() for each in tensors]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from trials.data import writing
+from trials.data import arrow_writer
 from trials.data.errors import DataError
 from trials.data.loading import open_split
 
@@ -91,7 +91,7 @@ def test_shared_texts_are_counted_and_shown(data):
 
 @pytest.mark.parametrize("name", ["csv", "json"])
 def test_rows_are_never_all_in_memory(data, monkeypatch, name):
-    monkeypatch.setattr(writing, "CHUNK_CHARACTERS", 100_000)
+    monkeypatch.setattr(arrow_writer, "CHUNK_CHARACTERS", 100_000)
     rows = [{"text": f"{index} " + "x" * 10_000, "label": str(2 - index % 3)} for index in range(2000)]
     data.load(numbered(3)).rows()  # so that no import is counted
     path = data.write(f"train.{name}", saved(rows, name))

@@ -6,7 +6,7 @@ import transformers
 
 from tests.trials.inference.support import assert_same, make_model, make_texts, squeezed, weight_bytes
 from tests.trials.tasks.support import make_tokenizer
-from trials.inference import RowTooLarge, passes, run_pipeline
+from trials.inference import RowTooLarge, batcher, run_pipeline
 
 TEXTS = make_texts(40)
 GREEDY = {"do_sample": False, "max_new_tokens": 6}
@@ -120,16 +120,16 @@ def test_an_endless_stream_is_read_one_window_ahead():
 def test_the_size_follows_throughput_and_not_what_fits(monkeypatch, seconds, is_batched):
     pipe = make_pipe()
     with squeezed(pipe.model, lambda *_: True) as seen:
-        monkeypatch.setattr(passes, "perf_counter", lambda: sum(map(seconds, seen)))
+        monkeypatch.setattr(batcher, "perf_counter", lambda: sum(map(seconds, seen)))
         list(run_pipeline(pipe, ["w1 w2"] * 150))
     assert len(seen) < 12 if is_batched else seen.count(1) > 100
 
 
 def test_without_a_limit_a_cpu_pass_stays_within_the_free_ram(monkeypatch):
     pipe = make_pipe()
-    monkeypatch.setattr("trials.batching.memory.free_ram", lambda: 600_000)
-    monkeypatch.setattr(passes, "UNCOUNTED_TOKENS", 0)
-    monkeypatch.setattr(passes, "perf_counter", itertools.count().__next__)  # so larger is always faster
+    monkeypatch.setattr("trials.batching.memory.device.free_ram", lambda: 600_000)
+    monkeypatch.setattr(batcher, "UNCOUNTED_TOKENS", 0)
+    monkeypatch.setattr(batcher, "perf_counter", itertools.count().__next__)  # so larger is always faster
     with squeezed(pipe.model, lambda *_: True) as seen:
         assert len(list(run_pipeline(pipe, ["w1 " * 100] * 100))) == 100
     assert 1 < max(seen) < 16

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from trials.inference.pace import Pace
-from trials.inference.room import TokenBudget
+from trials.inference.throughput import ThroughputTuner
+from trials.inference.token_budget import TokenBudget
 
 
 def run_passes(budget, room, count):
@@ -34,7 +34,7 @@ def test_a_passing_shortage_is_forgotten_and_a_lasting_one_costs_little():
 
 @pytest.mark.parametrize(("fastest", "most", "wanted"), [(1, 9999, 1), (64, 9999, 64), (512, 20, 20)])
 def test_the_pace_finds_the_fastest_size_in_spite_of_noise(fastest, most, wanted):
-    pace, draw, sizes = Pace(), random.Random(0), Counter()
+    pace, draw, sizes = ThroughputTuner(), random.Random(0), Counter()
     for _ in range(100):
         size = pace.size(8, most)
         rows = min(size, most)

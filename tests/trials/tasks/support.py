@@ -7,12 +7,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from orchestrator.config.loading import load_config
+from orchestrator.config.loader import load_config
 from trials.data.loading import load_splits
-from trials.running.building import build_trainer
-from trials.running.parts import built_in_parts
 from trials.spec import TrialSpec
 from trials.tasks import find_task
+from trials.training.setup.components import built_in_components
+from trials.training.setup.trainer import build_trainer
 
 WORDS = [f"w{number}" for number in range(24)]
 SPECIAL = ["[PAD]", "[EOS]", "[UNK]", "[CLS]"]
@@ -114,15 +114,15 @@ def make_spec(folder, task, model, *overrides, train=None, validation=None):
     )
 
 
-def make_trainer(spec, most_rows=None):
+def make_trainer(spec, max_rows=None):
     """With `most_rows`, a pass of more rows runs out of memory."""
-    trainer = build_trainer(spec, built_in_parts(spec, for_test=False))
+    trainer = build_trainer(spec, built_in_components(spec, for_test=False))
 
     def squeeze(module, inputs):
-        if len(inputs[0]) > most_rows:
+        if len(inputs[0]) > max_rows:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    if most_rows is not None:
+    if max_rows is not None:
         for module in trainer.model.modules():
             if isinstance(module, torch.nn.Embedding) and module.num_embeddings == len(VOCABULARY):
                 module.register_forward_pre_hook(squeeze)

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from tests.trials.tasks.support import make_rows, make_trainer, scores, weights
 from trials import records
-from trials.running import jobs
-from trials.running.parts import built_in_parts
 from trials.tasks import TASK_NAMES, find_task
 from trials.tasks.base import REFERENCE
+from trials.training import jobs
+from trials.training.setup.components import built_in_components
 
 LORA = "model.lora={rank: 2, alpha: 8}"
 PIPELINES = {
@@ -46,7 +46,7 @@ class PlainContrastiveTrainer(transformers.Trainer):
 
 
 def stock_trainer(spec, args):
-    given = built_in_parts(spec, for_test=False).keywords
+    given = built_in_components(spec, for_test=False).keywords
     rows = given["train_dataset"]
     return (PlainContrastiveTrainer if spec.task == "dual-encoder" else transformers.Trainer)(
         model=given["model"],
@@ -67,7 +67,7 @@ def run(job, spec):
 @with_and_without_lora
 def test_memory_changes_neither_the_weights_nor_the_scores(spec_for, task, lora):
     spec = spec_for(task, *lora)
-    ample, squeezed = make_trainer(spec), make_trainer(spec, most_rows=5)
+    ample, squeezed = make_trainer(spec), make_trainer(spec, max_rows=5)
     stock = stock_trainer(spec, ample.args)
     untrained = weights(stock.model)
     for trainer in (stock, ample, squeezed):
@@ -86,7 +86,7 @@ def test_memory_changes_neither_the_weights_nor_the_scores(spec_for, task, lora)
 def test_the_cached_gradient_is_the_full_batchs(spec_for, lora):
     plain_step = ["training.max_steps=1", "training.learning_rate=1", "training.max_grad_norm=0"]
     spec = spec_for("dual-encoder", *lora, *plain_step, "training.batch_size=32")
-    cached = make_trainer(spec, most_rows=4)
+    cached = make_trainer(spec, max_rows=4)
     stock = stock_trainer(spec, cached.args)
     before = weights(stock.model)
     cached.train()

@@ -2,8 +2,8 @@ import pytest
 import transformers
 
 from tests.trials.tasks.support import make_trainer, weights
-from trials.running import jobs
-from trials.running.lora import merged_copy
+from trials.tasks.lora import merged_copy
+from trials.training import jobs
 
 
 def trained_names(trainer):

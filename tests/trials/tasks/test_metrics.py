@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from trials.batching.live_tensors import LiveTensors
+from trials.batching.memory.cpu_tracker import LiveTensors
 from trials.tasks import retrieval
 from trials.tasks.entities import entities, entity_scores
 from trials.tasks.retrieval import MarginSoftmax, search

@@ -9,18 +9,18 @@ import numpy
 import pandas
 import pytest
 
-from orchestrator.retraining.packaging import DoesNotLoad, package, prove
+from orchestrator.retraining.packaging import DoesNotLoad, package, smoke_test
 from tests.trials.tasks.support import MODEL_OF, make_rows, make_spec
 from trials import records
 from trials.data.loading import open_split
 from trials.errors import InputError
-from trials.inference.predicting.serving import Served
-from trials.running import jobs
-from trials.scoring.evidence import gather_evidence
-from trials.scoring.formulas import score_of
+from trials.prediction.serving import Served
+from trials.scoring.aggregate import aggregate_metric
 from trials.scoring.losses import UNKNOWN_LABEL_LOSS
+from trials.scoring.per_example import per_example_stats
 from trials.spec import Settings
 from trials.tasks import TASK_NAMES, find_task
+from trials.training import jobs
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +46,9 @@ def test_evidence_gives_every_metric_as_the_trainer_does(trained, task):
     jobs.test(spec, sent.append)
     (expected,) = (each.metrics for each in sent if isinstance(each, records.Tested))
     for metric in find_task(task).metrics:
-        evidence = gather_evidence(scoring(spec, metric))
+        evidence = per_example_stats(scoring(spec, metric))
         assert len(evidence) == spec.splits.rows["test"]
-        assert score_of(task, metric, evidence) == pytest.approx(expected[metric], rel=1e-4), metric
+        assert aggregate_metric(task, metric, evidence) == pytest.approx(expected[metric], rel=1e-4), metric
 
 
 def test_a_model_is_scored_by_name_on_a_label_set_that_has_changed(trained, tmp_path, model_folder):
@@ -60,11 +60,13 @@ def test_a_model_is_scored_by_name_on_a_label_set_that_has_changed(trained, tmp_
     assert new.labels.index("no") != old.splits.labels.index("no")
 
     answers = Served(str(old.model_dir)).predict(rows)["label"]
-    evidence = gather_evidence(scoring(old, "accuracy", splits=new))
+    evidence = per_example_stats(scoring(old, "accuracy", splits=new))
     right = [answer == row["label"] for answer, row in zip(answers, renamed, strict=True)]
     assert (evidence[:, 0] == evidence[:, 1]).tolist() == right and any(right)
 
-    losses, before = (gather_evidence(scoring(old, "loss", splits=each))[:, 0] for each in (new, old.splits))
+    losses, before = (
+        per_example_stats(scoring(old, "loss", splits=each))[:, 0] for each in (new, old.splits)
+    )
     is_known = numpy.array([new.labels[row["label"]] in ("no", "yes") for row in open_split(new, "test")])
     assert losses[is_known] == pytest.approx(before[is_known], rel=1e-5)
     assert losses[~is_known] == pytest.approx(UNKNOWN_LABEL_LOSS)
@@ -75,7 +77,7 @@ def test_mlflow_loads_it_and_answers_texts_and_data_frames(trained, task, tmp_pa
     import mlflow.pyfunc
 
     package(trained(task).model_dir, tmp_path / "packaged")
-    prove(tmp_path / "packaged")
+    smoke_test(tmp_path / "packaged")
     model, texts = mlflow.pyfunc.load_model(str(tmp_path / "packaged")), ["w1 w2 w3s", "w4"]
     column = {"tokens": [text.split() for text in texts]} if task.startswith("token") else {"text": texts}
     answer = model.predict(texts)
@@ -103,4 +105,4 @@ def test_a_package_without_its_weights_does_not_load(trained, tmp_path):
     package(trained("text-regression").model_dir, tmp_path / "packaged")
     next(tmp_path.rglob("model.safetensors")).unlink()
     with pytest.raises(DoesNotLoad, match="cannot be loaded"):
-        prove(tmp_path / "packaged")
+        smoke_test(tmp_path / "packaged")

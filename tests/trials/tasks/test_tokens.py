@@ -18,10 +18,10 @@ from tests.trials.tasks.support import (
     save_model,
     scores,
 )
-from trials.running import jobs
 from trials.spec import Settings
 from trials.tasks import find_task
 from trials.tasks.seq2seq import text_scores
+from trials.training import jobs
 
 SKIP = -100
 W1, W2, W3, W4 = (VOCABULARY[f"w{number}"] for number in range(1, 5))
@@ -96,7 +96,7 @@ def test_the_real_eos_is_kept_where_it_is_also_the_pad(spec_for):
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_loss_and_perplexity_are_by_token(spec_for, kind):
     rows = [{"text": row["text"]} for row in make_rows("causal-lm", 12, 0)]
-    trainer = make_trainer(spec_for("causal-lm", kind=kind, train=rows, validation=rows), most_rows=3)
+    trainer = make_trainer(spec_for("causal-lm", kind=kind, train=rows, validation=rows), max_rows=3)
     surprises = []
     for ids in trainer.eval_dataset["input_ids"]:
         log_probabilities = trainer.model(torch.tensor([ids])).logits[0].log_softmax(-1)
@@ -133,7 +133,7 @@ def test_generated_text_is_scored_against_the_reference_as_written(spec_for):
 @pytest.mark.parametrize("generation", ["{num_beams: 2, num_return_sequences: 2}", "{do_sample: true}"])
 def test_generation_does_not_depend_on_memory(spec_for, generation):
     spec = spec_for("seq2seq", f"model.generation={generation}", "model.generation.suppress_tokens=[0]")
-    ample, squeezed = make_trainer(spec), make_trainer(spec, most_rows=5)
+    ample, squeezed = make_trainer(spec), make_trainer(spec, max_rows=5)
     random_state = torch.get_rng_state()
     ample.prediction_step(ample.model, ample.data_collator([ample.eval_dataset[1]]), False)
     assert torch.equal(random_state, torch.get_rng_state())

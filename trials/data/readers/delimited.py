@@ -11,12 +11,12 @@ from trials.data.readers.text_file import TextFile
 from trials.data.table import PlacedRow, Table
 
 # Far past any text, but it keeps an unclosed quote from drawing a huge file into memory.
-LONGEST_CELL = 50_000_000
+MAX_CELL_LENGTH = 50_000_000
 QUOTING_RULE = 'Put a text that holds a separator, quote or line break in quotes, and write its quotes as "".'
 
 
 def read_delimited(file: TextFile, finder: ColumnFinder, delimiter: str | None, usual: str) -> Table:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
     origin, warnings = file.origin, list(file.warnings)
     header = find_header(file, finder, delimiter, usual)
     columns = finder.find(header.names, origin.line(header.first_line))

@@ -14,9 +14,9 @@ from trials.data.readers.text_file import TextFile
 from trials.data.table import Origin, Table
 
 CHUNK_CHARACTERS = 1 << 18
-LONGEST_ROW = 50_000_000
+MAX_ROW_LENGTH = 50_000_000
 # A token cut by the end of a chunk is reported at its start, at most this far back.
-LONGEST_TOKEN = len(r"\ud83d\ude00")
+MAX_TOKEN_LENGTH = len(r"\ud83d\ude00")
 SPACE = re.compile(r"[\s\ufeff]*")
 # Decimal keeps a label such as 1.10 as it is written.
 DECODER = json.JSONDecoder(parse_float=Decimal)
@@ -82,9 +82,9 @@ class _Scanner:
             try:
                 value, end = DECODER.raw_decode(self._window, self._position)
             except json.JSONDecodeError as error:
-                if len(self._window) - self._position > LONGEST_ROW:
+                if len(self._window) - self._position > MAX_ROW_LENGTH:
                     raise self._origin.error(
-                        f"this row is over {LONGEST_ROW:,} characters.", place
+                        f"this row is over {MAX_ROW_LENGTH:,} characters.", place
                     ) from error
                 if not (_may_be_cut(error) and self._read_more()):
                     raise self._origin.error(_describe(error), place) from error
@@ -108,7 +108,7 @@ class _Scanner:
 
 
 def _may_be_cut(error: json.JSONDecodeError) -> bool:
-    return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= LONGEST_TOKEN
+    return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= MAX_TOKEN_LENGTH
 
 
 def _describe(error: json.JSONDecodeError) -> str:

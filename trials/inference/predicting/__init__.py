@@ -1,1 +1,1 @@
-"""Predictions of the built-in tasks from a saved model. Unlike its parent, it needs the whole project."""
+"""Keeps the import path that registered models use."""

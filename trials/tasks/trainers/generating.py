@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from trials.batching.attempts import Attempts
-from trials.inference.generation import generate, shortages_survived
+from trials.batching.memory.oom_guard import OomGuard
+from trials.inference.generation import generate, ooms_survived
 from trials.tasks.base import IGNORED_LABEL, REFERENCE
 from trials.tasks.trainers.token_loss import TokenLossTrainer, as_tensor
 
 
 class GeneratingTrainer(TokenLossTrainer):
     model: Any
-    _attempts: Attempts | None = None  # AutoBatchMixin's, whose count of shortages is the trial's
+    _attempts: OomGuard | None = None  # AutoBatchMixin's, whose count of shortages is the trial's
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -40,12 +40,12 @@ class GeneratingTrainer(TokenLossTrainer):
 
     def _generate(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         options: dict[str, Any] = {"num_return_sequences": 1, "return_dict_in_generate": False}
-        before = shortages_survived(self.model)
+        before = ooms_survived(self.model)
         try:
             return generate(self.model, input_ids=ids, attention_mask=mask, **options)
         finally:
             if self._attempts is not None:
-                self._attempts.oom_count += shortages_survived(self.model) - before
+                self._attempts.oom_count += ooms_survived(self.model) - before
 
     def _sample(self, ids: torch.Tensor) -> torch.Tensor:
         """Alone and with its own seed, so that the draws depend on neither the pass nor the training."""

@@ -1,0 +1,36 @@
+"""The commands that start nothing."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from orchestrator.cli.common import Config, Overrides, command
+
+
+def validate(config: Config, overrides: Overrides = None) -> None:
+    """Check the config and the data, without starting Ray."""
+    with command() as (terminal, _), tempfile.TemporaryDirectory() as scratch:
+        from orchestrator.config.loader import load_config
+
+        loaded = load_config(config, overrides or ())
+
+        from orchestrator.preflight.inputs import Inputs
+        from orchestrator.report.formatting import trial_limit
+
+        inputs = Inputs(loaded, Path(scratch))
+        inputs.check()
+        for warning in inputs.warnings:
+            terminal.warn(warning)
+        search, metric = loaded.config.search, loaded.config.metric
+        plan = f"{search.method} search, {trial_limit(search.max_trials)}, to {metric.goal} {metric.name}"
+        terminal.result(f"{config} is valid: {plan}")
+        for splits in inputs.all_splits():
+            rows = ", ".join(f"{count:,} {name}" for name, count in splits.rows.items())
+            terminal.result(f"Rows: {rows}" + (f". Labels: {len(splits.labels)}" if splits.labels else ""))
+
+
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from orchestrator.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,1 @@
+"""Executes attempts on Ray. No other package uses Ray Tune."""

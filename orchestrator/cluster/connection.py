@@ -1,0 +1,88 @@
+"""Attaches to a Ray cluster, or else starts Ray on loopback."""
+
+import json
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+
+import trials
+from orchestrator.cluster import private_ray
+from orchestrator.cluster.resources import Node
+from orchestrator.config.loader import LoadedConfig
+
+CONNECT_SECONDS = 3
+# Only small records pass through the object store, of which Ray would reserve 30% of the RAM.
+OBJECT_STORE_BYTES = 100 * 2**20
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str | None  # None when embedded
+    on_demand: list[Node]  # what an autoscaler may add
+
+    def nodes(self) -> dict[str, Node]:
+        return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+@contextmanager
+def connected(loaded: LoadedConfig) -> Iterator[Cluster]:
+    from_environment = os.environ.pop("RAY_ADDRESS", None)  # Ray would let it win over the config
+    address = loaded.config.ray.address or from_environment or private_ray.cluster_on_this_node() or "local"
+    quiet: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
+    try:
+        if address == "local":
+            os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+            # Ray would keep a token in the home folder, which a scheduled job may not have.
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+            with private_ray.starting_on_loopback():
+                ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **quiet)
+            yield Cluster(None, [])
+        else:
+            _attach(loaded, address, quiet)
+            yield Cluster(address, list(private_ray.nodes_on_demand()))
+    finally:
+        ray.shutdown()
+
+
+def job_environment() -> dict[str, Any]:
+    """The runtime environment of the `ray job submit` that runs this process, if one does."""
+    return json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+
+
+def _attach(loaded: LoadedConfig, address: str, options: dict[str, Any]) -> None:
+    if "://" in address:
+        raise loaded.error(
+            "ray.address",
+            f"{address} is a Ray Client or dashboard address. Run the sweep on the head node with the "
+            "cluster's host:port, or send it there with `ray job submit`",
+        )
+    # The workers then run the same release as the head node, and need only its dependencies.
+    runtime_env = (
+        {} if job_environment().get("py_modules") else {"py_modules": [str(Path(trials.__file__).parent)]}
+    )
+    try:
+        if address != "auto":  # Ray would try for minutes
+            place = urlsplit(f"//{address}")
+            socket.create_connection((place.hostname, place.port or 0), CONNECT_SECONDS).close()
+        ray.init(address, runtime_env=runtime_env, **options)
+    except ray.exceptions.AuthenticationError as error:
+        raise loaded.error(
+            "ray.address",
+            f"the cluster at {address} refused the token. Put its token in RAY_AUTH_TOKEN, "
+            "or the token file's path in RAY_AUTH_TOKEN_PATH",
+        ) from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise loaded.error(
+            "ray.address",
+            f"cannot attach to a Ray cluster at {address} ({' '.join(str(error).split())[:300]}). "
+            "Start it, or unset ray.address and RAY_ADDRESS to run on this machine alone",
+        ) from error

@@ -1,0 +1,80 @@
+"""What each trial asks of the cluster, and how many such requests its nodes can meet."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from orchestrator.config.loader import LoadedConfig
+from trials.units import parse_bytes
+
+Node = Mapping[str, float]  # Ray's resources
+
+# Ray marks a node's type of GPU with one unit of a resource, of which each request takes a sliver.
+ACCELERATOR_SHARE = 0.001
+ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Tier:
+    key: str  # where the config asks for it
+    cpus: float
+    gpus: float
+    accelerator: str | None
+    limit_bytes: int | None
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """One worker's resources."""
+        bundle = {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
+        return bundle | (
+            {f"accelerator_type:{self.accelerator}": ACCELERATOR_SHARE} if self.accelerator else {}
+        )
+
+    def workers_on(self, node: Node) -> int:
+        counts = [math.floor(node.get(name, 0) / amount + ROUNDING) for name, amount in self.bundle.items()]
+        if self.gpus:  # a share cannot straddle two GPUs
+            counts.append(int(node.get("GPU", 0)) * math.floor(1 / self.gpus + ROUNDING))
+        return min(counts)
+
+
+def resolve_tiers(loaded: LoadedConfig, nodes: Sequence[Node]) -> list[Tier]:
+    resources = loaded.config.resources
+    gpus = float(any(node.get("GPU") for node in nodes)) if resources.gpus is None else resources.gpus
+    tiers = [Tier("resources", resources.cpus, gpus, resources.accelerator, loaded.memory().limit_bytes)]
+    for index, each in enumerate(resources.tiers):
+        gpus = tiers[-1].gpus if each.gpus is None else each.gpus
+        limit = parse_bytes(each.memory_limit) if each.memory_limit else None
+        tiers.append(
+            Tier(f"resources.tiers[{index}]", each.cpus or tiers[-1].cpus, gpus, each.accelerator, limit)
+        )
+    return tiers
+
+
+def trials_at_once(tier: Tier, workers: int, nodes: Sequence[Node]) -> int:
+    return sum(map(tier.workers_on, nodes)) // workers
+
+
+def refuse_impossible(loaded: LoadedConfig, tiers: Sequence[Tier], nodes: Sequence[Node]) -> None:
+    """Ray would leave such a trial pending for ever. `nodes` includes those that an autoscaler may add."""
+    workers = loaded.config.resources.workers
+    for tier in tiers:
+        if trials_at_once(tier, workers, nodes):
+            continue
+        asked = _described(tier.bundle)
+        if room := trials_at_once(tier, 1, nodes):
+            raise loaded.error(
+                "resources.workers",
+                f"a trial needs {workers} workers with {asked} each, but the cluster has room for {room}. "
+                f"Lower it to {room}, or add nodes",
+            )
+        offered = "; ".join(dict.fromkeys(map(_described, nodes)))
+        raise loaded.error(
+            tier.key,
+            f"no node has {asked}. The cluster's nodes have: {offered}. Ask for less, or add such a node",
+        )
+
+
+def _described(resources: Node) -> str:
+    amounts = [f"{resources[name]:g} {name}" for name in ("CPU", "GPU") if resources.get(name)]
+    kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
+    return " and ".join(amounts or ["no CPU"]) + "".join(f" ({kind})" for kind in kinds)

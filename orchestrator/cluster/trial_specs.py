@@ -1,0 +1,71 @@
+"""Turns an attempt into what its workers need."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.cluster.file_staging import FileStager
+from orchestrator.cluster.resources import Tier
+from orchestrator.config.dotted_keys import flatten, put
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.ledger.state import Trial
+from orchestrator.preflight.inputs import Inputs
+from orchestrator.schedulers.early_stopping import part_epochs
+from trials.spec import Settings, TrialSpec
+from trials.tasks import is_custom_trainer
+
+
+class TrialSpecBuilder:
+    def __init__(
+        self,
+        loaded: LoadedConfig,
+        inputs: Inputs,
+        store: ArtifactStore,
+        shipper: FileStager,
+        tiers: list[Tier],
+    ):
+        self._tiers = tiers
+        self._loaded = loaded
+        self._inputs = inputs
+        self._store = store
+        self._shipper = shipper
+
+    def spec(self, trial: Trial) -> TrialSpec:
+        config, tier = self._loaded.config, self._tiers[trial.tier]
+        splits = self._inputs.splits(trial.params)
+        if splits is not None:
+            self._shipper.send(splits.directory)
+        memory = replace(
+            self._loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
+        )
+        scheduler = config.scheduler
+        return TrialSpec(
+            task=config.task,
+            settings=self._settings(trial),
+            splits=splits,
+            metric=config.metric.name,
+            goal=config.metric.goal,
+            directory=str(self._store.trial(trial.id)),
+            code_folder=self._shipper.code_folder(),
+            memory=memory,
+            evaluate_every_epoch=scheduler.type != "none",
+            evaluate_at_epochs=part_epochs(scheduler),
+            pause_at_epoch=(trial.rounds + 1) * scheduler.grace_epochs if scheduler.type == "pbt" else None,
+            is_mutated=trial.is_mutated,
+            tensorboard=config.tensorboard,
+            cpus=tier.cpus,
+            gpus=tier.gpus,
+            workers=config.resources.workers,
+            checkpoint_seconds=config.recovery.checkpoint_seconds,
+            storage=self._store.storage,
+        )
+
+    def _settings(self, trial: Trial) -> Settings:
+        tree = dict(self._loaded.settings(trial.params))
+        prefixes = (
+            ("model.name", "data.files.") if is_custom_trainer(self._loaded.config.task) else ("model.name",)
+        )
+        for key, value in flatten(tree).items():
+            if key.startswith(prefixes) and isinstance(value, str) and Path(value).is_absolute():
+                put(tree, key, self._shipper.local_file(value))
+        return Settings(tree)

@@ -1,0 +1,178 @@
+"""Runs attempts on Ray Tune. Each attempt is one trial to Tune."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+from ray.tune.search import Searcher
+
+from orchestrator.cluster import private_ray
+from orchestrator.cluster.session import ClusterSession
+from orchestrator.signals import Signals
+from orchestrator.sweep.controller import Attempt
+from trials.records import Record
+from trials.spec import Assignment
+from trials.worker.rank_actors import worker_lost
+from trials.worker.trainable import TrialTrainable
+
+# Of the 30 seconds that Kubernetes and most clouds allow, the rest is for closing the runs.
+SECONDS_TO_SAVE = 15
+_TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # a resume reads the ledger, and not Tune's snapshots
+    "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the slots bound them
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000000",
+}
+WAIT_TIMEOUT = 60
+MAX_SECONDS_AWAY = 1  # from Tune's loop, while trials end without running
+
+
+class Controller(Protocol):
+    """Says what to run, and hears what comes of it."""
+
+    stopping: tuple[str, str] | None
+
+    def next_attempt(self) -> Attempt | None: ...
+
+    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool: ...
+
+    def stop(self, status: str, reason: str) -> None: ...
+
+
+class _SharedState:
+    """What the searcher, the scheduler and the stopper share."""
+
+    def __init__(self, controller: Controller, session: ClusterSession) -> None:
+        self.controller = controller
+        self.session = session
+        self.attempts: dict[str, Attempt] = {}  # by Tune's id
+        self.at_work: set[str] = set()
+        self.lost_to: dict[str, Exception] = {}
+        self.error: Exception | None = None
+
+    def forget(self, tune_id: str) -> None:
+        del self.attempts[tune_id]
+        self.at_work.discard(tune_id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()  # Tune pickles its searcher and scheduler for snapshots that are never read
+
+
+class _TuneSearcher(Searcher):
+    def __init__(self, dispatch: _SharedState) -> None:
+        super().__init__()
+        self._dispatch = dispatch
+
+    def suggest(self, trial_id: str) -> Any:
+        dispatch, session = self._dispatch, self._dispatch.session
+        began = time.monotonic()
+        while len(dispatch.attempts) < session.slots() and (attempt := dispatch.controller.next_attempt()):
+            assignment = session.assign(attempt)
+            if isinstance(assignment, Assignment):
+                dispatch.attempts[trial_id] = attempt
+                return {"assignment": assignment, "bundles": session.bundles(attempt)}
+            dispatch.controller.note(attempt, assignment)
+            if time.monotonic() - began > MAX_SECONDS_AWAY:
+                return None  # Tune sees to signals and running trials, and asks again
+        return None if dispatch.attempts else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def get_state(self) -> dict[str, Any]:
+        return {}
+
+
+class _Scheduler(FIFOScheduler):
+    """Prunes collapsed and diverged trials, and those that the config's rule finds weak."""
+
+    def __init__(self, dispatch: _SharedState) -> None:
+        super().__init__()
+        self._dispatch = dispatch
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        dispatch = self._dispatch
+        dispatch.at_work.add(trial.trial_id)
+        try:
+            attempt = dispatch.attempts[trial.trial_id]
+            goes_on = dispatch.controller.note(attempt, dispatch.session.record(attempt, result["records"]))
+        except Exception as error:  # Tune would bury it in the text of an error of its own
+            dispatch.error, goes_on = error, False
+        if not goes_on:
+            dispatch.forget(trial.trial_id)
+            return TrialScheduler.STOP
+        if dispatch.controller.stopping:
+            private_ray.actor_of(trial).interrupt.remote()
+        return TrialScheduler.CONTINUE
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
+        dispatch = self._dispatch
+        if trial.trial_id in dispatch.attempts:
+            error = dispatch.lost_to.pop(trial.trial_id, None) or trial.get_error()
+            dispatch.controller.note(dispatch.attempts[trial.trial_id], [worker_lost(error)])
+            dispatch.forget(trial.trial_id)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        return None  # Tune then starts pending trials in their order, without a walk over all finished ones
+
+
+class _Stopper(tune.Stopper):
+    """Tune asks it after every event, and ten times a second while there is none."""
+
+    def __init__(self, dispatch: _SharedState, signals: Signals, warn: Callable[[str], None]) -> None:
+        self._dispatch = dispatch
+        self._signals = signals
+        self._warn = warn
+        self._deadline: float | None = None
+        self._complain_at = time.monotonic() + WAIT_TIMEOUT
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        dispatch, now = self._dispatch, time.monotonic()
+        if dispatch.at_work:
+            self._complain_at = now + WAIT_TIMEOUT
+        elif now > self._complain_at:
+            self._complain_at = math.inf
+            self._warn("every trial is waiting for resources: `ray status` shows what holds them")
+        if self._signals.received:
+            dispatch.controller.stop("interrupted", f"interrupted by {self._signals.received.name}")
+        if not dispatch.controller.stopping:
+            return dispatch.error is not None
+        self._deadline = self._deadline or now + SECONDS_TO_SAVE
+        return not dispatch.at_work or now > self._deadline
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()
+
+
+def run_attempts(
+    controller: Controller, session: ClusterSession, signals: Signals, warn: Callable[[str], None]
+) -> None:
+    os.environ.update(_TUNE_SETTINGS)
+    dispatch = _SharedState(controller, session)
+    trainable = tune.with_resources(
+        TrialTrainable, lambda config: tune.PlacementGroupFactory(config["bundles"])
+    )
+    with tempfile.TemporaryDirectory() as unused, private_ray.surviving_lost_workers(dispatch.lost_to):
+        tune.run(
+            trainable,
+            search_alg=_TuneSearcher(dispatch),
+            scheduler=_Scheduler(dispatch),
+            stop=_Stopper(dispatch, signals, warn),
+            num_samples=-1,
+            reuse_actors=True,
+            storage_path=unused,
+            trial_dirname_creator=lambda trial: "trial",
+            raise_on_failed_trial=False,
+            verbose=0,
+        )
+    if dispatch.error is not None:
+        raise dispatch.error

@@ -1,0 +1,1 @@
+"""Turns a YAML file into a tree that knows its line numbers."""

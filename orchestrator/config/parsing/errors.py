@@ -1,0 +1,69 @@
+"""Where each key was written, and what is wrong with it."""
+
+import re
+from dataclasses import dataclass, field
+
+from orchestrator.config.dotted_keys import enclosing_keys, is_within
+from orchestrator.config.uris import redact_uri
+from trials.errors import InputError
+
+_COMMAND_LINE = 0
+
+
+class UnreadableError(Exception):
+    """Text that cannot be read any further."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass
+class SourceMap:
+    file: str  # as the user typed it
+    lines: dict[str, int]  # by dotted key; the empty key is the whole config
+
+    def mark_overridden(self, key: str, keep_inner: bool = False) -> None:
+        if not keep_inner:
+            self.lines = {other: line for other, line in self.lines.items() if not is_within(other, key)}
+        self.lines[key] = _COMMAND_LINE
+
+    def line(self, key: str) -> int:
+        return next(self.lines[outer] for outer in [*enclosing_keys(key), ""] if outer in self.lines)
+
+    def describe(self, key: str, message: str, written_at: str | None = None) -> str:
+        line = self.line(written_at or key)
+        place = f"{self.file}: --set " if line == _COMMAND_LINE else f"{self.file}:{line}: "
+        text = place + re.sub(r"\[\d+\]", "", redact_uri(key)) + f": {message}"
+        return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+@dataclass
+class ConfigErrors:
+    """Collects every problem, so that one run reports them all."""
+
+    origins: SourceMap
+    warnings: list[str] = field(default_factory=list)
+    _lines: dict[str, int] = field(default_factory=dict)  # message -> its line
+    _failed: set[str] = field(default_factory=set)
+    _muted: set[str] = field(default_factory=set)
+
+    def add(self, key: str, message: str) -> None:
+        keys = enclosing_keys(key)
+        self._failed.update(keys)
+        if self._muted.isdisjoint(keys):
+            self._lines[self.origins.describe(key, message)] = self.origins.line(key)
+
+    def warn(self, key: str, message: str) -> None:
+        self.warnings.append(self.origins.describe(key, message))
+
+    def mute(self, key: str) -> None:
+        """Drops later problems at or under a key, which would only repeat one that is reported."""
+        self._muted.add(key)
+
+    def found_in(self, *keys: str) -> bool:
+        return not self._failed.isdisjoint(keys)
+
+    def raise_any(self) -> None:
+        if self._lines:
+            raise InputError("\n".join(sorted(self._lines, key=self._lines.__getitem__)))

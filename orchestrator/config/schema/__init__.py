@@ -1,0 +1,1 @@
+"""Declares the keys of a config and their types."""

@@ -1,0 +1,155 @@
+"""Which keys a task's config may hold, and of what type. Fixed and swept keys are looked up alike."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
+from orchestrator.config.dotted_keys import join
+from orchestrator.config.schema import field_types, sections
+from orchestrator.config.schema.generation_config import generation_fields
+from orchestrator.config.schema.training_arguments import refusal, training_fields
+from trials.errors import suggestion
+from trials.tasks import find_task, is_custom_trainer
+
+FREE_FORM = FieldInfo.from_annotated_attribute(Any, None)
+_FREE_MAPPING = FieldInfo.from_annotated_attribute(dict[str, Any], Field(default_factory=dict))
+_OWN_TRAINER_FIELDS = {
+    "model": _FREE_MAPPING,
+    "model.name": FieldInfo.from_annotated_attribute(field_types.HubNameOrPath, None),
+    "data": _FREE_MAPPING,
+    "data.files": FieldInfo.from_annotated_attribute(dict[str, field_types.ExistingPath | None], None),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    field: FieldInfo
+
+    @property
+    def kinds(self) -> list[Any]:
+        """The types that it takes."""
+        return list(_members(self.field.annotation))
+
+    @property
+    def section(self) -> type[sections.Section] | None:
+        classes = (kind for kind in self.kinds if isinstance(kind, type) and kind is not Any)
+        return next((kind for kind in classes if issubclass(kind, sections.Section)), None)
+
+    @property
+    def item(self) -> "Setting":
+        """What a list holds."""
+        kinds = self.arguments_of(list)
+        return Setting(f"{self.key}[]", FieldInfo.from_annotation(kinds[0]) if kinds else FREE_FORM)
+
+    def arguments_of(self, origin: Any) -> tuple[Any, ...]:
+        """What is in the brackets of its `dict`, `list` or `Literal` type, if it has one."""
+        return next((get_args(kind) for kind in self.kinds if get_origin(kind) is origin), ())
+
+
+ROOT = Setting("", FieldInfo.from_annotation(sections.SweepConfig))
+
+
+@dataclass(frozen=True)
+class Catalog:
+    task: str | None  # None allows whatever some built-in task allows
+
+    @property
+    def custom_trainer(self) -> bool:
+        return self.task is not None and is_custom_trainer(self.task)
+
+    def takes(self, key: str) -> bool:
+        """False for an option of other tasks."""
+        if self.task is None or key not in sections.TASK_OPTIONS:
+            return True
+        return not self.custom_trainer and key in find_task(self.task).options
+
+    def find(self, key: str) -> Setting:
+        setting = ROOT
+        for name in key.split("."):
+            setting = self.child(setting, name)
+        return setting
+
+    def child(self, parent: Setting, name: str) -> Setting:
+        """The setting under `parent`. Raises ValueError, with the fix, if there is none."""
+        key = join(parent.key, name)
+        if self.custom_trainer and key in _OWN_TRAINER_FIELDS:
+            return Setting(key, _OWN_TRAINER_FIELDS[key])
+        if parent.key == "training" and (reason := refusal(name)):
+            raise ValueError(reason)
+        if parent.section and not self.takes(key):
+            raise ValueError(f"the task {self.task} does not take this setting")
+        if parent.section and name in parent.section.model_fields:
+            return Setting(key, parent.section.model_fields[name])
+        if (fields := self.fields(parent)) is not None:
+            if name not in fields:
+                raise ValueError(self._unknown(parent, name, fields))
+            return Setting(key, fields[name])
+        if Any in parent.kinds:
+            return Setting(key, FREE_FORM)
+        if not parent.arguments_of(dict):
+            raise ValueError(f"{parent.key} is a single value, with no keys under it")
+        return Setting(key, _item_field(parent))
+
+    def fields(self, parent: Setting) -> dict[str, FieldInfo] | None:
+        """The keys under a setting, or None if they are not a fixed set."""
+        if parent.section:
+            fields = parent.section.model_fields | (training_fields() if parent.key == "training" else {})
+            return {name: field for name, field in fields.items() if self.takes(join(parent.key, name))}
+        if not parent.arguments_of(dict):
+            return None
+        if parent.key == "model.generation":
+            return generation_fields()
+        if parent.key == "data.columns" and self.task:
+            return {role.name: _item_field(parent) for role in find_task(self.task).roles}
+        if get_origin(names := parent.arguments_of(dict)[0]) is Literal:
+            return dict.fromkeys(get_args(names), _item_field(parent))
+        return None
+
+    @cached_property
+    def declared(self) -> list[Setting]:
+        """Every setting that has a fixed name, outer ones first."""
+        return sorted(self._settings_under(ROOT), key=lambda setting: setting.key.count("."))
+
+    @cached_property
+    def sweepable(self) -> list[Setting]:
+        prefixes = tuple(f"{section}." for section in sections.SWEEPABLE_SECTIONS)
+        return [setting for setting in self.declared if setting.key.startswith(prefixes)]
+
+    def _settings_under(self, parent: Setting) -> Iterator[Setting]:
+        for name in self.fields(parent) or ():
+            yield (setting := self.child(parent, name))
+            yield from self._settings_under(setting)
+
+    def _unknown(self, parent: Setting, name: str, fields: dict[str, FieldInfo]) -> str:
+        hint = suggestion(name, fields)
+        if parent.key == "data.columns":
+            return f"the task {self.task} has no such role. {hint}"
+        if ":" in name:
+            hint = "Put a space after the colon"
+        elif elsewhere := [other.key for other in self.declared if f".{other.key}".endswith(f".{name}")]:
+            hint = "Nest the keys: dots work only under parameters" if "." in name else ""
+            hint = hint or f"Did you mean {' or '.join(elsewhere)}?"
+        return f"no such setting. {hint}"
+
+
+def _item_field(mapping: Setting) -> FieldInfo:
+    annotation = mapping.arguments_of(dict)[1]
+    if annotation is Any:
+        return FREE_FORM
+    return FieldInfo.from_annotated_attribute(annotation, None if NoneType in _members(annotation) else ...)
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    if get_origin(annotation) is Annotated:
+        yield from _members(get_args(annotation)[0])
+    elif get_origin(annotation) in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from _members(member)
+    else:
+        yield annotation

@@ -1,0 +1,144 @@
+"""Field types whose values obey a rule beyond their type. Each rule raises ValueError with the fix."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ValidationInfo
+
+from orchestrator.config.paths import absolute_path, existing_path, hub_name_or_path
+from orchestrator.config.uris import tracking_uri
+from trials.errors import suggestion
+from trials.tasks import TASK_NAMES, is_custom_trainer
+from trials.units import parse_bytes
+
+_MAX_NAME_BYTES = 100
+
+
+def is_import_path(text: str) -> bool:
+    """Whether the text has the form `package.module:name`."""
+    module, _, name = text.partition(":")
+    return name.isidentifier() and all(re.fullmatch(r"[\w-]+", part) for part in module.split("."))
+
+
+def _function(text: str) -> str:
+    if not is_import_path(text) or text.partition(":")[0].endswith(".py"):
+        raise ValueError(
+            f"got {text!r}, but it must be module:function, as in my_module:build for my_module.py"
+        )
+    return text
+
+
+def _task(text: str) -> str:
+    if is_custom_trainer(text):
+        return _function(text)
+    if text not in TASK_NAMES:
+        raise ValueError(
+            f"no task named {text!r}. {suggestion(text, TASK_NAMES)} "
+            "For your own Trainer, write module:function"
+        )
+    return text
+
+
+def _folder_name(text: str) -> str:
+    too_long = len(text.encode(errors="replace")) > _MAX_NAME_BYTES
+    if too_long or re.search(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$', text):
+        raise ValueError(
+            f"{text!r} cannot be part of a folder's name. Set a name of at most {_MAX_NAME_BYTES} bytes, "
+            'with none of / \\ : * ? " < > |, and no dot or space at either end'
+        )
+    return text
+
+
+def registered_name(text: str) -> str:
+    if not re.fullmatch(r"\w([\w. -]{0,98}\w)?", text):
+        raise ValueError(
+            f"{text!r} cannot name a registered model. Use at most 100 letters, digits and underscores, "
+            "with dots, spaces or hyphens between them"
+        )
+    return text
+
+
+def _alias(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", text) or re.fullmatch(r"(?i)latest|v\d+", text):
+        raise ValueError(
+            f"MLflow refuses the alias {text!r}. Use letters, digits, - and _, but not latest or one like v1"
+        )
+    return text
+
+
+def _output_folder(path: Path, folder: Path) -> Path:
+    path = absolute_path(str(path), folder)
+    existing = next(outer for outer in (path, *path.parents) if outer.exists())
+    if not existing.is_dir():
+        raise ValueError(f"{existing} is a file, but it must be a folder")
+    return path
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, UnicodeError):
+        raise ValueError(
+            f"no text encoding named {text!r}. Use one such as utf-8, utf-16 or cp1252"
+        ) from None
+    return text
+
+
+def _delimiter(text: str) -> str:
+    if text.lower() in ("\\t", "tab"):
+        return "\t"
+    if len(text) != 1 or text in '\r\n"':
+        raise ValueError(f"got {text!r}, but it must be tab, or one character other than a quote or line end")
+    return text
+
+
+def _memory_amount(text: str) -> str:
+    if re.search(r"\d,\d", text):
+        raise ValueError(f"got {text!r}, but a number cannot hold a comma. Write it like 1.5GB or 1500MB")
+    try:
+        parse_bytes(text)
+    except OverflowError:
+        raise ValueError("the amount is too large") from None
+    return text
+
+
+def _gpu_share(gpus: float) -> float:
+    if gpus > 1:
+        raise ValueError(
+            f"got {gpus:g}, but a worker uses at most one GPU. For several, set resources.workers"
+        )
+    return gpus
+
+
+def _storage(text: str, folder: Path) -> str:
+    scheme, is_uri, _ = text.partition("://")
+    if is_uri and scheme != "s3":
+        raise ValueError(
+            f"{scheme}:// is not supported. Give a folder that every node mounts, or s3://bucket/path"
+        )
+    return text if is_uri else str(_output_folder(Path(text), folder))
+
+
+def _from_folder(rule: Callable[[Any, Path], Any]) -> AfterValidator:
+    def validate(value: Any, info: ValidationInfo[Path]) -> Any:
+        return rule(value, info.context)
+
+    return AfterValidator(validate)
+
+
+Alias = Annotated[str, AfterValidator(_alias)]
+Delimiter = Annotated[str, AfterValidator(_delimiter)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+ExistingPath = Annotated[str, _from_folder(existing_path)]
+FolderName = Annotated[str, AfterValidator(_folder_name)]
+Function = Annotated[str, AfterValidator(_function)]
+GpuShare = Annotated[float, AfterValidator(_gpu_share)]
+HubNameOrPath = Annotated[str, _from_folder(hub_name_or_path)]
+MemoryAmount = Annotated[str, AfterValidator(_memory_amount)]
+OutputFolder = Annotated[Path, _from_folder(_output_folder)]
+RegisteredName = Annotated[str, AfterValidator(registered_name)]
+Storage = Annotated[str, _from_folder(_storage)]
+TaskName = Annotated[str, AfterValidator(_task)]
+TrackingUri = Annotated[str, _from_folder(tracking_uri)]

@@ -1,0 +1,134 @@
+"""The search space: what each swept key may take."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+MAX_TRIALS = 100_000
+
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: list[Any]
+    # Swept only in trials where each of these earlier keys has one of the values.
+    when: dict[str, list[Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both bounds are included."""
+
+    min: float
+    max: float
+    log: bool = False
+    integer: bool = False
+    step: float | None = None
+    when: dict[str, list[Any]] = field(default_factory=dict)
+
+    def at(self, steps: int) -> float:
+        """Counted in decimals, so that three steps of 0.1 are 0.3."""
+        value = Decimal(str(self.min)) + steps * Decimal(str(self.step or 1))
+        return int(value) if self.integer else float(value)
+
+
+Space = Mapping[str, Choice | Range]
+
+
+def count(space: Choice | Range) -> float:
+    if isinstance(space, Choice):
+        return len(space.values)
+    if not (space.step or space.integer):
+        return math.inf
+    return int((Decimal(str(space.max)) - Decimal(str(space.min))) / Decimal(str(space.step or 1))) + 1
+
+
+def index_of(value: Any, values: list[Any]) -> int | None:
+    """Unlike `list.index`, it tells true from 1."""
+    same = (at for at, each in enumerate(values) if each == value and (each is True) == (value is True))
+    return next((at for at in same if (values[at] is False) == (value is False)), None)
+
+
+def applies(space: Choice | Range, params: Params) -> bool:
+    return all(
+        key in params and index_of(params[key], values) is not None for key, values in space.when.items()
+    )
+
+
+def holds(space: Choice | Range, value: Any) -> bool:
+    if isinstance(space, Choice):
+        return index_of(value, space.values) is not None
+    if type(value) not in ((int,) if space.integer else (int, float)) or not space.min <= value <= space.max:
+        return False
+    return not space.step or value == space.at(round((value - space.min) / space.step))
+
+
+def as_drawn(space: Choice | Range, value: Any) -> Any:
+    """A value that the space holds, in the space's own type: 1.0 for 1."""
+    if isinstance(space, Choice):
+        return space.values[index_of(value, space.values) or 0]
+    return value if space.integer else float(value)
+
+
+def fits_in(parameters: Space, params: Params) -> bool:
+    active = {key for key, space in parameters.items() if applies(space, params)}
+    return active == params.keys() and all(holds(parameters[key], value) for key, value in params.items())
+
+
+def grid(parameters: Space, chosen: Params | None = None) -> Iterator[Params]:
+    """Every combination of values, with the last key changing fastest."""
+    chosen = chosen or {}
+    if not parameters:
+        yield chosen
+        return
+    (key, space), *rest = parameters.items()
+    if not applies(space, chosen):
+        yield from grid(dict(rest), chosen)
+        return
+    if count(space) == math.inf:
+        raise ValueError(f"{key} is a range, which has no grid")
+    for value in space.values if isinstance(space, Choice) else map(space.at, range(int(count(space)))):
+        yield from grid(dict(rest), {**chosen, key: value})
+
+
+def grid_size(parameters: Space) -> float:
+    """The number of different settings. Past the limit on trials it is only a bound."""
+    deciding = {
+        key: space
+        for key, space in parameters.items()
+        if any(key in each.when for each in parameters.values())
+    }
+    others = [space for key, space in parameters.items() if key not in deciding]
+    sizes: list[float] = [
+        math.prod(min(count(space), MAX_TRIALS + 1) for space in others if applies(space, chosen))
+        for chosen in itertools.islice(grid(deciding), MAX_TRIALS + 1)
+    ]
+    return sum(sizes)
+
+
+def corners(parameters: Space, max_values: int) -> Iterator[Params]:
+    """Every listed value and every bound once, with the other keys at their first."""
+    values = {key: extremes(space)[:max_values] for key, space in parameters.items()}
+    first = {key: listed[0] for key, listed in values.items()}
+    changes = [{key: value} for key in values for value in values[key][0 if parameters[key].when else 1 :]]
+    for change in [{}, *changes]:
+        for key in reversed(list(parameters)):  # make each changed key's condition hold
+            if key in change:
+                change = {outer: allowed[0] for outer, allowed in parameters[key].when.items()} | change
+        params: Params = {}
+        for key, space in parameters.items():
+            if applies(space, params):
+                params[key] = (first | change)[key]
+        yield params
+
+
+def extremes(space: Choice | Range) -> list[Any]:
+    if isinstance(space, Choice):
+        return space.values
+    return (
+        [space.at(0), space.at(int(count(space)) - 1)] if count(space) < math.inf else [space.min, space.max]
+    )

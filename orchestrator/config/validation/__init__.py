@@ -1,0 +1,1 @@
+"""Checks a parsed tree against the schema, and fills in the defaults."""

@@ -1,0 +1,123 @@
+"""Turns written values into typed ones, key by key, so that one bad value hides no other."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from orchestrator.config.dotted_keys import join
+from orchestrator.config.parsing import scalars
+from orchestrator.config.parsing.errors import ConfigErrors
+from orchestrator.config.parsing.scalars import Scalar, shown
+from orchestrator.config.schema.catalog import Catalog, Setting
+from orchestrator.config.schema.sections import SHORT_FORMS
+from trials.errors import suggestion
+
+_BOUND_WORDS = {"gt": "above", "ge": "at least", "lt": "under", "le": "at most"}
+_KIND_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+@dataclass(frozen=True)
+class Checker:
+    catalog: Catalog
+    folder: Path
+    problems: ConfigErrors
+
+    def check(self, setting: Setting, node: Any, place: str) -> Any:
+        """The typed value of the node written at `place`. If it is bad, a problem is recorded there."""
+        try:
+            return self._value(setting, node, place)
+        except ValueError as error:
+            self.problems.add(place, str(error))
+        except OSError as error:
+            self.problems.add(place, f"cannot use the path {shown(node)}: {error.strerror}")
+        return None
+
+    def check_keys(self, setting: Setting, node: dict[str, Any], place: str) -> dict[str, Any]:
+        values = {}
+        for name, item in node.items():
+            try:
+                child = self.catalog.child(setting, name)
+            except ValueError as error:
+                self.problems.add(join(place, name), str(error))
+            else:
+                values[name] = self.check(child, item, join(place, name))
+        return values
+
+    def _value(self, setting: Setting, node: Any, place: str) -> Any:
+        if node is None and not setting.field.is_required():
+            default = setting.field.get_default(call_default_factory=True)
+            if default in (None, "") or setting.field.default_factory:
+                return default
+        if isinstance(node, Scalar) and setting.key in SHORT_FORMS:
+            node = {SHORT_FORMS[setting.key]: node}
+        free_form = Any in setting.kinds
+        if isinstance(node, dict) and setting.section:
+            for name, field in setting.section.model_fields.items():
+                if field.is_required() and name not in node:
+                    self.problems.add(join(place, name), f"this key is required. {field.description}")
+            return setting.section.model_construct(**self.check_keys(setting, node, place))
+        if isinstance(node, dict) and (free_form or setting.arguments_of(dict)):
+            return self.check_keys(setting, node, place)
+        if isinstance(node, list) and (free_form or setting.arguments_of(list)):
+            item = setting.item
+            return [self.check(item, value, f"{place}[{index}]") for index, value in enumerate(node)]
+        if isinstance(node, Scalar) and free_form:
+            return scalars.as_yaml_value(node)
+        if isinstance(node, Scalar):
+            return self._obeying_rules(setting, _typed(setting, node), node)
+        raise ValueError(_mismatch(setting, node))
+
+    def _obeying_rules(self, setting: Setting, value: Any, node: Scalar) -> Any:
+        try:
+            return _adapter(setting.field).validate_python(value, context=self.folder)
+        except ValidationError as error:
+            details = error.errors()[0]
+        context = details.get("ctx", {})
+        for bound, words in _BOUND_WORDS.items():
+            if bound in context:
+                raise ValueError(f"got {shown(node)}, but it must be {words} {int(context[bound])}")
+        raise ValueError(context.get("error", details["msg"]))
+
+
+def _typed(setting: Setting, node: Scalar) -> Any:
+    kinds = setting.kinds
+    if choices := setting.arguments_of(Literal):
+        if node.text not in choices:
+            raise ValueError(f"{shown(node)} is not a choice. {suggestion(node.text, choices)}")
+        return node.text
+    if bool in kinds and (str not in kinds or node.text.lower() in scalars.BOOLEANS):
+        return scalars.as_boolean(node)
+    if int in kinds:
+        return scalars.as_integer(node)
+    if float in kinds:
+        return scalars.as_float(node)
+    if str in kinds or Path in kinds:
+        if not node.text and setting.field.default != "":
+            raise ValueError("the text is empty. Give a value, or remove the key")
+        return scalars.as_text(node)
+    raise ValueError(_mismatch(setting, node))
+
+
+def _mismatch(setting: Setting, node: Any) -> str:
+    expected = [words for kind, words in _KIND_WORDS.items() if kind in setting.kinds]
+    if choices := setting.arguments_of(Literal):
+        expected.append(f"one of {', '.join(map(repr, choices))}")
+    if setting.arguments_of(list):
+        expected.append("a list")
+    if setting.section or setting.arguments_of(dict):
+        expected.append("a mapping of keys to values")
+    message = f"got {shown(node)}, but it must be {' or '.join(expected)}"
+    is_space = isinstance(node, list) or (isinstance(node, dict) and {"values", "min"} & set(node))
+    if is_space and setting.key.startswith(("model.", "data.", "training.")):
+        return f"{message}. To sweep it, put {setting.key} under parameters"
+    return message
+
+
+@lru_cache(maxsize=512)
+def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
+    annotation: Any = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
+    return TypeAdapter(annotation)

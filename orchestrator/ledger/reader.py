@@ -1,0 +1,41 @@
+"""Reads a sweep from outside, while its driver may be running, ended or dead."""
+
+import time
+
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.state import Event, SweepState
+from orchestrator.ledger.sweep_dir import SweepFolder
+from trials.errors import InputError
+
+DRIVER_DIED = "the sweep's process was killed"
+
+
+def latest_folder(loaded: LoadedConfig) -> SweepFolder:
+    config = loaded.config
+    folders = SweepFolder.newest_first(config.output_dir, config.name)
+    if not folders:
+        raise InputError(
+            f"{loaded.path}: there is no sweep in {config.output_dir / config.name} yet. Run `sweep` first"
+        )
+    return folders[0]
+
+
+def current_state(folder: SweepFolder) -> SweepState:
+    is_in_use = folder.is_in_use()  # asked first: a driver that ends in between has then said so
+    state = read_state(folder.ledger)
+    if state.status == "running" and not is_in_use:
+        for event in closing_events(state, "interrupted", DRIVER_DIED):
+            state.apply(event | {"time": time.time()})
+    return state
+
+
+def closing_events(state: SweepState, status: str, reason: str | None) -> list[Event]:
+    unended = (trial for trial in state.trials.values() if trial.outcome is None)
+    return [
+        *(
+            {"event": "trial_ended", "trial": each.id, "outcome": "interrupted", "reason": reason}
+            for each in unended
+        ),
+        {"event": "sweep_ended", "status": status, "reason": reason},
+    ]

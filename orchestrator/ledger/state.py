@@ -1,0 +1,173 @@
+"""What the ledger's events add up to."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from trials.records import Outcome
+from trials.spec import Goal
+
+Event = dict[str, Any]
+
+RANKED_OUTCOMES = ("completed", "stopped_early")
+_NOT_IN_A_RUN = ("sweep_started", "sweep_ended", "sweep_linked", "trial_linked", "mlflow_moved")
+_PROGRESS = ("examples_seen", "optimizer_steps", "fraction_done", "oom_count")
+
+
+@dataclass
+class Trial:
+    id: str
+    params: dict[str, Any]
+    run_id: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    score: float | None = None
+    batch_size: int | None = None
+    settled_batch_size: int | None = None
+    oom_count: int = 0
+    optimizer_steps: int = 0
+    examples_seen: int = 0
+    fraction_done: float = 0
+    exactness: str | None = None
+    is_running: bool = False
+    tier: int = 0
+    restarts: int = 0
+    max_micro_batch: int | None = None
+    shrinks: int = 0  # how often it has started over at another batch size
+    test_metrics: dict[str, float] | None = None  # None until it has been tested
+    repeat_of: str | None = None  # the finalist that it reruns with another seed
+    repeats: list["Trial"] = field(default_factory=list, repr=False)
+    last_score: float | None = None
+    rounds: int = 0  # of population-based training, that it has finished
+    is_mutated: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        return self.outcome not in (None, "interrupted")
+
+    @property
+    def seed_scores(self) -> list[float]:
+        """Its own score and those of its reruns that went to their end."""
+        reruns = (each.score for each in self.repeats if each.outcome == "completed")
+        return [score for score in (self.score, *reruns) if score is not None]
+
+    @property
+    def diverged_seeds(self) -> int:
+        return sum(each.outcome == "diverged" for each in self.repeats)
+
+    @property
+    def mean_score(self) -> float | None:
+        return statistics.fmean(self.seed_scores) if len(self.seed_scores) > 1 else None
+
+
+@dataclass
+class SweepState:
+    config: dict[str, Any] = field(default_factory=dict)  # resolved, as of the latest start
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of the data and the base model
+    status: str = "running"
+    reason: str | None = None
+    trials: dict[str, Trial] = field(default_factory=dict)
+    experiment_id: str | None = None
+    run_id: str | None = None
+    first_settings: list[dict[str, Any]] = field(default_factory=list)  # of a warm start
+    validation_rows: int | None = None
+    seconds: float = 0  # of running, over all starts
+    round: int = 1  # of population-based training
+    _last_time: float = 0
+
+    @property
+    def goal(self) -> Goal:
+        return self.config["metric"]["goal"]
+
+    def by_own_score(self) -> list[Trial]:
+        """The trials that can win, best first. A tie goes to the earlier trial."""
+        searched = (trial for trial in list(self.trials.values()) if trial.repeat_of is None)
+        able = (trial for trial in searched if trial.outcome in RANKED_OUTCOMES and trial.score is not None)
+        return sorted(able, key=lambda trial: self.sort_key(trial.score))
+
+    def finalists(self) -> list[Trial]:
+        """The best that trained to their end: a stopped trial's score is no sample of its whole reruns."""
+        count = self.config["search"]["finalists"]
+        return [each for each in self.by_own_score() if each.outcome == "completed"][:count] if count else []
+
+    def ranking(self) -> list[Trial]:
+        """As by their own score, but with the finalists that were rerun first, by their mean."""
+        ranked, finalists = self.by_own_score(), self.finalists()
+        if not all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
+            return ranked
+        finalists.sort(
+            key=lambda trial: (
+                trial.diverged_seeds,
+                trial.mean_score is None,
+                self.sort_key(trial.mean_score),
+            )
+        )
+        ahead = {trial.id for trial in finalists}
+        return finalists + [trial for trial in ranked if trial.id not in ahead]
+
+    def sort_key(self, score: float | None) -> float:
+        return -(score or 0) if self.goal == "maximize" else score or 0
+
+    def winner(self) -> Trial | None:
+        return next(iter(self.ranking()), None)
+
+    def apply(self, event: Event) -> None:
+        # These may be written long after the driver was killed.
+        may_be_late = event["event"] in _NOT_IN_A_RUN or event.get("outcome") == "interrupted"
+        if self.config and self.status == "running" and not may_be_late:
+            self.seconds += max(0, event["time"] - self._last_time)
+        self._last_time = event["time"]
+        match event["event"]:
+            case "round_started":
+                self.round = event["round"]
+            case "sweep_started":
+                self.first_settings, self.validation_rows = event["first_settings"], event["validation_rows"]
+                self.config, self.inputs = event["config"], event["inputs"]
+                self.status, self.reason = "running", None
+                for trial in self.trials.values():
+                    trial.is_running = False
+            case "sweep_ended":
+                self.status, self.reason = event["status"], event["reason"]
+            case "sweep_linked":
+                self.experiment_id, self.run_id = event["experiment_id"], event["run_id"]
+            case "mlflow_moved":
+                self.config["mlflow"] = event["mlflow"]
+            case "trial_created":
+                trial = self.trials[event["trial"]] = Trial(
+                    event["trial"], event["params"], repeat_of=event["repeat_of"]
+                )
+                if trial.repeat_of is not None:
+                    self.trials[trial.repeat_of].repeats.append(trial)
+            case _ if "trial" in event:
+                _apply_to_trial(self.trials[event["trial"]], event)
+
+
+def _apply_to_trial(trial: Trial, event: Event) -> None:
+    match event["event"]:
+        case "trial_linked":
+            trial.run_id = event["run_id"]
+        case "trial_launched":
+            trial.outcome, trial.reason, trial.is_running = None, None, True
+        case "started":
+            if trial.batch_size not in (None, event["batch_size"]):
+                trial.shrinks, trial.score = trial.shrinks + 1, None
+            trial.batch_size = event["batch_size"]
+        case "progress":
+            for name in _PROGRESS:
+                setattr(trial, name, event[name])
+            if event["settled_batch_size"] is not None:  # a restarted trial has none until it has probed
+                trial.settled_batch_size, trial.exactness = event["settled_batch_size"], event["exactness"]
+        case "evaluated":
+            trial.score, trial.last_score = event["best"], event["score"]
+        case "trial_paused":
+            trial.rounds, trial.is_running = event["rounds"], False
+        case "trial_mutated":
+            trial.params, trial.is_mutated = event["params"], True
+            trial.score = trial.batch_size = None
+        case "trial_requeued":
+            trial.tier, trial.restarts = event["tier"], event["restarts"]
+            trial.max_micro_batch, trial.is_running = event["max_micro_batch"], False
+        case "trial_ended":
+            trial.outcome, trial.reason, trial.is_running = event["outcome"], event["reason"], False
+        case "tested":
+            trial.test_metrics = event["metrics"]

@@ -1,0 +1,96 @@
+"""Spreads chunks of rows over a cluster's devices through Ray Data. Its nodes need no shared storage."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import pyarrow as pa
+import ray
+
+from orchestrator.cluster import private_ray
+from orchestrator.cluster.connection import connected
+from orchestrator.cluster.resources import Node
+from trials.errors import InputError
+from trials.prediction.model_info import model_files
+from trials.prediction.workers import Predicted, RemotePredictor, WorkerSpec
+
+PIECE_BYTES = 16 * 2**20
+_FOR_THIS_COMMAND = {
+    "unset ray.address and RAY_ADDRESS": "give --ray-address local",
+    "Run the sweep": "Run predict",
+}
+
+
+class ClusterFailed(Exception):
+    """The workers stopped for a reason other than the input."""
+
+
+def cluster_address(given: str | None) -> str | None:
+    address = given or os.environ.get("RAY_ADDRESS") or private_ray.cluster_on_this_node()
+    return None if address == "local" else address
+
+
+@contextmanager
+def attached(address: str) -> Iterator["Devices"]:
+    def error(_key: str, problem: str) -> InputError:
+        for wording, own in _FOR_THIS_COMMAND.items():
+            problem = problem.replace(wording, own)
+        return InputError(f"--ray-address: {problem}")
+
+    # All that attaching reads of a sweep's config.
+    config = SimpleNamespace(config=SimpleNamespace(ray=SimpleNamespace(address=address)), error=error)
+    with connected(cast(Any, config)) as cluster:
+        yield Devices([*cluster.nodes().values(), *cluster.on_demand], address)
+
+
+class Devices:
+    """The cluster's GPUs, or its CPUs if it has none."""
+
+    def __init__(self, nodes: list[Node], address: str) -> None:
+        usable = [node for node in nodes if node.get("CPU", 0) >= 1]
+        if not usable:
+            raise InputError(
+                f"--ray-address: no node of the cluster at {address} offers a CPU. "
+                "Add a worker node, or give --ray-address local"
+            )
+        self.kind = "GPU" if any(node.get("GPU", 0) >= 1 for node in usable) else "CPU"
+        self.count = sum(int(min(node.get(self.kind, 0), node["CPU"])) for node in usable)
+
+    def predict(self, job: WorkerSpec, chunks: Iterable[list[dict[str, Any]]]) -> Iterator[Predicted]:
+        """In order. Rows and weights wait in the object store, which spills to disk when it is full."""
+        import ray.data
+
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = False
+        blocks: list[Any] = [ray.put(pa.table({"rows": [json.dumps(chunk)]})) for chunk in chunks]
+        workers = min(self.count, len(blocks))
+        try:
+            answers = ray.data.from_arrow_refs(blocks).map_batches(
+                RemotePredictor,
+                fn_constructor_args=(job, list(_stored_pieces(job.folder))),
+                batch_size=1,
+                compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
+                num_cpus=1,
+                num_gpus=1 if self.kind == "GPU" else 0,
+            )
+            for row in answers.iter_rows():
+                answer = json.loads(row["answer"])
+                if "refusal" in answer:
+                    raise InputError(answer["refusal"])
+                yield Predicted(**answer | {"rows_by_pass_size": Counter(dict(answer["rows_by_pass_size"]))})
+        except ray.exceptions.RayError as error:
+            last_line = str(error).strip().rpartition("\n")[2]
+            raise ClusterFailed(f"The cluster's workers failed: {last_line}") from error
+
+
+def _stored_pieces(folder: Path) -> Iterator[tuple[str, Any]]:
+    for path in model_files(folder):
+        with path.open("rb") as file:
+            while piece := file.read(PIECE_BYTES):
+                yield path.name, ray.put(piece)

@@ -1,0 +1,1 @@
+"""Checks the data, the model and the settings before any trial starts."""

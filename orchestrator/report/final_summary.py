@@ -1,0 +1,68 @@
+"""The lines that end a sweep, and that `status` prints."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.config.uris import without_secrets
+from orchestrator.report.formatting import (
+    Summary,
+    aligned,
+    experiment_url,
+    is_server,
+    number,
+    outcome_counts,
+    ranking_rows,
+    short_params,
+)
+from trials.spec import LOG
+
+MAX_ROWS = 20
+PROGRAM = "python -m orchestrator"
+
+
+def closing_lines(
+    summary: Summary, config: Path | str = "CONFIG", overrides: Sequence[str] = ()
+) -> list[str]:
+    arguments = shlex.join(
+        [str(config), *(word for each in overrides for word in ("--set", _without_secret(each)))]
+    )
+    header, rows = ranking_rows(summary)
+    lines = ["", f"Sweep {summary['name']} {summary['status']}: {outcome_counts(summary)}."]
+    lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
+    lines += ["", *aligned([header, *rows[:MAX_ROWS]])]
+    lines += [f"... and {len(rows) - MAX_ROWS} more"] if len(rows) > MAX_ROWS else []
+    lines += ["", "batch: examples per optimizer step. settled: rows per pass that fit on one device.", ""]
+    return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary, arguments)]
+
+
+def _without_secret(override: str) -> str:
+    key, _, value = override.partition("=")
+    return f"{key}={without_secrets(value, key)}"
+
+
+def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
+    best, is_over = summary["best"], summary["status"] in ("completed", "failed")
+    if best is None:
+        pointers = [("Best", "no trial gave a usable model" if is_over else "none so far")]
+    else:
+        score = f"{summary['metric']['name']} {number(best['score'])}"
+        score += "" if best["mean_score"] is None else f" (mean over seeds {number(best['mean_score'])})"
+        pointers = [("Best", f"trial {best['trial_id']}, {score}  {short_params(best['params'])}".rstrip())]
+        if best["test_metrics"]:
+            pointers.append(
+                ("Test", ", ".join(f"{key} {number(each)}" for key, each in best["test_metrics"].items()))
+            )
+        pointers += [("Note", caveat) for caveat in best["caveats"]]
+        pointers += [("Model", best["model_dir"])] if is_over else []
+    if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
+        pointers.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
+    uri, experiment_id = summary["mlflow"]["tracking_uri"], summary["mlflow"]["experiment_id"]
+    pointers += [
+        ("Folder", summary["directory"]),
+        ("Report", f"{PROGRAM} report {arguments}"),
+        ("MLflow", experiment_url(uri, experiment_id) if is_server(uri) else f"{PROGRAM} ui {arguments}"),
+    ]
+    return pointers + (
+        [("Resume", "run the sweep again with --resume")] if summary["status"] == "interrupted" else []
+    )

@@ -1,0 +1,102 @@
+"""The words and numbers that every view of a sweep shares."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+Summary = dict[str, Any]
+
+MAX_RANKED_IN_MLFLOW = 15
+MAX_NOTE_LENGTH = 4900
+
+
+def number(value: Any) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def trial_limit(count: int) -> str:
+    return f"up to {count} trials" if count > 1 else "1 trial"
+
+
+def short_params(params: dict[str, Any]) -> str:
+    return " ".join(f"{name}={param_value(params[key])}" for key, name in param_names(params).items())
+
+
+def param_names(keys: Collection[str]) -> dict[str, str]:
+    """Each key goes by its last part, unless two would then read the same."""
+    uses = Counter(key.rpartition(".")[2] for key in keys)
+    return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in keys}
+
+
+def param_value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def printable(text: str) -> str:
+    """Text from data or code must not steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    """The header, and a row for each trial: those that can win come first. Reruns show only in the mean."""
+    trials = [trial for trial in summary["trials"] if trial["repeat_of"] is None]
+    scores = {"score": summary["metric"]["name"]}
+    scores |= {"mean_score": "mean"} if any(trial["mean_score"] is not None for trial in trials) else {}
+    header = ["rank", "trial", *scores.values(), "batch", "settled", "outcome", "parameters"]
+    rows = [
+        [
+            number(trial["rank"]),
+            trial["trial_id"],
+            *(number(trial[name]) for name in (*scores, "batch_size", "settled_batch_size")),
+            (trial["outcome"] or "running")
+            + (" (approximate)" if trial["exactness"] == "approximate" else ""),
+            short_params(trial["params"]),
+        ]
+        for trial in sorted(trials, key=lambda trial: trial["rank"] or math.inf)
+    ]
+    return header, rows
+
+
+def outcome_counts(summary: Summary) -> str:
+    counts = Counter((trial["outcome"] or "running").replace("_", " ") for trial in summary["trials"])
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no trials"
+
+
+def ranking_markdown(summary: Summary) -> str:
+    header, rows = ranking_rows(summary)
+    text = f"Trials: {outcome_counts(summary)}.\n\n{_markdown_row(header)}{'|---' * len(header)}|\n"
+    for row in map(_markdown_row, rows[:MAX_RANKED_IN_MLFLOW]):
+        text += row if len(text) + len(row) <= MAX_NOTE_LENGTH else ""
+    return text
+
+
+def _markdown_row(cells: list[str]) -> str:
+    escaped = (re.sub(r"[\\`*_\[\]<>|!&~]", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
+    return f"| {' &emsp;| '.join(escaped)} |\n"  # MLflow leaves no room between cells
+
+
+def is_server(tracking_uri: str) -> bool:
+    return tracking_uri.startswith(("http://", "https://"))
+
+
+def experiment_url(server: str, experiment_id: str | None) -> str:
+    """Without the credentials and options that the server's URI may hold."""
+    server = re.sub(r"//.*@", "//", server).partition("?")[0].rstrip("/")
+    # Without the tab and the workflow, MLflow opens its page for tracing, which shows no run.
+    return (
+        f"{server}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+        if experiment_id
+        else server
+    )

@@ -1,0 +1,1 @@
+"""Decides which trials to stop, retry or mutate."""

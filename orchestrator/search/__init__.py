@@ -1,0 +1,1 @@
+"""Decides which values to try next."""

@@ -1,0 +1,191 @@
+"""Decides what runs next and what stops, and writes each decision to the ledger. It starts nothing itself."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.uris import redact_text
+from orchestrator.ledger.event_log import Ledger, read_events
+from orchestrator.ledger.reader import closing_events
+from orchestrator.ledger.state import Event, SweepState, Trial
+from orchestrator.schedulers.early_stopping import Pruner
+from orchestrator.schedulers.pbt import mutations
+from orchestrator.schedulers.retry_policy import Retry, retry_or_end, shared_error
+from orchestrator.schedulers.stop_conditions import target_reached, time_is_up
+from orchestrator.search.trial_generator import TrialGenerator
+from trials.records import Ended, Evaluated, Notice, Progress, Record
+from trials.spec import Job
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a job, in a fresh process."""
+
+    trial: Trial
+    job: Job
+
+
+class ArtifactCleaner(Protocol):
+    def clean_up(self, trial: Trial, state: SweepState) -> None: ...
+
+    def copy_checkpoint(self, donor: Trial, trial: Trial) -> None: ...
+
+
+class SweepController:
+    def __init__(self, loaded: LoadedConfig, ledger: Ledger, files: ArtifactCleaner) -> None:
+        self._config = config = loaded.config
+        self._ledger = ledger
+        self._state = state = ledger.state
+        self._files = files
+        self._proposals = TrialGenerator(loaded, state)
+        self._pruner = Pruner(config.scheduler, config.metric.goal)
+        self._clock_started = time.monotonic() - state.seconds
+        self._attempts_out = 0
+        self._test_restarts = 0
+        self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
+        self._reached = next(
+            filter(None, (target_reached(config, state, each) for each in state.trials.values())), None
+        )
+        self.stopping: tuple[str, str] | None = None  # the sweep's status and its reason
+        self._replay()
+        self._queue = deque(trial for trial in self._unfinished() if trial.rounds < state.round)
+
+    def next_attempt(self) -> Attempt | None:
+        """None if nothing can start now. With no attempt out either, the sweep is over."""
+        if self.stopping:
+            return None
+        if trial := self._next_trial():
+            self._ledger.append("trial_launched", trial=trial.id)
+            attempt = Attempt(trial, "train")
+        elif not self._attempts_out and (winner := self._state.winner()) and winner.test_metrics is None:
+            attempt = Attempt(winner, "test")
+        else:
+            return None
+        self._attempts_out += 1
+        return attempt
+
+    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
+        """Takes in an attempt's records, and says whether it is to go on."""
+        trial, ended = attempt.trial, None
+        for record in records:
+            if isinstance(record, Progress) and f"eval_{self._config.metric.name}" in record.metrics:
+                self._saving_best.add(trial.id)
+            elif isinstance(record, Progress | Evaluated | Ended):
+                self._saving_best.discard(trial.id)
+            if ended := record if isinstance(record, Ended) else self._write(trial, record):
+                break
+        # A trial that has trained to its end is only saying so.
+        is_ending = records and isinstance(records[-1], Evaluated) and records[-1].is_last
+        may_wind_up = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
+        if not ended and may_wind_up and (reason := self._stop_reason()):
+            ended = Ended("stopped_early", reason)
+        if ended:
+            self._attempts_out -= 1
+            (self._end_training if attempt.job == "train" else self._end_test)(trial, ended)
+        return ended is None
+
+    def stop(self, status: str, reason: str) -> None:
+        self.stopping = self.stopping or (status, reason)
+
+    def close(self) -> None:
+        is_cut_short = any(each.reason == self._stop_reason() for each in self._state.trials.values())
+        is_short = is_cut_short or len(self._state.trials) < self._config.search.max_trials
+        exhausted = "every setting in the space has been tried" if self._proposals.is_exhausted else None
+        reason = exhausted or (self._stop_reason() if is_short else None)
+        for event in closing_events(self._state, *self.stopping or ("completed", reason)):
+            self._ledger.append(event.pop("event"), **event)
+
+    def _next_trial(self) -> Trial | None:
+        if reason := self._stop_reason():
+            self._queue.clear()
+            for trial in self._unfinished():
+                if not trial.is_running:
+                    self._finish(trial, Ended("stopped_early", reason))
+            return None
+        if not self._queue and (fields := self._proposals.next()):
+            self._append("trial_created", fields.pop("trial"), **fields)
+            return next(reversed(self._state.trials.values()))
+        if not self._queue and not self._attempts_out and self._unfinished():
+            self._start_next_round()
+        return self._queue.popleft() if self._queue else None
+
+    def _start_next_round(self) -> None:
+        for each in mutations(self._state, self._config.parameters, self._config.search.seed):
+            self._files.copy_checkpoint(each.donor, each.trial)
+            self._append("trial_mutated", each.trial.id, donor=each.donor.id, params=each.params)
+        self._ledger.append("round_started", round=self._state.round + 1)
+        self._queue.extend(self._unfinished())
+
+    def _unfinished(self) -> list[Trial]:
+        return [trial for trial in self._state.trials.values() if not trial.is_finished]
+
+    def _stop_reason(self) -> str | None:
+        return self._reached or time_is_up(self._config, time.monotonic() - self._clock_started)
+
+    def _replay(self) -> None:
+        """Gives the search and the pruner the ledger's events in order, as if they had just happened."""
+        past, stops = SweepState(), {}
+        for event, _ in read_events(self._ledger.path):
+            past.apply(event)
+            if "trial" in event and (reason := self._observe(past, event)):
+                stops[event["trial"]] = reason
+        for trial_id, reason in stops.items():
+            if not self._state.trials[trial_id].is_finished:  # the driver died before it could say so
+                self._finish(self._state.trials[trial_id], Ended("stopped_early", reason))
+
+    def _observe(self, state: SweepState, event: Event) -> str | None:
+        """Gives the reason to stop the event's trial, if the event is one."""
+        self._proposals.learn(state, event)
+        is_score = event["event"] == "evaluated"
+        return self._pruner.reason_to_stop(state.trials[event["trial"]], event) if is_score else None
+
+    def _append(self, kind: str, trial_id: str, **fields: Any) -> str | None:
+        self._ledger.append(kind, trial=trial_id, **fields)
+        return self._observe(self._state, {"event": kind, "trial": trial_id, **fields})
+
+    def _write(self, trial: Trial, record: Record) -> Ended | None:
+        reason = self._append(type(record).__name__.lower(), trial.id, **asdict(record))
+        self._reached = self._reached or target_reached(self._config, self._state, trial)
+        return None if reason is None else Ended("stopped_early", reason)
+
+    def _end_training(self, trial: Trial, ended: Ended) -> None:
+        config = self._config
+        if self.stopping and (ended.fault or ended.outcome == "interrupted"):
+            self._finish(trial, Ended("interrupted", self.stopping[1]))
+            return
+        if ended.outcome == "interrupted":  # it has come to the end of the round
+            self._append("trial_paused", trial.id, rounds=self._state.round)
+            return
+        decision = retry_or_end(trial, ended, 1 + len(config.resources.tiers), config.recovery.max_restarts)
+        if isinstance(decision, Retry):
+            self._append("trial_requeued", trial.id, **asdict(decision))
+            self._queue.append(trial)
+            return
+        self._finish(trial, decision)
+        if decision.fault == "storage":
+            self.stop("interrupted", decision.reason or "")
+        elif decision.outcome == "failed" and (error := shared_error(self._state.trials.values())):
+            self.stop("failed", f"the first trials all failed with the same error: {error}")
+
+    def _finish(self, trial: Trial, ended: Ended) -> None:
+        reason = ended.reason and redact_text(ended.reason)
+        self._append("trial_ended", trial.id, outcome=ended.outcome, reason=reason)
+        if trial.is_finished:
+            self._files.clean_up(trial, self._state)
+
+    def _end_test(self, trial: Trial, ended: Ended) -> None:
+        self._files.clean_up(trial, self._state)
+        if trial.test_metrics is not None or self.stopping:
+            return
+        if ended.fault and self._test_restarts < self._config.recovery.max_restarts:
+            self._test_restarts += 1
+            return
+        if ended.fault == "storage":
+            self.stop("interrupted", ended.reason or "")
+            return
+        if ended.outcome != "completed":
+            self._write(trial, Notice(f"it could not be scored on the test split: {ended.reason}"))
+        self._append("tested", trial.id, metrics={})

@@ -1,0 +1,156 @@
+"""A dry run: each setting that bears on memory takes a few steps on a real device."""
+
+import itertools
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from orchestrator.cluster.memory_cache import affects_memory
+from orchestrator.cluster.memory_lookup import without_witness
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
+from orchestrator.config.schema.sections import SweepConfig
+from orchestrator.ledger.state import Trial
+from orchestrator.report.formatting import short_params
+from orchestrator.report.terminal import Terminal
+from orchestrator.schedulers.retry_policy import Retry, retry_or_end
+from orchestrator.signals import Signals
+from orchestrator.sweep.controller import Attempt
+from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
+from trials.records import Ended, Progress, Record, Started, Timed
+
+FORMAT = 1
+MAX_SETTINGS = 48
+_LENGTH_KEYS = ("training.num_train_epochs", "training.max_steps")
+
+
+def settings_to_probe(parameters: Space) -> list[Params]:
+    """Each combination of what bears on memory or time, a range by its bounds. If too many, the corners."""
+    deciding = {key for space in parameters.values() for key in space.when}
+    reduced = {
+        key: Choice(extremes(space)[: None if key in deciding or is_probed(key) else 1], space.when)
+        for key, space in parameters.items()
+    }
+    return list(
+        grid(reduced)
+        if grid_size(reduced) <= MAX_SETTINGS
+        else itertools.islice(corners(reduced, MAX_SETTINGS), MAX_SETTINGS)
+    )
+
+
+def is_probed(key: str) -> bool:
+    return affects_memory(key) or key in ("training.batch_size", *_LENGTH_KEYS)
+
+
+@dataclass
+class Finding:
+    params: Params
+    outcome: str = "failed"  # fits, splits, shrinks, collapses or failed
+    reason: str | None = None
+    tier: int = 0
+    batch_size: int | None = None
+    settled_batch_size: int | None = None
+    peak_memory_mb: float | None = None
+    examples_per_second: float | None = None
+    seconds: float | None = None  # of a whole trial's steps
+
+
+class DryRunController:
+    def __init__(self, loaded: LoadedConfig, terminal: Terminal) -> None:
+        settings = settings_to_probe(loaded.config.parameters)
+        self._config = loaded.config
+        self._terminal = terminal
+        self._queue = deque(Trial(f"{number:03}", params) for number, params in enumerate(settings, start=1))
+        self.findings = {
+            trial.id: Finding({key: each for key, each in trial.params.items() if is_probed(key)})
+            for trial in self._queue
+        }
+        self._shrunk: set[str] = set()
+        self.stopping: tuple[str, str] | None = None
+
+    def next_attempt(self) -> Attempt | None:
+        return Attempt(self._queue.popleft(), "dry_run") if self._queue and not self.stopping else None
+
+    def stop(self, status: str, reason: str) -> None:
+        self.stopping = status, reason
+
+    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
+        trial = attempt.trial
+        finding = self.findings[trial.id]
+        for record in records:
+            if isinstance(record, Started):
+                if finding.batch_size and record.batch_size < finding.batch_size:
+                    self._shrunk.add(trial.id)
+                finding.batch_size = trial.batch_size = record.batch_size
+            elif isinstance(record, Progress):
+                finding.settled_batch_size = trial.settled_batch_size = record.settled_batch_size
+                finding.peak_memory_mb = record.metrics.get("peak_memory_mb", finding.peak_memory_mb)
+            elif isinstance(record, Timed):
+                finding.examples_per_second, finding.seconds = record.examples_per_second, record.seconds
+            elif isinstance(record, Ended):
+                self._end(trial, finding, record)
+                return False
+        return True
+
+    def _end(self, trial: Trial, finding: Finding, ended: Ended) -> None:
+        config = self._config
+        decision = retry_or_end(trial, ended, 1 + len(config.resources.tiers), config.recovery.max_restarts)
+        if isinstance(decision, Retry):
+            self._queue.append(
+                replace(
+                    trial,
+                    tier=decision.tier,
+                    restarts=decision.restarts,
+                    max_micro_batch=decision.max_micro_batch,
+                )
+            )
+            return
+        finding.tier = trial.tier
+        finding.reason = decision.reason and without_witness(decision.reason)  # a plan has no trials
+        if decision.outcome == "completed":
+            is_whole = (finding.settled_batch_size or 0) * config.resources.workers >= (
+                finding.batch_size or 0
+            )
+            finding.outcome = "shrinks" if trial.id in self._shrunk else "fits" if is_whole else "splits"
+        elif decision.outcome == "collapsed":
+            finding.outcome = "collapses"
+        self._terminal.say(f"{short_params(finding.params) or 'the fixed settings'}: {finding.outcome}")
+
+
+def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dict[str, Any]:
+    config = loaded.config
+    planner = DryRunController(loaded, terminal)
+    with scratch_session(loaded, terminal, list(planner.findings)) as session:
+        terminal.say(f"Probing {len(planner.findings)} settings")
+        run_to_the_end(planner, session, signals, terminal)
+        slots = session.slots()
+    findings, search = list(planner.findings.values()), config.search
+    trials = trial_limit(config)
+    return {
+        "format": FORMAT,
+        "name": config.name,
+        "settings": [asdict(each) for each in findings],
+        "trials": trials,
+        "trials_at_once": min(slots, trials),
+        "scheduler": config.scheduler.type,
+        "expected_seconds": expected_seconds(findings, trials, slots, search.max_minutes),
+    }
+
+
+def trial_limit(config: SweepConfig) -> int:
+    search = config.search
+    searched = int(min(search.max_trials, grid_size(config.parameters)))
+    return searched + min(search.finalists, searched) * (search.finalist_seeds - 1)
+
+
+def expected_seconds(
+    findings: Sequence[Finding], trials: int, slots: int, max_minutes: float | None
+) -> float | None:
+    """Of the training steps, if each setting is drawn equally often and no trial is stopped early."""
+    if any(each.seconds is None and each.outcome in ("fits", "splits", "shrinks") for each in findings):
+        return None
+    seconds = [each.seconds or 0 for each in findings]
+    total = max(statistics.fmean(seconds) * trials / slots, max(seconds))
+    return min(total, max_minutes * 60) if max_minutes else total

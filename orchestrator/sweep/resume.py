@@ -1,0 +1,73 @@
+"""Finds the sweep to resume, and refuses a resume that would change its results."""
+
+import math
+from typing import Any
+
+from orchestrator.config.dotted_keys import flatten, is_within
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.state import SweepState
+from orchestrator.ledger.sweep_dir import SweepFolder
+from trials.errors import InputError
+
+# The hardware, the memory and the budget may change. So may a file's place, as its content is compared.
+_FREE = (
+    "search.max_trials search.max_minutes search.warm_start metric.target memory.limit resources recovery "
+    "ray output_dir keep_models tensorboard retrain data.files data.encoding data.delimiter data.decimal"
+)
+
+
+def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
+    """The latest sweep if it can go on, else this config's latest unfinished one, else the latest."""
+    config = loaded.config
+    folders = SweepFolder.newest_first(config.output_dir, config.name)
+    for folder in folders:
+        state = read_state(folder.ledger)
+        is_unfinished = state.status in ("running", "interrupted")
+        if folder is folders[0]:
+            if is_unfinished or is_extended(state, loaded):
+                return folder
+        elif is_unfinished and not differences(state, loaded.resolved(), state.inputs):
+            return folder
+    return next(iter(folders), None)
+
+
+def is_extended(state: SweepState, loaded: LoadedConfig) -> bool:
+    search, before = loaded.config.search, state.config["search"]
+    has_more_time = (search.max_minutes or math.inf) > (before["max_minutes"] or math.inf)
+    return search.max_trials > before["max_trials"] or has_more_time
+
+
+def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str]) -> list[str]:
+    free = _FREE.split()
+    if state.run_id is None:  # nothing has reached MLflow, so a mistyped address can still be put right
+        free.append("mlflow")
+    if "base model" in inputs:
+        free.append("model.name")
+    before, now = flatten(state.config), flatten(config)
+    lines = [
+        f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not any(is_within(key, each) for each in free)
+    ]
+    lines += [
+        f"the {name.removesuffix(' files')} has changed: "
+        f"its fingerprint was {state.inputs.get(name)}, is now {inputs[name]}"
+        for name in inputs
+        if state.inputs.get(name) != inputs[name]
+    ]
+    tier = max((each.tier for each in state.trials.values()), default=0)
+    if tier > len(config["resources"]["tiers"]):
+        lines.append(f"resources.tiers: a trial runs on tier {tier}, which is no longer listed")
+    return lines
+
+
+def refuse_changes(
+    loaded: LoadedConfig, folder: SweepFolder, state: SweepState, inputs: dict[str, str]
+) -> None:
+    if lines := differences(state, loaded.resolved(), inputs):
+        listed = "".join(f"\n  {line}" for line in lines)
+        raise InputError(
+            f"{loaded.path}: cannot resume {folder.path}, because its results would change:{listed}\n"
+            "Put these back, or run without --resume to start a new sweep"
+        )

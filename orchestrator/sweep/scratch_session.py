@@ -1,0 +1,52 @@
+"""Work on the cluster that is no sweep, and leaves no files."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.cluster.session import ClusterSession, open_session
+from orchestrator.cluster.tune_backend import Controller, run_attempts
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.preflight.inputs import Inputs
+from orchestrator.report.terminal import Terminal
+from orchestrator.signals import Interrupted, Signals
+from trials.spec import LOG
+
+
+@contextmanager
+def scratch_session(
+    loaded: LoadedConfig, terminal: Terminal, trial_ids: Sequence[str], is_checked: bool = False
+) -> Iterator[ClusterSession]:
+    with ExitStack() as stack:
+        # It has no ledger, so nothing takes it for a sweep.
+        folder = SweepFolder.create(loaded.config.output_dir, loaded.config.name)
+        store = ArtifactStore(loaded, folder, terminal.warn)
+        stack.callback(_remove, store, folder, trial_ids)
+        store.open()
+        inputs = Inputs(loaded, store.inputs)
+        if not is_checked:
+            inputs.check()
+            for warning in inputs.warnings:
+                terminal.warn(warning)
+        stack.enter_context(terminal.noise_to(folder.driver_log))
+        yield stack.enter_context(open_session(loaded, inputs, store))
+
+
+def run_to_the_end(
+    controller: Controller, session: ClusterSession, signals: Signals, terminal: Terminal
+) -> None:
+    with signals.deferred():
+        run_attempts(controller, session, signals, terminal.warn)
+    if signals.received:
+        raise Interrupted(signals.received)
+
+
+def _remove(store: ArtifactStore, folder: SweepFolder, trial_ids: Sequence[str]) -> None:
+    store.close()
+    with suppress(OSError):
+        for trial_id in trial_ids:
+            store.storage.discard(store.trial(trial_id) / LOG)
+    for path in (store.storage.root, folder.path):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,163 @@
+"""Turns the ledger's events into changes to MLflow runs. It makes no call itself."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.config.dotted_keys import flatten, is_within
+from orchestrator.ledger.caveats import caveats
+from orchestrator.ledger.state import Event, SweepState
+from orchestrator.tracking.names import Keys
+
+PARENT = ""  # in place of a trial's id
+MAX_VALUE_LENGTH = 5000
+_UNSEEN = ("sweep_linked", "trial_linked", "saving", "evaluated", "trial_paused", "round_started")
+_STATUS = {"completed": "FINISHED", "failed": "FAILED"}
+# MLflow's UI cannot sort by a tag, so a final outcome is also a metric: its place here.
+OUTCOME_ORDER = ("completed", "stopped_early", "collapsed", "diverged", "failed")
+# A param can never be rewritten, so only what a resume must keep is one.
+_FIXED = ("task", "metric.name", "metric.goal", "search.method", "search.seed", "scheduler", "parameters")
+# These say how things stand now, so a restarted trial logs them even while it repeats old steps.
+_SIZES = ("batch_size", "settled_batch_size", "oom_count", "peak_memory_mb")
+
+
+@dataclass
+class RunChange:
+    metrics: list[tuple[str, float, int, int]] = field(default_factory=list)  # key, value, time, step
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    status: str | None = None
+    time: int = 0  # of the last event, in milliseconds
+
+
+@dataclass
+class _StepCounter:
+    """Keeps a run's steps from going backwards."""
+
+    offset: int = 0  # the examples of starts that were given up for a smaller batch
+    reached: int = 0
+    shrinks: int = 0
+    logged: dict[str, int] = field(default_factory=dict)
+
+
+class RunUpdateBuilder:
+    def __init__(self) -> None:
+        self.state = SweepState()
+        self.pending: dict[str, RunChange] = {}
+        self.created_at: dict[str, int] = {}
+        self._axes: dict[str, _StepCounter] = defaultdict(_StepCounter)
+        self._metric_keys, self._param_keys = Keys(), Keys()
+
+    def take(self, event: Event) -> None:
+        self.state.apply(event)
+        kind, run = event["event"], event.get("trial", PARENT)
+        if kind in _UNSEEN or (kind == "progress" and not event["metrics"]):
+            return
+        change = self.pending.setdefault(run, RunChange())
+        change.time = int(event["time"] * 1000)
+        self.created_at.setdefault(run, change.time)
+        if run == PARENT:
+            self._take_for_sweep(event, change)
+        else:
+            self._take_for_trial(event, change)
+
+    def _take_for_sweep(self, event: Event, change: RunChange) -> None:
+        state = self.state
+        if event["event"] == "sweep_started":
+            config = flatten(state.config)
+            fixed = {
+                key: value for key, value in config.items() if any(is_within(key, each) for each in _FIXED)
+            }
+            change.params |= self._params(fixed)
+            change.tags |= {
+                f"{name.replace(' ', '_')}_fingerprint": value for name, value in state.inputs.items()
+            }
+            change.tags |= {"outcome": "running", "reason": ""}
+            change.status = "RUNNING"
+        elif event["event"] == "sweep_ended":
+            change.tags |= {"outcome": state.status, "reason": _text(state.reason or "")}
+            change.status = _STATUS.get(state.status, "KILLED")
+            if winner := state.winner():
+                change.tags |= {"best_trial": winner.id, "caveats": _text("; ".join(caveats(state)))}
+                for finalist in state.finalists():
+                    theirs = self.pending.setdefault(finalist.id, RunChange())
+                    theirs.time = change.time
+                    self._log(theirs, {"mean_score": finalist.mean_score}, self._axes[finalist.id].reached)
+                tested = {f"test_{name}": value for name, value in (winner.test_metrics or {}).items()}
+                step = sum(trial.examples_seen for trial in state.trials.values())
+                step = self._axes[PARENT].reached = max(step, self._axes[PARENT].reached)
+                self._log(change, {"best_score": winner.score, **tested}, step)
+
+    def _take_for_trial(self, event: Event, change: RunChange) -> None:
+        trial = self.state.trials[event["trial"]]
+        axis, config = self._axes[trial.id], self.state.config
+        match event["event"]:
+            case "trial_created":
+                memory = {f"memory.{key}": config["memory"][key] for key in ("min_batch_size", "on_oom")}
+                settings = {
+                    key: value for key, value in flatten(event["settings"]).items() if value is not None
+                }
+                change.params |= self._params({"task": config["task"], **memory, **settings, **trial.params})
+                if config["search"]["learning_rate_scaling"] != "none":
+                    change.params["scaled_learning_rate"] = _text(settings["training.learning_rate"])
+                if trial.repeat_of is not None:
+                    change.tags["repeat_of"] = trial.repeat_of
+            case "trial_mutated":
+                numbers = {key: value for key, value in trial.params.items() if type(value) in (int, float)}
+                self._log(change, {**numbers, "donor": int(event["donor"])}, axis.reached)
+                change.tags["current_params"] = _text(trial.params)
+            case "trial_launched":
+                change.status = "RUNNING"
+                change.tags |= {
+                    "outcome": "running",
+                    "reason": "",
+                    "memory.limit": str(config["memory"]["limit"] or ""),
+                }
+            case "started":
+                change.tags |= event["facts"] | (
+                    {} if event["seed"] is None else {"seed": str(event["seed"])}
+                )
+                if trial.shrinks != axis.shrinks:
+                    axis.offset, axis.shrinks = axis.reached, trial.shrinks
+            case "progress":
+                step = axis.offset + trial.examples_seen
+                fresh = {
+                    name: value
+                    for name, value in event["metrics"].items()
+                    if name in _SIZES or (step >= axis.reached and step > axis.logged.get(name, -1))
+                }
+                axis.reached = max(axis.reached, step)
+                axis.logged |= dict.fromkeys(fresh, axis.reached)
+                self._log(change, fresh, axis.reached)
+                change.tags["exactness"] = event["exactness"]
+            case "notice":
+                change.tags["notice"] = _text(event["text"])
+            case "trial_requeued":
+                change.tags |= {"restarts": str(trial.restarts), "tier": str(trial.tier)}
+                change.tags["last_restart"] = _text(event["reason"])
+            case "trial_ended":
+                change.status = _STATUS.get(event["outcome"], "KILLED")
+                change.tags |= {"outcome": event["outcome"], "reason": _text(event["reason"] or "")}
+                axis.reached = max(axis.reached, axis.offset + trial.examples_seen)
+                last = {name: getattr(trial, name) for name in ("score", *_SIZES[:3], "optimizer_steps")}
+                last["outcome_order"] = OUTCOME_ORDER.index(event["outcome"]) if trial.is_finished else None
+                self._log(change, last, axis.reached)
+            case "tested":
+                self._log(
+                    change, {f"test_{name}": value for name, value in event["metrics"].items()}, axis.reached
+                )
+
+    def _log(self, change: RunChange, metrics: dict[str, Any], step: int) -> None:
+        for name, key in self._metric_keys.of(metrics).items():
+            if (value := metrics[name]) is not None:
+                # MLflow would store infinity as the largest float, which no run ever reached.
+                change.metrics.append((key, value if math.isfinite(value) else math.nan, change.time, step))
+
+    def _params(self, values: dict[str, Any]) -> dict[str, str]:
+        return {key: _text(values[name]) for name, key in self._param_keys.of(values).items()}
+
+
+def _text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value))[:MAX_VALUE_LENGTH]

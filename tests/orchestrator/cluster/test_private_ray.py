@@ -1,0 +1,32 @@
+"""Fails when Ray changes a private name on which the project relies."""
+
+import inspect
+
+import ray._private.node
+from ray._private import services
+from ray._private.state import state
+from ray.core.generated import autoscaler_pb2
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment.trial import _TemporaryTrialState
+
+from orchestrator.cluster import private_ray
+
+
+def test_what_is_patched_is_still_what_ray_calls():
+    assert "self.start_api_server(" in inspect.getsource(ray._private.node.Node.start_head_processes)
+    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services)
+    failed = private_ray.RayActorManager._actor_task_failed
+    assert list(inspect.signature(failed).parameters) == ["self", "tracked_actor_task", "exception"]
+    assert "Caught unexpected exception" in inspect.getsource(failed)
+    assert "trial.handle_error(exception)" in inspect.getsource(TuneController._process_trial_failure)
+    assert hasattr(_TemporaryTrialState(), "ray_actor")
+
+
+def test_an_autoscalers_node_types_are_counted(monkeypatch):
+    config = autoscaler_pb2.ClusterConfig()
+    config.node_group_configs.add(resources={"CPU": 8, "GPU": 1}, max_count=2)
+    config.node_group_configs.add(resources={"CPU": 2}, max_count=-1)
+    monkeypatch.setattr(state, "get_cluster_config", lambda: config)
+    nodes = private_ray.nodes_on_demand()
+    assert nodes[:3] == [{"CPU": 8, "GPU": 1}] * 2 + [{"CPU": 2}]
+    assert len(nodes) == 2 + private_ray.MAX_NODES_OF_A_TYPE

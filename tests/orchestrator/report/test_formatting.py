@@ -1,0 +1,35 @@
+from orchestrator.ledger.summary import summarise
+from orchestrator.report.final_summary import closing_lines
+from orchestrator.report.formatting import printable, short_params
+from tests.orchestrator.support import Play, collapse, configured, training
+
+
+def test_keys_are_shortened_only_where_that_is_clear():
+    params = {"training.seed": 1, "data.seed": 2, "training.learning_rate": 0.00012345, "model.sizes": [1, 2]}
+    assert short_params(params) == "training.seed=1 data.seed=2 learning_rate=0.000123 sizes=[1,2]"
+
+
+def test_text_cannot_steer_the_terminal():
+    assert printable("a\x1b[2Jb\né") == "a\\x1b[2Jb\né"
+
+
+def test_the_closing_lines_give_commands_to_paste_without_secrets(tmp_path):
+    play = Play(configured(tmp_path, {})).run(lambda trial: training([0.5]))
+    summary = summarise(play.state, play.folder)
+    assert closing_lines(summary, "my sweep.yaml", ["name=x", "model.token=hf_1"])[-2:] == [
+        "Report:  python -m orchestrator report 'my sweep.yaml' --set name=x --set 'model.token=***'",
+        "MLflow:  python -m orchestrator ui 'my sweep.yaml' --set name=x --set 'model.token=***'",
+    ]
+    summary["mlflow"] = {"tracking_uri": "https://ada:***@host/mlflow/", "experiment_id": "7"}
+    assert closing_lines(summary)[-1].startswith("MLflow:  https://host/mlflow/#/experiments/7/runs?")
+
+
+def test_the_closing_lines_rank_the_trials_that_can_win(tmp_path):
+    play = Play(configured(tmp_path, {"x": [0, 0.4, 0.6]}))
+    play.run(lambda trial: training([trial.params["x"]]) if trial.params["x"] else collapse())
+    lines = closing_lines(summarise(play.state, play.folder))
+    assert [line.split() for line in lines[4:7]] == [
+        ["1", "003", "0.6", "10", "8", "completed", "x=0.6"],
+        ["2", "002", "0.4", "10", "8", "completed", "x=0.4"],
+        ["-", "001", "-", "10", "2", "collapsed", "x=0"],
+    ]

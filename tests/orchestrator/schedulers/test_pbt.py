@@ -1,0 +1,79 @@
+import random
+
+import pytest
+
+from orchestrator.config.schema.search_space import fits_in
+from orchestrator.ledger.event_log import read_events
+from tests.orchestrator.support import EPOCH, Play, configured
+from trials.records import Ended, Evaluated, Started
+
+ROUNDS = 6
+SPACE = {
+    "training.learning_rate": {"min": 1e-5, "max": 1e-1, "log": True},
+    "training.weight_decay": [0, 0.01, 0.1],
+    "training.max_grad_norm": {"min": 0.5, "max": 2, "step": 0.5},
+    "width": [8, 16],
+}
+
+
+def one_round(trial):
+    """A higher rate is always better, and every round helps."""
+    done = trial.rounds + 1
+    score = done + trial.params["training.learning_rate"]
+    ending = "completed" if done == ROUNDS else "interrupted"
+    return [Started(10, 0, {}), Evaluated(score, done * EPOCH, done == ROUNDS, score, EPOCH), Ended(ending)]
+
+
+def loaded(folder, seed=0):
+    return configured(
+        folder, SPACE, scheduler="pbt", search={"method": "random", "max_trials": 5, "seed": seed}
+    )
+
+
+def events(play, kind):
+    return [event for event, _ in read_events(play.folder.ledger) if event["event"] == kind]
+
+
+def test_the_population_moves_in_rounds_and_the_weak_follow_the_strong(tmp_path):
+    play = Play(loaded(tmp_path)).run(one_round)
+    assert [trial for trial, _ in play.launched[:-1]] == ["001", "002", "003", "004", "005"] * ROUNDS
+    first = sorted(event["params"]["training.learning_rate"] for event in events(play, "trial_created"))
+    last = sorted(trial.params["training.learning_rate"] for trial in play.state.trials.values())
+    assert last[0] > first[2] and last[-1] >= first[-1]
+    assert all(
+        fits_in(play.loaded.config.parameters, each["params"]) for each in events(play, "trial_mutated")
+    )
+
+
+def test_a_follower_gets_the_donors_checkpoint_and_shape(tmp_path):
+    def records_of(trial):
+        folder = play.folder.trial(trial.id) / "checkpoint-a"
+        if trial.rounds:
+            assert (folder / "width").read_text() == str(trial.params["width"])
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "width").write_text(str(trial.params["width"]))
+        return one_round(trial)
+
+    play = Play(loaded(tmp_path))
+    play.run(records_of)
+    before = [event["params"]["width"] for event in events(play, "trial_created")]
+    assert before != [trial.params["width"] for trial in play.state.trials.values()]
+
+
+def test_the_trial_with_the_best_score_so_far_is_never_replaced(tmp_path):
+    def records_of(trial):
+        _, evaluated, ended = one_round(trial)
+        if trial.id != "001":
+            return [evaluated, ended]
+        return [Evaluated(0 if trial.rounds else 99, evaluated.compare_at, evaluated.is_last, 99), ended]
+
+    play = Play(loaded(tmp_path)).run(records_of)
+    assert (play.state.winner().id, play.state.winner().is_mutated) == ("001", False)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_kills_at_any_point_change_no_mutation(tmp_path, seed):
+    draw, play = random.Random(seed), Play(loaded(tmp_path, seed))
+    while play.run(one_round, max_records=draw.randint(1, 20)).state.status == "running":
+        play = play.resumed()
+    assert play.results() == Play(play.loaded).run(one_round).results()

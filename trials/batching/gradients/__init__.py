@@ -1,0 +1,1 @@
+"""Accumulates the gradients of micro-batches."""

@@ -1,0 +1,42 @@
+"""Spares each pass a gradient as large as the whole vocabulary's embeddings, and nearly all zeros."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from trials.batching.private_torch import has_gradient_hooks
+from trials.batching.state_snapshot import replaced
+
+# A smaller table is filled and added faster than a sparse gradient is built.
+LEAST_WEIGHTS = 2**18
+
+
+def large_embeddings(model: nn.Module) -> list[nn.Embedding]:
+    """On the CPU only. A GPU fills a table quickly, and may add sparse rows in no fixed order."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Embedding)
+        and isinstance(module.weight, nn.Parameter)
+        and module.weight.is_cpu
+        and module.weight.numel() >= LEAST_WEIGHTS
+        and not (module.sparse or module.scale_grad_by_freq)
+    ]
+
+
+@contextmanager
+def added_by_row(embeddings: list[nn.Embedding]) -> Iterator[None]:
+    """Backward passes add only the rows that they used. The gradient that they leave is dense."""
+    with ExitStack() as stack:
+        for module in embeddings:
+            if module.weight.requires_grad and not has_gradient_hooks(module.weight):
+                stack.enter_context(replaced(module, "sparse", True))
+                stack.callback(module.weight.register_post_accumulate_grad_hook(_make_dense).remove)
+        yield
+
+
+def _make_dense(weight: torch.Tensor) -> None:
+    if weight.grad is not None and weight.grad.is_sparse:
+        weight.grad = weight.grad.to_dense()

@@ -1,0 +1,1 @@
+"""Measures and limits memory, and recognises out-of-memory errors."""

@@ -1,0 +1,157 @@
+"""One device's memory: its limit, its peak and its cache."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+
+from trials.batching.memory.cpu_tracker import LiveTensors
+from trials.batching.memory.host_ram import free_ram, has_process_limit
+
+Residents = Callable[[], Iterable[torch.Tensor]]
+
+# Shares of the free RAM. Tensors are counted after they are made, so the last one needs room of its own.
+RAM_FOR_PROBES = 0.5
+RAM_FOR_ONE_TENSOR = 0.4
+# A probe that may be larger than this takes seconds on a CPU.
+COSTLY_PROBE_BYTES = 10**9
+
+
+class DeviceMemory:
+    """A device whose allocator raises when it is full, with no limit of ours."""
+
+    counts_only_probes = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def limited(self) -> AbstractContextManager[object]:
+        """Surrounds a whole run."""
+        return nullcontext()
+
+    def counting(self) -> AbstractContextManager[object]:
+        """Surrounds work that a GPU would hold in its own memory."""
+        return nullcontext()
+
+    def probing(self) -> AbstractContextManager[object]:
+        """Surrounds attempts that are meant to reach the limit."""
+        return nullcontext()
+
+    def safe_growth(self) -> float:
+        """By what factor the last probe can grow and still fail with an error, not with a kill."""
+        return sys.maxsize
+
+    def surely_fits(self, growth: float) -> bool:
+        """Whether the last probe with this many times its rows is sure to fit, and too costly to try."""
+        return False
+
+    def peak_bytes(self) -> int | None:
+        return None
+
+    def release(self) -> None:
+        gc.collect()
+        clear_device_cache()
+
+
+class CudaMemory(DeviceMemory):
+    def __init__(self, device: torch.device, limit: int | None) -> None:
+        super().__init__(device)
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._limit = limit
+        self._peak = 0
+
+    @contextmanager
+    def limited(self) -> Iterator[None]:
+        if self._limit is None:
+            yield
+            return
+        before = torch.cuda.get_per_process_memory_fraction(self._index)
+        fraction = self._limit / torch.cuda.get_device_properties(self._index).total_memory
+        if fraction < before:
+            torch.cuda.empty_cache()  # the fraction bounds only new reservations
+        torch.cuda.set_per_process_memory_fraction(min(fraction, before), self._index)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self._index)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        self.peak_bytes()
+        yield
+        # Failed probes fill the device, and would hide the run's own peak from us and from Trainer.
+        self.release()
+        torch.cuda.reset_peak_memory_stats(self._index)
+
+    def peak_bytes(self) -> int:
+        self._peak = max(self._peak, torch.cuda.max_memory_reserved(self._index))
+        return self._peak
+
+
+class CpuMemory(DeviceMemory):
+    """Counting slows a step, so without a limit only the probes are counted."""
+
+    def __init__(self, device: torch.device, limit: int | None, residents: Residents) -> None:
+        super().__init__(device)
+        self._limit = limit
+        self._residents = residents
+        self._tensors = LiveTensors()
+        self._tensors.limit = limit
+        self.counts_only_probes = limit is None
+        self._free_ram = 0
+        self._live_before = 0
+        self._peak = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        tensors = self._tensors
+        if tensors.limit is None:
+            yield
+            return
+        tensors.hold(self._residents())
+        tensors.peak = tensors.largest = 0
+        self._live_before = tensors.live
+        with tensors:
+            yield
+        self._peak = max(self._peak, tensors.peak)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """The kernel kills a process that outgrows the RAM, so the probes get a limit of their own."""
+        tensors = self._tensors
+        tensors.hold(self._residents())
+        self._free_ram = free_ram()
+        ceiling = tensors.live + int(self._free_ram * RAM_FOR_PROBES)
+        before = tensors.limit, tensors.limit_name
+        if self._limit is None or ceiling < self._limit:
+            tensors.limit, tensors.limit_name = ceiling, "the free RAM's safe share"
+        try:
+            yield
+        finally:
+            tensors.limit, tensors.limit_name = before
+
+    def safe_growth(self) -> float:
+        return self._free_ram * RAM_FOR_ONE_TENSOR / max(self._tensors.largest, 1)
+
+    def surely_fits(self, growth: float) -> bool:
+        # A pass's memory grows no faster than its rows. Where it does, half of the RAM is still to spare.
+        most = (self._tensors.peak - self._live_before) * growth
+        is_ample = self._limit is None and most < self._free_ram * RAM_FOR_PROBES
+        return is_ample and most > COSTLY_PROBE_BYTES and not has_process_limit()
+
+    def peak_bytes(self) -> int | None:
+        return self._peak or None
+
+
+def device_memory(device: torch.device, limit: int | None, residents: Residents) -> DeviceMemory:
+    """`residents` gives the tensors that stay between passes, such as weights and optimizer state."""
+    if device.type == "cpu":
+        return CpuMemory(device, limit, residents)
+    if device.type == "cuda":
+        return CudaMemory(device, limit)
+    if limit is not None:
+        raise ValueError(f"A memory limit works on CUDA and on the CPU, not on {device.type}. Remove it.")
+    return DeviceMemory(device)

@@ -1,0 +1,79 @@
+"""What runs have learned of memory, as plain data that one trial can hand to the next.
+
+    {"probe": {"512": {"fit": 20, "fail": 21}}, "evaluation": {"480": {"fail": 64}}}
+
+For each kind of pass and each length: the most rows seen to fit, and the fewest seen to fail.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+Kind = Literal["probe", "check", "training", "evaluation"]
+Bounds = dict[str, int]
+MeasurementTable = dict[str, dict[str, Bounds]]
+
+
+def merge(older: MeasurementTable, newer: MeasurementTable) -> MeasurementTable:
+    """All that both know. Where they contradict each other, the newer holds."""
+    merged = {kind: dict(lengths) for kind, lengths in older.items()}
+    for kind, lengths in newer.items():
+        for length, bounds in lengths.items():
+            known = merged.setdefault(kind, {})
+            known[length] = _narrowed(known.get(length, {}), bounds)
+    return merged
+
+
+def _narrowed(older: Bounds, newer: Bounds) -> Bounds:
+    bounds = dict(newer)
+    if "fit" in older and older["fit"] < newer.get("fail", older["fit"] + 1):
+        bounds["fit"] = max(older["fit"], newer.get("fit", 0))
+    if "fail" in older and older["fail"] > newer.get("fit", 0):
+        bounds["fail"] = min(older["fail"], newer.get("fail", older["fail"]))
+    return bounds
+
+
+def most_cautious(ranks: Sequence[MeasurementTable]) -> MeasurementTable:
+    """What fitted on every rank, and what failed on any."""
+    table: MeasurementTable = {}
+    keys = [(kind, length) for rank in ranks for kind in rank for length in rank[kind]]
+    for kind, length in dict.fromkeys(keys):
+        seen = [rank.get(kind, {}).get(length, {}) for rank in ranks]
+        bounds = {}
+        if all("fit" in each for each in seen):
+            bounds["fit"] = min(each["fit"] for each in seen)
+        if failures := [each["fail"] for each in seen if "fail" in each]:
+            bounds["fail"] = min(failures)
+        if bounds:
+            table.setdefault(kind, {})[length] = bounds
+    return table
+
+
+class Measurements:
+    """A trusted finding stands in for the one attempt that it answers, and decides nothing else.
+
+    A run therefore takes the same turns with findings as without.
+    """
+
+    def __init__(self, earlier: MeasurementTable | None, trusted: bool) -> None:
+        self._earlier = earlier or {}
+        self._trusted = self._earlier if trusted else {}
+        # It is replaced and never changed, so that a caller can compare it with one that it kept.
+        self.own: MeasurementTable = {}
+
+    def note(self, kind: Kind, rows: int, length: int, fitted: bool) -> None:
+        self.own = merge(self.own, {kind: {str(length): {"fit" if fitted else "fail": rows}}})
+
+    def fits(self, kind: Kind, rows: int, length: int) -> bool | None:
+        """None if it has to be tried."""
+        for table in (self.own, self._trusted):
+            bounds = table.get(kind, {}).get(str(length), {})
+            if rows >= bounds.get("fail", rows + 1):
+                return False
+            if rows <= bounds.get("fit", 0):
+                return True
+        return None
+
+    def likely_rows(self, length: int) -> int | None:
+        """Where earlier probes met the limit, if they did."""
+        bounds = self._earlier.get("probe", {}).get(str(length), {})
+        return bounds.get("fit", 0) if "fail" in bounds else None

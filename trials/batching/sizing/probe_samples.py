@@ -1,0 +1,176 @@
+"""Picks the rows that probes and checks run on."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy
+from torch.utils.data import IterableDataset
+
+from trials.batching.gradients.accumulation import Loss
+from trials.batching.microbatch.batch import Batch
+
+TYPICAL_PERCENTILE = 0.99
+SAMPLE_ROWS = 8
+# Rows may be costly to fetch, as images are. Few are read unless their sizes differ.
+ROWS_GLANCED_AT = 256
+MAX_ROWS_FETCHED = 10_000
+_LABEL_NAMES = ("labels", "label")
+MAX_UNNAMED_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Samples:
+    batch_size: int
+    longest: Batch  # the longest row, repeated
+    typical: Batch  # rows at the 99th percentile of length, and just under it
+    median: Batch
+    mixed: Batch  # different labels and lengths
+
+
+@dataclass(frozen=True)
+class _Survey:
+    rows: Sequence[int]
+    sizes: Any  # ranks the rows by length, in no particular unit
+    labels: Sequence[Any]  # equal for rows of one class
+
+
+def choose_samples(loader: Any, first: Batch, loss: Loss) -> Samples:
+    """From the whole data set, or from the first batch if the data is a stream."""
+    batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or first.rows
+    dataset: Any = getattr(loader, "dataset", None)
+    if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset) and loader.batch_sampler:
+        collate = _spare_copy(loader.collate_fn)
+
+        def fetch(rows: list[int]) -> Batch:
+            return loss.batch(collate([dataset[row] for row in rows]))
+
+        # A collator that packs or multiplies rows breaks the link between examples and rows.
+        if fetch([0, 0]).rows == 2:
+            return _choose(_survey(dataset), fetch, batch_size)
+    named = first.inputs if isinstance(first.inputs, Mapping) else {}
+    columns = {
+        name: list(map(_class_of, column))
+        for name, column in named.items()
+        if getattr(column, "shape", None) in ((first.rows,), (first.rows, 1))
+    }
+    survey = _Survey(
+        range(first.rows),
+        [sum(lengths) for lengths in first.lengths(trim=True)],
+        _classes(columns, first.rows),
+    )
+    return _choose(survey, lambda rows: loss.batch(first.take(rows, trim=False)), first.rows)
+
+
+def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: int) -> Samples:
+    order = numpy.argsort(survey.sizes, kind="stable").tolist()
+    typical = order[: int(numpy.ceil(len(order) * TYPICAL_PERCENTILE))]
+    spread = [order[len(order) * step // (SAMPLE_ROWS + 2)] for step in range(1, SAMPLE_ROWS)]
+    # Class weights differ most between the rarest and the commonest labels.
+    shortest_with = {survey.labels[at]: at for at in reversed(order)}
+    by_rarity = [label for label, _ in reversed(Counter(survey.labels).most_common())]
+    others = [shortest_with[label] for label in by_rarity if label != survey.labels[order[0]]]
+    mixed = list(dict.fromkeys([order[0], *others[:3], *others[-1:], *reversed(spread)]))
+    samples = (
+        _with_padding(order[-1:] * SAMPLE_ROWS, order, survey),
+        _with_padding(typical[::-1][:SAMPLE_ROWS], order, survey),
+        _with_padding(order[len(order) // 2 :: -1][:SAMPLE_ROWS], order, survey),
+        mixed[: min(SAMPLE_ROWS, batch_size)],
+    )
+    return Samples(batch_size, *(fetch([survey.rows[at] for at in positions]) for positions in samples))
+
+
+def _with_padding(longest_first: list[int], order: list[int], survey: _Survey) -> list[int]:
+    """Makes the second row a shorter one. Models drop a mask that hides nothing, and then take less room."""
+    first = longest_first[0]
+    shorter = next((at for at in reversed(order) if survey.sizes[at] < survey.sizes[first]), first)
+    return [first, shorter, *longest_first[2:]]
+
+
+def _survey(dataset: Any) -> _Survey:
+    if hasattr(dataset, "features") and getattr(dataset, "format", {}).get("type", "custom") != "custom":
+        survey = _survey_arrow(dataset)
+        if survey is not None:
+            return survey
+    if isinstance(dataset, list | tuple):
+        return _survey_items(dataset, len(dataset))
+    glance = _survey_items(dataset, ROWS_GLANCED_AT)
+    return glance if len(set(glance.sizes)) == 1 else _survey_items(dataset, MAX_ROWS_FETCHED)
+
+
+def _survey_items(dataset: Any, most: int) -> _Survey:
+    rows = numpy.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().astype(int).tolist()
+    sizes = []
+    columns: dict[Any, list[Any]] = defaultdict(lambda: [None] * len(rows))
+    for at, row in enumerate(rows):
+        item = dataset[row]
+        sizes.append(_size(item))
+        fields: Any = enumerate(item) if isinstance(item, tuple) else getattr(item, "items", tuple)()
+        for name, value in fields:
+            columns[name][at] = _class_of(value)
+    return _Survey(rows, sizes, _classes(columns, len(rows)))
+
+
+def _survey_arrow(dataset: Any) -> _Survey | None:
+    """Every row of a `datasets` table, from its list offsets. None if it has no lists."""
+    sizes = []
+    labels: dict[str, list[Any]] = defaultdict(list)
+    for table in dataset.with_format("arrow").iter(MAX_ROWS_FETCHED):
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
+        lists = {name: column for name, column in columns.items() if hasattr(column, "value_lengths")}
+        if not lists:
+            return None
+        sizes.append(sum(_list_sizes(name, column) for name, column in lists.items()))
+        for name, column in columns.items():
+            is_number = str(column.type).startswith(("int", "uint", "float", "double", "bool"))
+            if is_number or (name in _LABEL_NAMES and name not in lists):
+                labels[name] += map(_class_of, column.to_pylist())
+    return _Survey(range(len(dataset)), numpy.concatenate(sizes), _classes(labels, len(dataset)))
+
+
+def _classes(columns: Mapping[Any, list[Any]], rows: int) -> Sequence[Any]:
+    """Where no field has a label's usual name, any field with few values may be the label."""
+    if named := [columns[name] for name in _LABEL_NAMES if name in columns]:
+        return named[0]
+    few = [each for each in columns.values() if len(set(each)) <= min(MAX_UNNAMED_CLASSES, rows / 2)]
+    return list(zip(*few, strict=True)) or [None] * rows
+
+
+def _list_sizes(name: str, column: Any) -> Any:
+    lengths = column.value_lengths().fill_null(0).to_numpy()
+    if not name.endswith("attention_mask") or hasattr(column.flatten(), "value_lengths"):
+        return lengths
+    # Rows that are padded already differ only in their masks.
+    running = numpy.concatenate([[0], column.flatten().to_numpy(zero_copy_only=False).cumsum()])
+    return numpy.diff(running[lengths.cumsum()], prepend=0)
+
+
+def _size(value: Any, name: Any = "") -> int:
+    if isinstance(value, Mapping):
+        return sum(_size(child, key) for key, child in value.items())
+    if str(name).endswith("attention_mask"):
+        is_flat = isinstance(value, list) and value and isinstance(value[0], int)
+        return len(value) - value.count(0) if is_flat else int(numpy.count_nonzero(value))
+    if hasattr(value, "shape"):
+        return int(numpy.prod(value.shape))
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+        return sum(map(_size, value))
+    return len(value) if isinstance(value, str | list | tuple) else 0
+
+
+def _class_of(label: Any) -> Any:
+    if getattr(label, "shape", None) in ((), (1,)):
+        label = label.item()
+    is_whole = isinstance(label, float) and label.is_integer()
+    return label if is_whole or isinstance(label, Integral | str) else None
+
+
+def _spare_copy(collate: Any) -> Any:
+    """A collator may have a random generator of its own, which probes must not advance."""
+    try:
+        return copy.deepcopy(collate)
+    except Exception:
+        return collate

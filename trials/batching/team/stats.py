@@ -1,0 +1,26 @@
+"""What a Trainer reports about memory and exactness, for one device or for a team."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trials.batching.memory.measurements import MeasurementTable, most_cautious
+
+
+class BatchingStats(NamedTuple):
+    settled_batch_size: int | None
+    settled_eval_batch_size: int
+    oom_count: int
+    peak_bytes: int | None
+    is_approximate: bool
+    findings: MeasurementTable
+
+
+def of_team(ranks: Sequence[BatchingStats]) -> BatchingStats:
+    return BatchingStats(
+        min((each.settled_batch_size for each in ranks if each.settled_batch_size is not None), default=None),
+        min(each.settled_eval_batch_size for each in ranks),
+        sum(each.oom_count for each in ranks),
+        max((each.peak_bytes for each in ranks if each.peak_bytes is not None), default=None),
+        any(each.is_approximate for each in ranks),
+        most_cautious([each.findings for each in ranks]),
+    )

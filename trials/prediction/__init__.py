@@ -1,0 +1,1 @@
+"""Runs a saved model of a built-in task, row by row."""

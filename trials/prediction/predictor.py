@@ -1,0 +1,166 @@
+"""Maps rows to results with a saved model of any built-in task."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from trials.batching.memory.oom import classify
+from trials.data.cells import as_list, as_text
+from trials.data.errors import CellError
+from trials.errors import InputError
+from trials.inference.batcher import AdaptiveBatcher
+from trials.inference.errors import RowTooLarge
+from trials.inference.pipelines import WINDOW_ROWS
+from trials.inference.token_budget import limit_in_bytes
+from trials.prediction.generation_heads import CausalLMHead, Seq2SeqHead
+from trials.prediction.heads import (
+    ClassificationHead,
+    Columns,
+    EmbeddingHead,
+    Head,
+    RegressionHead,
+    Result,
+    TaggingHead,
+)
+from trials.prediction.model_info import InferenceOptions, inference_options
+from trials.units import MB
+
+_HEADS: dict[str | None, type[Head]] = {
+    "text-classification": ClassificationHead,
+    "text-regression": RegressionHead,
+    "token-classification": TaggingHead,
+    "causal-lm": CausalLMHead,
+    "seq2seq": Seq2SeqHead,
+    "dual-encoder": EmbeddingHead,
+}
+USUAL_MAX_LENGTH = 512  # where neither the tokenizer nor the model has a bound
+_NO_BOUND = 10**9
+
+
+class Predictor:
+    """`Predictor(folder).predict([{"text": "..."}])` gives one dict for each row, in order."""
+
+    def __init__(
+        self, folder: str | Path, usage: InferenceOptions | None = None, memory_limit: int | str | None = None
+    ) -> None:
+        usage = inference_options(Path(folder), usage or InferenceOptions())
+        limit = limit_in_bytes(memory_limit)
+        model, tokenizer = _load(Path(folder), usage)
+        self.usage = replace(usage, max_length=_max_length(model, tokenizer, usage.max_length))
+        self._head = _HEADS[usage.task](_on_device(model, limit), tokenizer, self.usage)
+        self._passes = AdaptiveBatcher(model, limit)
+        self._lock = threading.Lock()  # a server calls from many threads
+
+    @property
+    def rows_by_micro_batch_size(self) -> Counter[int]:
+        return Counter(self._passes.rows_by_micro_batch_size)
+
+    @property
+    def oom_count(self) -> int:
+        return self._passes.oom_count + self._head.oom_count
+
+    def predict(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Result]:
+        """Rows are dicts by role. One that does not fit even alone gets `{"error": "..."}`."""
+        numbered = enumerate(rows, 1)
+        while window := list(islice(numbered, WINDOW_ROWS)):
+            with self._lock, torch.no_grad():
+                results = self._predict_window(self._columns(window), len(window))
+            yield from results
+
+    def _predict_window(self, columns: Columns, count: int) -> list[Result]:
+        pieces = self._head.pieces(columns)
+        outputs = dict(self._passes.run(pieces, self._head.run))
+        return [
+            self._combined([outputs[at] for at in range(row, len(pieces), count)]) for row in range(count)
+        ]
+
+    def _combined(self, outputs: list[Any]) -> Result:
+        for output in outputs:
+            if isinstance(output, RowTooLarge):
+                return {"error": f"this row {output.finding}"}
+            if "error" in output:
+                return dict(output)
+        return self._head.combine(outputs)
+
+    def _columns(self, window: list[tuple[int, Mapping[str, Any]]]) -> Columns:
+        columns: Columns = {}
+        for role in self.usage.roles:
+            if not (role.required or any(role.name in row for _, row in window)):
+                continue
+            column = columns[role.name] = []
+            for number, row in window:
+                if role.name not in row:
+                    raise InputError(f"row {number} has no {role.name!r}, only {list(row)}. Add it")
+                try:
+                    cell = row[role.name]
+                    column.append(
+                        list(map(as_text, as_list(cell))) if role.kind == "words" else as_text(cell)
+                    )
+                except CellError as error:
+                    raise InputError(f"row {number}: {role.name!r} {error}") from None
+        if self.usage.prefix:
+            columns["text"] = [self.usage.prefix + text for text in columns["text"]]
+        return columns
+
+
+def _load(folder: Path, usage: InferenceOptions) -> tuple[Any, Any]:
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+        model, report = _HEADS[usage.task].load(str(folder))
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{folder}: it cannot be loaded as a {usage.task} model: {cause}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{folder}: the model has no weights for {missing[0]}, so its {usage.task} results would be "
+            "random. Train it for that task first, or set --task to the one that it has"
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes up without the files
+        raise InputError(f"{folder}: it has no tokenizer. Save one there with tokenizer.save_pretrained")
+    if tokenizer.pad_token is None:  # as in training
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return model.eval(), tokenizer
+
+
+def _max_length(model: Any, tokenizer: Any, chosen: int | None) -> int:
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        positions = _NO_BOUND
+    elif (table := getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)) and (
+        getattr(table, "padding_idx", None) is not None
+    ):
+        positions -= table.padding_idx + 1  # RoBERTa's start after its pad token
+    if chosen and chosen > positions:
+        raise InputError(f"--max-length: the model reads at most {positions} tokens. Lower it")
+    bound = min(tokenizer.model_max_length, positions)
+    return chosen or (bound if bound < _NO_BOUND else USUAL_MAX_LENGTH)
+
+
+def _on_device(model: Any, limit: int | None) -> Any:
+    weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    if limit is not None and weights >= limit:
+        raise InputError(
+            f"--memory-limit: the model's weights alone take {weights / MB:,.1f} MB, "
+            f"and the limit is {limit / MB:,.1f} MB. Raise it"
+        )
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if limit is not None and device.type not in ("cpu", "cuda"):
+        raise InputError(f"--memory-limit: it works on CUDA and on the CPU, not on {device.type}. Remove it")
+    try:
+        return model.to(device)
+    except RuntimeError as error:
+        if classify(error) is None:
+            raise
+        raise InputError(
+            f"the model's {weights / MB:,.0f} MB of weights do not fit on {device}. Free it, or use another"
+        ) from error

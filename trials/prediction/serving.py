@@ -1,0 +1,67 @@
+"""Answers MLflow's kinds of input. Registered models import `Served` from here, so it must stay."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas
+
+from trials.data.columns import folded
+from trials.errors import InputError
+from trials.prediction.predictor import Predictor
+
+
+class Served:
+    def __init__(self, folder: str) -> None:
+        self._predictor = Predictor(folder)
+        self._usage = self._predictor.usage
+
+    def predict(self, given: Any) -> pandas.DataFrame:
+        """One row of results for each text, pair, list of words, mapping or row of a data frame."""
+        results = pandas.DataFrame(
+            self._predictor.predict(map(self._by_role, _examples(given, self._usage.columns)))
+        )
+        return results.astype(object).where(results.notna(), None) if "error" in results else results
+
+    def _by_role(self, example: Any) -> dict[str, Any]:
+        roles = [role.name for role in self._usage.roles]
+        example = _plain(example)
+        if isinstance(example, Mapping):
+            names = {folded(str(name)): name for name in example}
+            wanted = {role: (folded(self._usage.columns.get(role, role)), folded(role)) for role in roles}
+            found = {
+                role: _plain(example[names[name]])
+                for role, choices in wanted.items()
+                for name in reversed(choices)
+                if name in names
+            }
+            if roles[0] in found:
+                return found
+            if len(example) > 1 and not all(name.isdigit() for name in names):
+                column = self._usage.columns.get(roles[0], roles[0])
+                raise InputError(f"the input has no column {column!r}, only {list(example)}")
+            values = [_plain(value) for value in example.values()]
+            example = values[0] if len(values) == 1 else values
+        if roles == ["tokens"]:
+            return {"tokens": example.split() if isinstance(example, str) else example}
+        texts = example if isinstance(example, list | tuple) else [example]
+        if not 1 <= len(texts) <= len(roles):
+            raise InputError(f"an example has {len(texts)} texts, but the model takes {' and '.join(roles)}")
+        return dict(zip(roles, texts, strict=False))
+
+
+def _examples(given: Any, columns: Mapping[str, str]) -> list[Any]:
+    if isinstance(given, Mapping):
+        given = {name: _plain(column) for name, column in given.items()}
+        is_table = all(isinstance(column, list) for column in given.values())
+        words = given.get(columns.get("tokens"), given.get("tokens"))
+        is_sentence = isinstance(words, list) and any(isinstance(word, str) for word in words)
+        given = pandas.DataFrame(given) if is_table and not is_sentence else [given]
+    if isinstance(given, pandas.DataFrame):
+        return given.to_dict("records")
+    given = _plain(given)
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _plain(value: Any) -> Any:
+    """MLflow's server turns lists into arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,1 @@
+"""Reports, checkpoints and saves a running trial."""

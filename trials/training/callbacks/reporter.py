@@ -1,0 +1,232 @@
+"""Watches a Trainer, and turns what happens into records."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
+
+from trials.batching.microbatch.batch import Batch
+from trials.errors import InputError, suggestion
+from trials.records import Evaluated, Measured, Notice, Progress, Record
+from trials.spec import TrialSpec, is_better
+from trials.training.callbacks.best_model import save_best, save_weights
+from trials.training.callbacks.run_metadata import device_name
+
+Send = Callable[[Record], None]
+
+# One such loss may come from a batch without labels. Under fp16, the scaler skips the step and recovers.
+STEPS_TO_DIVERGE = 3
+STEPS_TO_DIVERGE_WITH_SCALER = 20
+# A sign of life comes after this share of the time so far, within bounds.
+BEAT_SHARE, MIN_HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS = 0.01, 1, 30
+_BOOKKEEPING = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
+_NO_METRICS = (
+    "Trainer gives no metrics without labels: name their inputs with label_names in the script's "
+    "TrainingArguments, or give the model's forward a return_loss=True argument"
+)
+
+
+class Diverged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Counters:
+    """What a trial's record carries from one attempt to the next."""
+
+    examples_seen: int = 0
+    oom_count: int = 0
+    is_approximate: bool = False
+
+
+def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    plain = {
+        name: each.item() if getattr(each, "ndim", None) == 0 else each for name, each in metrics.items()
+    }
+    return {
+        name: float(value)
+        for name, value in plain.items()
+        if isinstance(value, Real) and name != "epoch" and not name.endswith(_BOOKKEEPING)
+    }
+
+
+class ReportingMixin:
+    """The outermost base of a trial's Trainer. It sees what a subclass's own `evaluate` returns."""
+
+    reporter: "Reporter | None" = None
+    _is_evaluating = False
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
+        if self.reporter is not None:
+            self.reporter.note_batch(Batch(inputs).rows, float(loss))
+        return loss
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        is_inner, self._is_evaluating = self._is_evaluating, True  # it calls itself for each of several sets
+        try:
+            metrics = super().evaluate(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._is_evaluating = is_inner
+        if self.reporter is not None and not is_inner:
+            has_other_data = (args[0] if args else kwargs.get("eval_dataset")) is not None
+            is_validation = not has_other_data and kwargs.get("metric_key_prefix", "eval") == "eval"
+            self.reporter.note_evaluation(real_metrics(metrics), is_validation)
+        return metrics
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        save_weights(self.model, Path(output_dir or self.args.output_dir))  # type: ignore[attr-defined]
+
+
+class Reporter(TrainerCallback):
+    def __init__(
+        self,
+        trainer: Any,
+        spec: TrialSpec,
+        send: Send,
+        saves: bool,
+        earlier: Counters,
+        best: float | None,
+    ) -> None:
+        self._saves = saves
+        self._trainer = trainer
+        self._spec = spec
+        self._send = send
+        self._earlier = earlier
+        self.examples_seen = earlier.examples_seen
+        self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
+        self._findings: dict[str, Any] = {}
+        self._is_timed = False
+        self._rows_in_step = 0
+        self._bad_steps = 0
+        self._best = best
+        self._evaluated_step: int | None = None
+        self._reported_sizes: tuple[int | None, int] | None = None
+        self._began = self._last_beat = self._step_began = time.monotonic()
+        self._timed_seconds, self._timed_examples = 0.0, 0
+
+    @property
+    def tally(self) -> Counters:
+        trainer, earlier = self._trainer, self._earlier
+        is_approximate = earlier.is_approximate or trainer.exactness == "approximate"
+        return Counters(self.examples_seen, earlier.oom_count + trainer.oom_count, is_approximate)
+
+    def notify(self, text: str) -> None:
+        self._send(Notice(text))
+
+    def report(self, metrics: dict[str, float] | None = None) -> None:
+        """With `metrics`, even empty ones, the sizes and the memory go on record beside them."""
+        trainer = self._trainer
+        settled, tally = trainer.settled_batch_size, self.tally
+        if metrics is not None:
+            sizes = {
+                "batch_size": trainer.args.per_device_train_batch_size,
+                "settled_batch_size": settled,
+                "oom_count": tally.oom_count,
+                "peak_memory_mb": trainer.peak_memory_mb,
+            }
+            metrics = metrics | real_metrics(sizes)
+            self._reported_sizes = settled, trainer.oom_count
+        if trainer.findings != self._findings and metrics is not None:
+            self._findings = trainer.findings
+            self._send(Measured(device_name(trainer.args.device), trainer.findings))
+        steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
+        self._last_beat = time.monotonic()
+        self._send(
+            Progress(
+                self.examples_seen,
+                steps,
+                steps / all_steps,
+                settled,
+                tally.oom_count,
+                "approximate" if tally.is_approximate else trainer.exactness,
+                metrics or {},
+            )
+        )
+
+    def note_batch(self, rows: int, loss: float) -> None:
+        self._rows_in_step = rows
+        if self._reported_sizes != (self._trainer.settled_batch_size, self._trainer.oom_count):
+            self.report({})
+        self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
+        has_scaler = self._trainer.accelerator.scaler is not None
+        if self._bad_steps == (STEPS_TO_DIVERGE_WITH_SCALER if has_scaler else STEPS_TO_DIVERGE):
+            step = self._trainer.state.global_step + 1
+            raise Diverged(
+                f"the training loss was {loss} for {self._bad_steps} steps in a row, up to step {step}"
+            )
+
+    def note_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
+        trainer, spec = self._trainer, self._spec
+        self.report(metrics)
+        if not is_validation:  # a callback's own look at other data
+            return
+        self._evaluated_step = trainer.state.global_step
+        sets = trainer.eval_dataset
+        names = [f"eval_{name}_loss" for name in sets] if isinstance(sets, dict) else ["eval_loss"]
+        losses = [metrics[name] for name in names if name in metrics]
+        if losses and not any(map(math.isfinite, losses)):
+            raise Diverged(f"the validation loss was {losses[0]} at step {self._evaluated_step}")
+        score = metrics.get(f"eval_{spec.metric}")
+        if score is None:
+            names = [name.removeprefix("eval_") for name in metrics]
+            advice = suggestion(spec.metric, names) if names else _NO_METRICS
+            raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
+        if self._saves and is_better(score, self._best, spec.goal):
+            save_best(trainer, spec, score)
+            self._best = score
+        is_last = trainer.control.should_training_stop
+        self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
+
+    def _comparison_point(self) -> int | None:
+        if self._epoch_size is None:
+            return self.examples_seen or None
+        epochs = float(self._trainer.state.epoch or 0)
+        return int(epochs) * self._epoch_size if epochs and epochs.is_integer() else self._rung_just_passed()
+
+    def _rung_just_passed(self) -> int | None:
+        """Each batch size comes to a point inside an epoch within one step of it."""
+        points = (math.ceil(epochs * (self._epoch_size or 0)) for epochs in self._spec.evaluate_at_epochs)
+        before = self.examples_seen - self._rows_in_step
+        return max((point for point in points if before < point <= self.examples_seen), default=None)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._step_began = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        now = time.monotonic()
+        if self._is_timed:  # the first step's time includes the probes
+            self._timed_seconds += now - self._step_began
+            self._timed_examples += self._rows_in_step
+        self._is_timed = True
+        self.examples_seen += self._rows_in_step
+        control.should_evaluate |= self._rung_just_passed() is not None
+        control.should_log |= control.should_evaluate
+        beat = min(max((now - self._began) * BEAT_SHARE, MIN_HEARTBEAT_SECONDS), MAX_HEARTBEAT_SECONDS)
+        if now - self._last_beat > beat:
+            self.report()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        is_due = control.should_evaluate or control.should_training_stop or self._spec.evaluate_every_epoch
+        control.should_evaluate = is_due and self._evaluated_step != state.global_step
+        control.should_log |= control.should_evaluate
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._evaluated_step != state.global_step:  # a stream ran dry, or a callback stopped the run
+            control.should_training_stop = True
+            self._trainer.evaluate()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "loss" not in logs:
+            return
+        metrics = {"train_loss": logs["loss"], "learning_rate": logs.get("learning_rate")}
+        if self._timed_seconds:
+            metrics["examples_per_second"] = self._timed_examples / self._timed_seconds
+            self._timed_seconds, self._timed_examples = 0.0, 0
+        self.report(real_metrics(metrics))

@@ -1,0 +1,64 @@
+"""What a run's record says of where and on what it ran."""
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import IterableDataset
+
+from trials.batching.state_snapshot import Snapshot
+from trials.spec import TrialSpec
+
+LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "ray")
+ROWS_HASHED = 64
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
+    return {
+        "device": device_name(trainer.args.device),
+        "workers": str(spec.workers),
+        "host": platform.node(),
+        "version.python": platform.python_version(),
+        **{f"version.{name}": version(name) for name in LIBRARIES},
+        "data_fingerprint": spec.splits.fingerprint if spec.splits else _sampled_fingerprint(trainer),
+    }
+
+
+def _sampled_fingerprint(trainer: Any) -> str:
+    """Of a script's own data: the sets' sizes and a spread of rows, since each may be costly to fetch."""
+    evaluated = trainer.eval_dataset
+    sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, dict) else [evaluated])]
+    sized = [rows for rows in sets if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset)]
+    random_state = Snapshot(trainer.args.device)
+    samples = [_hash_rows(rows) for rows in sized]
+    # Rows that are drawn at random as they are fetched would differ after a restart too.
+    found = [
+        (len(rows), each == _hash_rows(rows) and each) for rows, each in zip(sized, samples, strict=True)
+    ]
+    random_state.restore()
+    return f"sampled-{hashlib.sha256(repr(found).encode()).hexdigest()[:16]}"
+
+
+def _hash_rows(rows: Any) -> str:
+    digest = hashlib.sha256()
+    for row in numpy.linspace(0, len(rows) - 1, min(ROWS_HASHED, len(rows))).round().astype(int).tolist():
+        digest.update(repr(_plain(rows[row])).encode())
+    return digest.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [(key, _plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, str | bytes | int | float) else type(value).__name__

@@ -1,0 +1,67 @@
+"""Says why a trial ended, and what to change."""
+
+import errno
+import traceback
+from pathlib import Path
+
+from trials.batching import BatchCollapsed, CannotSplit
+from trials.batching.memory import oom
+from trials.errors import InputError
+from trials.records import Ended
+from trials.spec import TrialSpec
+from trials.storage import StorageFailed
+from trials.training.callbacks.reporter import Diverged
+
+MAX_ERROR_LENGTH = 600
+
+
+def ending(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
+    if isinstance(error, SystemExit):
+        return Ended("failed", f"the script called sys.exit({error.code!r}){_place(error, spec)}")
+    if isinstance(error, BatchCollapsed):
+        return Ended("collapsed", f"{error.finding}. {_remedies(error, spec)}. Cause: {error.cause}")
+    if isinstance(error, Diverged):
+        return Ended("diverged", f"{error}. Try a lower training.learning_rate")
+    if isinstance(error, InputError | CannotSplit):
+        return Ended("failed", str(error))
+    if isinstance(error, StorageFailed):
+        return Ended("failed", str(error), "storage")
+    text = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_ERROR_LENGTH]
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Ended("failed", f"the disk is full: {text}", "storage")
+    fault = oom.classify(error)
+    has_lost_a_loader = "DataLoader worker (pid" in text  # torch's words for one that was killed
+    if fault is oom.ErrorKind.POISONED or has_lost_a_loader:
+        return Ended("failed", text, "crash")
+    if fault is oom.ErrorKind.NEEDS_RESTART:
+        return Ended("failed", text, "memory")
+    if fault is oom.ErrorKind.OUT_OF_MEMORY:
+        return Ended(
+            "failed", f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
+        )
+    return Ended("failed", text + _place(error, spec))
+
+
+def _place(error: BaseException, spec: TrialSpec) -> str:
+    """The last line of the user's own code on the way to the error."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        is_library = "site-packages" in path.parts or path.is_relative_to(Path(__file__).parents[1])
+        if path.is_relative_to(spec.code_folder) and not is_library:
+            return f" ({path.relative_to(spec.code_folder)}:{frame.lineno})"
+    return ""
+
+
+def _remedies(collapse: BatchCollapsed, spec: TrialSpec) -> str:
+    remedies = ["raise memory.limit" if spec.memory.limit_bytes else "use a device with more memory"]
+    if collapse.length is None:
+        remedies.append("choose a smaller model" + (" or model.lora" if spec.splits else ""))
+    else:
+        remedies.append("lower data.max_length" if spec.splits else "shorten the rows")
+        names = ("gradient_checkpointing", "activation_checkpointing")
+        # A script's own model need not support it.
+        if spec.splits and not any(spec.settings.get(f"training.{name}") for name in names):
+            remedies.append("turn on training.gradient_checkpointing")
+    if collapse.settled_batch_size:
+        remedies.append(f"lower memory.min_batch_size to {collapse.settled_batch_size}")
+    return f"To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}"

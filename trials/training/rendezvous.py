@@ -1,0 +1,35 @@
+"""Joins the workers of a data-parallel trial."""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+from torch.distributed import TCPStore
+
+from trials.batching.team import Team
+from trials.spec import RankInfo, TrialSpec
+
+STORE_TIMEOUT = timedelta(minutes=10)
+
+
+def join_team(spec: TrialSpec, rank_info: RankInfo) -> Team:
+    # Gloo would take the address of the host's name, which other nodes often cannot reach.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == rank_info.own_host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # Left to itself the store listens on every interface.
+    listener = (
+        socket.create_server((rank_info.host, rank_info.port)).detach() if rank_info.rank == 0 else None
+    )
+    store = TCPStore(
+        rank_info.host,
+        rank_info.port,
+        spec.workers,
+        rank_info.rank == 0,
+        STORE_TIMEOUT,
+        master_listen_fd=listener,
+    )
+    device = torch.device("cuda", 0) if spec.gpus and torch.cuda.is_available() else torch.device("cpu")
+    return Team(rank_info.rank, spec.workers, store, device)

@@ -1,0 +1,81 @@
+"""Stand-ins that note which settings a script reads, since one that nothing reads has no effect."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trials.errors import InputError, suggestion
+from trials.spec import Settings
+
+
+class MissingSetting(KeyError, InputError):
+    __str__ = Exception.__str__  # KeyError's would quote the message
+
+
+class TrackedSettings(Settings):
+    """To fetch a section is to read all of it, but for `training`, whose keys are noted one by one."""
+
+    def __init__(self, tree: dict[str, Any]) -> None:
+        super().__init__(tree)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        try:
+            value = super().__getitem__(key)
+        except KeyError:
+            advice = suggestion(key, keys) if (keys := list(_dotted_keys(self._tree))) else "It sets none."
+            raise MissingSetting(f"the script reads {key}, which the config does not set. {advice}") from None
+        if key == "training":
+            return _TrackedSection(value, self.read)
+        self.read.add(key)
+        return value
+
+    def was_read(self, key: str) -> bool:
+        return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in self.read)
+
+    def unread(self) -> list[str]:
+        return [key for key in _dotted_keys(self._tree) if not self.was_read(key)]
+
+
+class _TrackedSection(dict[str, Any]):
+    """A real dict, so that a script can merge it, unpack it and write it as JSON."""
+
+    def __init__(self, values: dict[str, Any], read: set[str]) -> None:
+        super().__init__(values)
+        self._read = read
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(f"training.{name}")
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(f"training.{name}")
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:  # without this, unpacking would go around __getitem__
+        return super().__iter__()
+
+
+class AccessTracker:
+    """Passes for the target, and notes the attributes that are read. A call is noted as `__call__`."""
+
+    def __init__(self, target: Any, read: set[str]) -> None:
+        vars(self).update(_target=target, _read=read)
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(name)
+        return getattr(self._target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._target, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._read.add("__call__")
+        return self._target(*args, **kwargs)
+
+
+def _dotted_keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _dotted_keys(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"

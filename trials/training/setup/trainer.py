@@ -1,0 +1,113 @@
+"""Builds a trial's Trainer from its parts."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import EarlyStoppingCallback
+from transformers.trainer_utils import has_length
+
+from trials.batching import AutoBatchMixin
+from trials.batching.private_transformers import ResumePositionMixin
+from trials.errors import InputError
+from trials.spec import TRAINER_OUTPUT, TrialSpec
+from trials.training.callbacks.pbt import PbtMixin
+from trials.training.callbacks.reporter import ReportingMixin
+from trials.training.callbacks.run_metadata import device_name
+from trials.training.setup.arguments import merge_arguments
+from trials.training.setup.components import TrainerComponents
+from trials.training.setup.ignored_settings import IgnoredSettingsMixin
+from trials.training.setup.optimizers import choose_optimizer, configure_ready_made, find_optimizer
+from trials.units import MB
+
+# A process's CUDA context and library workspaces lie outside torch's allocator.
+CUDA_CONTEXT_BYTES = 700 * MB
+
+
+def build_trainer(
+    spec: TrialSpec, parts: TrainerComponents, batch_size: int | None = None, team: Any = None
+) -> Any:
+    """`batch_size` replaces the requested one, when the trial starts over with a smaller batch."""
+    training = dict(spec.settings["training"])
+    if batch_size is not None:
+        training["batch_size"] = batch_size
+    optimizer_class = find_optimizer(training.get("optim"), spec.code_folder)
+    fields = {key: value for key, value in training.items() if key != "optim" or optimizer_class is None}
+    args = merge_arguments(
+        parts.arguments_class,
+        parts.base_arguments,
+        fields,
+        Path(spec.directory, TRAINER_OUTPUT),
+        spec.gpus > 0,
+    )
+    keywords = parts.keywords | _optimizer_keywords(parts, optimizer_class, args, training)
+    _complete_arguments(args, keywords, spec)
+    bases: list[type] = [
+        ReportingMixin,
+        ResumePositionMixin,
+        *([IgnoredSettingsMixin] if parts.settings is not None else []),
+    ]
+    if spec.is_mutated:
+        bases.insert(0, PbtMixin)
+    if not issubclass(parts.trainer_class, AutoBatchMixin):
+        bases.append(AutoBatchMixin)
+    memory, limit = spec.memory, spec.memory.limit_bytes
+    if args.device.type == "cuda":
+        limit = limit_for_share(limit, spec.gpus, torch.cuda.get_device_properties(args.device).total_memory)
+    known = memory.known.get(device_name(args.device))
+    trainer = type(parts.trainer_class.__name__, (*bases, parts.trainer_class), {})(
+        **keywords,
+        args=args,
+        min_batch_size=memory.min_batch_size,
+        memory_limit=limit,
+        max_micro_batch=memory.max_micro_batch,
+        team=team,
+        findings=known and known.findings,
+        trust_findings=bool(known and known.is_trusted),
+        splitting="never" if memory.on_oom == "shrink" else "always" if memory.allow_inexact else "exact",
+    )
+    if parts.settings is not None:
+        trainer.honour(parts.settings, training, optimizer_class)
+    return trainer
+
+
+def limit_for_share(limit: int | None, share: float, device_bytes: int) -> int | None:
+    """Ray only counts a GPU's shares. Capping each trial keeps it from starving its neighbours."""
+    if share >= 1:
+        return limit
+    cap = int(device_bytes * share) - CUDA_CONTEXT_BYTES
+    if cap <= 0:
+        raise InputError(
+            f"resources.gpus: {share:g} of this GPU's {device_bytes / MB:,.0f} MB does not even hold a CUDA "
+            f"context of {CUDA_CONTEXT_BYTES // MB} MB. Raise the share"
+        )
+    return min(cap, limit or cap)
+
+
+def _optimizer_keywords(
+    parts: TrainerComponents, optimizer_class: Any, args: Any, training: dict[str, Any]
+) -> Any:
+    ready_made, schedule = parts.keywords.get("optimizers") or (None, None)
+    if ready_made is None or parts.settings is None:
+        chosen = choose_optimizer(parts.keywords, optimizer_class, args, training, parts.notices)
+        # A subclass's constructor need not take this keyword.
+        is_needed = chosen is not None or "optimizer_cls_and_kwargs" in parts.keywords
+        return {"optimizer_cls_and_kwargs": chosen} if is_needed else {}
+    unread = {key: value for key, value in training.items() if not parts.settings.was_read(f"training.{key}")}
+    configure_ready_made(ready_made, schedule is not None, unread)
+    if schedule is not None:
+        parts.notices += [
+            f"training.{key} sets the number of steps, but the script's schedule was made without reading it"
+            for key in ("batch_size", "num_train_epochs", "max_steps")
+            if key in unread
+        ]
+    return {}
+
+
+def _complete_arguments(args: Any, keywords: dict[str, Any], spec: TrialSpec) -> None:
+    stream = keywords.get("train_dataset")
+    if stream is not None and not has_length(stream) and args.max_steps <= 0:
+        raise InputError("the training data has no length, so epochs cannot bound it. Set training.max_steps")
+    stops_early = any(isinstance(each, EarlyStoppingCallback) for each in keywords.get("callbacks") or [])
+    if stops_early and args.metric_for_best_model is None:
+        args.metric_for_best_model, args.greater_is_better = spec.metric, spec.goal == "maximize"

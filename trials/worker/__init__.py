@@ -1,0 +1,1 @@
+"""Runs jobs in Ray actors and in their processes."""

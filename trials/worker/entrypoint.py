@@ -1,0 +1,88 @@
+"""What runs inside a trial's own process."""
+
+import contextlib
+import math
+import multiprocessing
+import os
+import platform
+import shutil
+import signal
+import sys
+import threading
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from trials.records import Ended, Record, is_awaited
+from trials.spec import Assignment
+from trials.worker import input_staging
+
+
+def serve(connection: Connection, interrupt_pipe: Connection) -> None:
+    os.setpgid(0, 0)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    multiprocessing.set_start_method(None, force=True)  # data loaders start as they do in a script
+
+    import trials.worker.preload  # noqa: F401
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        assignment = connection.recv()
+        connection.send(_run(assignment, connection, interrupt_pipe))
+        if assignment.rank_info is not None:
+            connection.recv()  # leaving now could cut off a rank that is still reading
+
+
+def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connection) -> Ended:
+    import torch
+
+    from trials.training import jobs
+
+    def send(record: Record) -> None:
+        try:
+            connection.send(record)
+            if is_awaited(record):
+                connection.recv()
+        except (EOFError, OSError):
+            raise SystemExit from None
+
+    head, rank = assignment.spec.storage, assignment.rank_info.rank if assignment.rank_info else 0
+    spec = input_staging.relocated(assignment.spec, rank)
+    log_file = spec.log_file.with_stem(f"rank-{rank}") if rank else spec.log_file
+    try:
+        try:
+            if not input_staging.sees(head):
+                return Ended(
+                    "failed", f"the node {platform.node()} cannot see the sweep's storage", "storage"
+                )
+            spec.storage.receive(log_file)
+            _write_output_to(log_file)
+            spec = input_staging.with_inputs(spec, head)
+            os.chdir(spec.code_folder)
+        except (OSError, input_staging.StorageFailed) as error:
+            return Ended("failed", f"the node {platform.node()} cannot use its files: {error}", "storage")
+        torch.set_num_threads(max(1, math.floor(spec.cpus)))
+        if assignment.job == "test":
+            return jobs.test(replace(spec, workers=1), send)
+        if assignment.job == "score":
+            return jobs.score(spec, send)
+        return jobs.train(spec, send, interrupt_pipe.poll, assignment.rank_info, assignment.job == "dry_run")
+    finally:
+        if spec.storage.bucket is not None:
+            with contextlib.suppress(OSError):
+                for path in filter(Path.exists, (log_file, spec.tensorboard_dir)):
+                    spec.storage.send(path)
+            shutil.rmtree(spec.directory, ignore_errors=True)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _write_output_to(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sys.stdout = sys.stderr = log = path.open("a", buffering=1, encoding="utf-8")
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)

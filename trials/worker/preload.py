@@ -1,0 +1,19 @@
+"""Importing this module does every import that a trial's process needs."""
+
+import gc
+
+# A third of the libraries' import time is the collector walking objects that all stay alive.
+gc.disable()
+try:
+    import datasets
+    import sklearn.metrics  # noqa: F401
+    import transformers
+    from transformers import AutoModel, AutoTokenizer  # noqa: F401
+
+    import trials.training.jobs  # noqa: F401
+finally:
+    gc.freeze()  # every OOM collects garbage, and need not walk them either
+    gc.enable()
+
+datasets.disable_progress_bars()
+transformers.logging.disable_progress_bar()

@@ -1,0 +1,69 @@
+"""The Ray side of a trial. The actor stays light, and is reused: the work runs in a process of its own."""
+
+from dataclasses import replace
+from typing import Any
+
+from ray import tune
+
+from trials.records import Ended, Record
+from trials.spec import TRAINING_JOBS, Assignment
+from trials.worker.process import SECONDS_TO_UNWIND, Launcher, TrialProcess
+from trials.worker.rank_actors import RankActors
+
+# An actor answers nothing, not even a stop, while it waits.
+MAX_WAIT_SECONDS = 1.0
+
+
+class TrialTrainable(tune.Trainable):
+    """No result is ever `done`: the scheduler would not see it, and it decides what follows an ending."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._assignment: Assignment = config["assignment"]
+        self._launcher = Launcher()
+        self._others = RankActors()
+        self._process: TrialProcess | None = None
+
+    def step(self) -> dict[str, Any]:
+        assignment = self._assignment
+        has_others = assignment.spec.workers > 1 and assignment.job in TRAINING_JOBS
+        if self._process is None:
+            rank_info = self._others.begin(assignment) if has_others else None
+            self._process = self._launcher.launch(replace(assignment, rank_info=rank_info))
+        records = self._process.next_records(MAX_WAIT_SECONDS)
+        if has_others:
+            records = self._with_failure_of_others(records)
+        if records and isinstance(records[-1], Ended):
+            self._end_job()
+        return {"records": records}
+
+    def interrupt(self) -> None:
+        if self._process is not None:
+            self._process.interrupt()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._end_job()
+        self._assignment = new_config["assignment"]
+        return True
+
+    def cleanup(self) -> None:
+        self._end_job()
+        self._launcher.close()
+
+    def _with_failure_of_others(self, records: list[Record]) -> list[Record]:
+        if not records:  # the first rank may be waiting for one that has failed
+            if (failure := self._others.failure(0)) is None:
+                return []
+            # Or they have failed because the first has ended, which it is about to say.
+            assert self._process is not None
+            records = self._process.next_records(SECONDS_TO_UNWIND) or [failure]
+        if isinstance(records[-1], Ended) and records[-1].outcome == "failed":
+            failure = self._others.failure(MAX_WAIT_SECONDS)
+            if failure is not None and failure.fault:
+                return [*records[:-1], failure]
+        return records
+
+    def _end_job(self) -> None:
+        if self._process is not None:
+            self._process.close()
+            self._others.stop()
+            self._process = None
