@@ -10,6 +10,17 @@ class InputError(Exception):
     """Bad usage, config or data. The message names the place and the fix, and needs no traceback."""
 
 
+class SettingError(InputError):
+    """Blames a dotted config key. The command adds the file and the line where the key was set."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
 def suggestion(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped name, or else lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,15 @@ TRAINING_JOBS = ("train", "dry_run")
 # What a trial's folder holds.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
 CHECKPOINTS = ("checkpoint-a", "checkpoint-b")
+
+
+class Affects(Flag):
+    """Says what a config key bears on. A key that does not say has that of the section around it."""
+
+    NOTHING = 0
+    RESULTS = auto()  # `--resume` refuses a change, and `retrain` sweeps again after one
+    MEMORY = auto()  # trials that differ in it share no memory measurements
+    RETRAINING = auto()  # `--resume` takes a change, but `retrain` sweeps again after one
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.config.fingerprint import digest
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_text
-from orchestrator.preflight.inputs import digest
 from trials.tasks import is_custom_trainer
 from trials.worker import node_checks
 

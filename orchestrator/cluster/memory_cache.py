@@ -9,20 +9,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from orchestrator.config.dotted_keys import flatten
-from orchestrator.preflight.inputs import digest
+from orchestrator.config.fingerprint import digest, values_affecting
 from trials.batching.memory.measurements import merge
-from trials.spec import MemoryHint, TrialSpec
+from trials.spec import Affects, MemoryHint, TrialSpec
 
 FORMAT = 1
 MAX_SETTINGS = 2000
-# Everything else is taken to affect memory, a user's own keys too.
-_NO_EFFECT_IN_TRAINING = (
-    "batch_size learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon num_train_epochs max_steps "
-    "warmup_steps lr_scheduler_type seed data_seed logging_steps logging_strategy eval_steps eval_strategy "
-    "margin similarity_scale"
-)
-_NO_EFFECT = {"model.lora.alpha", *(f"training.{name}" for name in _NO_EFFECT_IN_TRAINING.split())}
+# Of a rate that ends so, memory depends only on whether it is zero.
 _ONLY_ON_OR_OFF = (
     "dropout",
     "dropout_prob",
@@ -33,16 +26,11 @@ _ONLY_ON_OR_OFF = (
 )
 
 
-def affects_memory(key: str) -> bool:
-    return key not in _NO_EFFECT and not key.startswith("training.lr_scheduler_kwargs")
-
-
 def memory_key(spec: TrialSpec, settings: dict[str, Any]) -> str:
     """The same for trials whose rows need the same memory and have the same room on a given device."""
     relevant = {
         key: bool(value) if key.endswith(_ONLY_ON_OR_OFF) else value
-        for key, value in flatten(settings).items()
-        if affects_memory(key)
+        for key, value in values_affecting(Affects.MEMORY, settings, spec.task).items()
     }
     memory = spec.memory
     room = [

@@ -12,8 +12,8 @@ from orchestrator.cluster.memory_lookup import MemoryLookup
 from orchestrator.cluster.resources import Node, refuse_impossible, resolve_tiers, trials_at_once
 from orchestrator.cluster.trial_specs import TrialSpecBuilder
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.ledger.state import Attempt
 from orchestrator.preflight.inputs import Inputs
-from orchestrator.sweep.controller import Attempt
 from trials.errors import InputError
 from trials.records import Ended, Record
 from trials.spec import TRAINING_JOBS, Assignment

@@ -13,8 +13,8 @@ from ray.tune.search import Searcher
 
 from orchestrator.cluster import private_ray
 from orchestrator.cluster.session import ClusterSession
+from orchestrator.ledger.state import Attempt
 from orchestrator.signals import Signals
-from orchestrator.sweep.controller import Attempt
 from trials.records import Record
 from trials.spec import Assignment
 from trials.worker.rank_actors import worker_lost
@@ -40,7 +40,7 @@ class Controller(Protocol):
 
     def next_attempt(self) -> Attempt | None: ...
 
-    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool: ...
+    def on_records(self, attempt: Attempt, records: Sequence[Record]) -> bool: ...
 
     def stop(self, status: str, reason: str) -> None: ...
 
@@ -77,7 +77,7 @@ class _TuneSearcher(Searcher):
             if isinstance(assignment, Assignment):
                 dispatch.attempts[trial_id] = attempt
                 return {"assignment": assignment, "bundles": session.bundles(attempt)}
-            dispatch.controller.note(attempt, assignment)
+            dispatch.controller.on_records(attempt, assignment)
             if time.monotonic() - began > MAX_SECONDS_AWAY:
                 return None  # Tune sees to signals and running trials, and asks again
         return None if dispatch.attempts else Searcher.FINISHED
@@ -101,7 +101,9 @@ class _Scheduler(FIFOScheduler):
         dispatch.at_work.add(trial.trial_id)
         try:
             attempt = dispatch.attempts[trial.trial_id]
-            goes_on = dispatch.controller.note(attempt, dispatch.session.record(attempt, result["records"]))
+            goes_on = dispatch.controller.on_records(
+                attempt, dispatch.session.record(attempt, result["records"])
+            )
         except Exception as error:  # Tune would bury it in the text of an error of its own
             dispatch.error, goes_on = error, False
         if not goes_on:
@@ -115,7 +117,7 @@ class _Scheduler(FIFOScheduler):
         dispatch = self._dispatch
         if trial.trial_id in dispatch.attempts:
             error = dispatch.lost_to.pop(trial.trial_id, None) or trial.get_error()
-            dispatch.controller.note(dispatch.attempts[trial.trial_id], [worker_lost(error)])
+            dispatch.controller.on_records(dispatch.attempts[trial.trial_id], [worker_lost(error)])
             dispatch.forget(trial.trial_id)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.dotted_keys import enclosing_keys, put
+from orchestrator.config.dotted_keys import enclosing_keys, find, put
 from orchestrator.config.parsing.env_vars import escape, substitute
 from orchestrator.config.parsing.errors import ConfigErrors, SourceMap, UnreadableError
 from orchestrator.config.parsing.scalars import Scalar, shown
@@ -15,7 +15,6 @@ from orchestrator.config.parsing.yaml_tree import key_lines, parse
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.sections import (
     SWEEPABLE_SECTIONS,
-    TASK_OPTIONS,
     RetrainConfig,
     SweepConfig,
     as_plain_data,
@@ -39,6 +38,7 @@ class LoadedConfig:
     path: Path
     config: SweepConfig
     warnings: list[str]
+    catalog: Catalog = field(repr=False)
     _origins: SourceMap = field(repr=False)
     _own_values: dict[str, Any] = field(repr=False)  # keys of the user's own naming that --set pinned
 
@@ -86,12 +86,9 @@ class LoadedConfig:
 
     def _fixed_settings(self) -> dict[str, Any]:
         tree = {section: as_plain_data(getattr(self.config, section)) for section in SWEEPABLE_SECTIONS}
-        catalog = Catalog(self.config.task)
-        for key in TASK_OPTIONS:
-            section, name = key.split(".")
-            is_free_form = isinstance(getattr(self.config, section), dict)
-            if not catalog.takes(key) and not is_free_form:
-                del tree[section][name]
+        for key, option in self.catalog.options.items():
+            if find(tree, key) is None:
+                put(tree, key, option.get_default(call_default_factory=True))
         # Whatever is absent here is left to Trainer, or to the user's script.
         for name in ("batch_size", "optim_kwargs"):
             if not tree["training"][name]:
@@ -102,7 +99,7 @@ class LoadedConfig:
 def load_config(path: Path, overrides: Sequence[str] = (), locations_only: bool = False) -> LoadedConfig:
     """Reads and checks a config. Raises InputError, with one line for each problem.
 
-    `places_only` reads just where the results are kept. That is quick, and needs neither the data nor
+    `locations_only` reads just where the results are kept. That is quick, and needs neither the data nor
     the variables that name it.
     """
     tree = _read_tree(path)
@@ -125,7 +122,9 @@ def load_config(path: Path, overrides: Sequence[str] = (), locations_only: bool 
     config = assemble(tree, path.stem, checker)
     own_values = {key: _own_value(key, node, checker) for key, node in own_nodes.items()}
     problems.raise_any()
-    return LoadedConfig(folder / path.name, config, problems.warnings, problems.origins, own_values)
+    return LoadedConfig(
+        folder / path.name, config, problems.warnings, checker.catalog, problems.origins, own_values
+    )
 
 
 def _read_tree(path: Path) -> dict[str, Any]:

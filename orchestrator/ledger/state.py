@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trials.records import Outcome
-from trials.spec import Goal
+from trials.spec import Goal, Job
 
 Event = dict[str, Any]
 
@@ -58,6 +58,14 @@ class Trial:
     @property
     def mean_score(self) -> float | None:
         return statistics.fmean(self.seed_scores) if len(self.seed_scores) > 1 else None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Names one run of a trial's job, in a fresh process."""
+
+    trial: Trial
+    job: Job
 
 
 @dataclass

@@ -1,13 +1,12 @@
 """Checks a sweep's data, model and settings before any trial starts."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.dotted_keys import flatten, is_within
+from orchestrator.config.fingerprint import digest
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import corners
 from orchestrator.preflight.checks import (
@@ -23,10 +22,6 @@ from trials.spec import Splits
 from trials.tasks import find_task
 
 MAX_VALUES_CHECKED = 50  # of one key. A bad value past these fails only its own trials
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Inputs:

@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.cluster.artifacts import ArtifactStore
-from orchestrator.config.dotted_keys import flatten, is_within
+from orchestrator.config.fingerprint import digest, values_affecting
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.preflight.inputs import digest
 from orchestrator.sweep import resume
 from trials.errors import InputError
+from trials.spec import Affects
 
 FORMAT = 1
 FILE = "retrain.json"
-# These say where things are or how long they are kept. The content of files is in the fingerprints.
-_PLACES = ("data.files", "ray", "output_dir", "storage", "mlflow", "keep_models", "retrain.keep_sweeps")
 
 
 @dataclass(frozen=True)
@@ -49,14 +47,9 @@ class RetrainRun:
 
 
 def attempt_fingerprint(config: dict[str, Any], inputs: dict[str, str]) -> str:
-    """Keys that are not set are left out, so that a release with a new optional key is no change."""
-    free = (*_PLACES, "model.name")
-    kept = {
-        key: value
-        for key, value in flatten(config).items()
-        if value is not None and not any(is_within(key, each) for each in free)
-    }
-    return digest([kept, inputs])
+    """Hashes all that could change what `retrain` decides."""
+    values = values_affecting(Affects.RESULTS | Affects.RETRAINING, config, config["task"])
+    return digest([{key: value for key, value in values.items() if value is not None}, inputs])
 
 
 def unfinished_run(loaded: LoadedConfig, subject: str, inputs: dict[str, str]) -> RetrainRun | None:

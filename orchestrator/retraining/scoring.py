@@ -8,11 +8,10 @@ from typing import Any
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
-from orchestrator.ledger.state import Trial
+from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import Comparison, compare
 from orchestrator.signals import Signals
-from orchestrator.sweep.controller import Attempt
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.errors import InputError
 from trials.prediction.model_info import InferenceOptions, inference_options
@@ -47,7 +46,7 @@ class _Scorer:
     def stop(self, status: str, reason: str) -> None:
         self.stopping = status, reason
 
-    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
+    def on_records(self, attempt: Attempt, records: Sequence[Record]) -> bool:
         trial = attempt.trial
         for record in records:
             if isinstance(record, Scored):

@@ -3,29 +3,20 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Protocol
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_text
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.reader import closing_events
-from orchestrator.ledger.state import Event, SweepState, Trial
+from orchestrator.ledger.state import Attempt, Event, SweepState, Trial
 from orchestrator.schedulers.early_stopping import Pruner
 from orchestrator.schedulers.pbt import mutations
 from orchestrator.schedulers.retry_policy import Retry, retry_or_end, shared_error
 from orchestrator.schedulers.stop_conditions import target_reached, time_is_up
 from orchestrator.search.trial_generator import TrialGenerator
 from trials.records import Ended, Evaluated, Notice, Progress, Record
-from trials.spec import Job
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """One run of a job, in a fresh process."""
-
-    trial: Trial
-    job: Job
 
 
 class ArtifactCleaner(Protocol):
@@ -67,7 +58,7 @@ class SweepController:
         self._attempts_out += 1
         return attempt
 
-    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
+    def on_records(self, attempt: Attempt, records: Sequence[Record]) -> bool:
         """Takes in an attempt's records, and says whether it is to go on."""
         trial, ended = attempt.trial, None
         for record in records:

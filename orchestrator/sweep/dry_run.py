@@ -7,30 +7,30 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from orchestrator.cluster.memory_cache import affects_memory
 from orchestrator.cluster.memory_lookup import without_witness
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
 from orchestrator.config.schema.sections import SweepConfig
-from orchestrator.ledger.state import Trial
+from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.report.formatting import short_params
 from orchestrator.report.terminal import Terminal
 from orchestrator.schedulers.retry_policy import Retry, retry_or_end
 from orchestrator.signals import Signals
-from orchestrator.sweep.controller import Attempt
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.records import Ended, Progress, Record, Started, Timed
+from trials.spec import Affects
 
 FORMAT = 1
 MAX_SETTINGS = 48
 _LENGTH_KEYS = ("training.num_train_epochs", "training.max_steps")
 
 
-def settings_to_probe(parameters: Space) -> list[Params]:
+def settings_to_probe(parameters: Space, catalog: Catalog) -> list[Params]:
     """Each combination of what bears on memory or time, a range by its bounds. If too many, the corners."""
     deciding = {key for space in parameters.values() for key in space.when}
     reduced = {
-        key: Choice(extremes(space)[: None if key in deciding or is_probed(key) else 1], space.when)
+        key: Choice(extremes(space)[: None if key in deciding or is_probed(key, catalog) else 1], space.when)
         for key, space in parameters.items()
     }
     return list(
@@ -40,8 +40,8 @@ def settings_to_probe(parameters: Space) -> list[Params]:
     )
 
 
-def is_probed(key: str) -> bool:
-    return affects_memory(key) or key in ("training.batch_size", *_LENGTH_KEYS)
+def is_probed(key: str, catalog: Catalog) -> bool:
+    return Affects.MEMORY in catalog.affects(key) or key in ("training.batch_size", *_LENGTH_KEYS)
 
 
 @dataclass
@@ -59,12 +59,14 @@ class Finding:
 
 class DryRunController:
     def __init__(self, loaded: LoadedConfig, terminal: Terminal) -> None:
-        settings = settings_to_probe(loaded.config.parameters)
+        settings = settings_to_probe(loaded.config.parameters, loaded.catalog)
         self._config = loaded.config
         self._terminal = terminal
         self._queue = deque(Trial(f"{number:03}", params) for number, params in enumerate(settings, start=1))
         self.findings = {
-            trial.id: Finding({key: each for key, each in trial.params.items() if is_probed(key)})
+            trial.id: Finding(
+                {key: each for key, each in trial.params.items() if is_probed(key, loaded.catalog)}
+            )
             for trial in self._queue
         }
         self._shrunk: set[str] = set()
@@ -76,7 +78,7 @@ class DryRunController:
     def stop(self, status: str, reason: str) -> None:
         self.stopping = status, reason
 
-    def note(self, attempt: Attempt, records: Sequence[Record]) -> bool:
+    def on_records(self, attempt: Attempt, records: Sequence[Record]) -> bool:
         trial = attempt.trial
         finding = self.findings[trial.id]
         for record in records:

@@ -5,16 +5,12 @@ from typing import Any
 
 from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.catalog import Catalog
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import InputError
-
-# The hardware, the memory and the budget may change. So may a file's place, as its content is compared.
-_FREE = (
-    "search.max_trials search.max_minutes search.warm_start metric.target memory.limit resources recovery "
-    "ray output_dir keep_models tensorboard retrain data.files data.encoding data.delimiter data.decimal"
-)
+from trials.spec import Affects
 
 
 def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
@@ -39,16 +35,19 @@ def is_extended(state: SweepState, loaded: LoadedConfig) -> bool:
 
 
 def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str]) -> list[str]:
-    free = _FREE.split()
-    if state.run_id is None:  # nothing has reached MLflow, so a mistyped address can still be put right
-        free.append("mlflow")
-    if "base model" in inputs:
-        free.append("model.name")
-    before, now = flatten(state.config), flatten(config)
+    catalog, before, now = Catalog(config["task"]), flatten(state.config), flatten(config)
+    # The sweep's files and runs stay where they are. Until it has runs, a mistyped address can be put right.
+    pinned = ["storage", *(["mlflow"] if state.run_id else [])]
+
+    def is_refused(key: str) -> bool:
+        if key not in before and catalog.is_default(key, now[key]):  # the key is newer than the sweep
+            return False
+        return Affects.RESULTS in catalog.affects(key) or any(is_within(key, each) for each in pinned)
+
     lines = [
         f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key) and not any(is_within(key, each) for each in free)
+        if before.get(key) != now.get(key) and is_refused(key)
     ]
     lines += [
         f"the {name.removesuffix(' files')} has changed: "

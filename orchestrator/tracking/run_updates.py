@@ -6,10 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.config.dotted_keys import flatten, is_within
+from orchestrator.config.dotted_keys import flatten
+from orchestrator.config.fingerprint import values_affecting
+from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS
 from orchestrator.ledger.caveats import caveats
 from orchestrator.ledger.state import Event, SweepState
 from orchestrator.tracking.names import Keys
+from trials.spec import Affects
 
 PARENT = ""  # in place of a trial's id
 MAX_VALUE_LENGTH = 5000
@@ -17,8 +20,6 @@ _UNSEEN = ("sweep_linked", "trial_linked", "saving", "evaluated", "trial_paused"
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # MLflow's UI cannot sort by a tag, so a final outcome is also a metric: its place here.
 OUTCOME_ORDER = ("completed", "stopped_early", "collapsed", "diverged", "failed")
-# A param can never be rewritten, so only what a resume must keep is one.
-_FIXED = ("task", "metric.name", "metric.goal", "search.method", "search.seed", "scheduler", "parameters")
 # These say how things stand now, so a restarted trial logs them even while it repeats old steps.
 _SIZES = ("batch_size", "settled_batch_size", "oom_count", "peak_memory_mb")
 
@@ -66,11 +67,9 @@ class RunUpdateBuilder:
     def _take_for_sweep(self, event: Event, change: RunChange) -> None:
         state = self.state
         if event["event"] == "sweep_started":
-            config = flatten(state.config)
-            fixed = {
-                key: value for key, value in config.items() if any(is_within(key, each) for each in _FIXED)
-            }
-            change.params |= self._params(fixed)
+            # A param can never be rewritten, so only what a resume must keep is one.
+            of_sweep = {name: each for name, each in state.config.items() if name not in SWEEPABLE_SECTIONS}
+            change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
             change.tags |= {
                 f"{name.replace(' ', '_')}_fingerprint": value for name, value in state.inputs.items()
             }

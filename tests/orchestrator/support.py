@@ -60,7 +60,7 @@ class Play:
             for record in records_of(attempt.trial) if attempt.job == "train" else tested:
                 if max_records is not None and (max_records := max_records - 1) < 0:
                     return self
-                if not self.controller.note(attempt, [record]):
+                if not self.controller.on_records(attempt, [record]):
                     break
         self.controller.close()
         return self

@@ -4,22 +4,33 @@ The config loader imports the tasks, so they import torch and the metric librari
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from trials.errors import InputError
-from trials.spec import Goal, Role, Settings
+from trials.spec import Affects, Goal, Role, Settings
 
 IGNORED_LABEL = -100
 # The column of `encode` that holds, as text, what a prediction is scored against.
 REFERENCE = "reference"
 
 
+@dataclass(frozen=True)
+class Option:
+    """Declares a config key, under `model`, `data` or `training`, that only some tasks take."""
+
+    key: str
+    default: Any  # its type is the key's
+    description: str
+    affects: Affects = Affects.RESULTS | Affects.MEMORY
+    bounds: dict[str, float] = field(default_factory=dict)  # by gt, ge, lt or le
+
+
 class Task(ABC):
     roles: ClassVar[tuple[Role, ...]]
     # The first is the default objective. Every task has `loss`.
     metrics: ClassVar[dict[str, Goal]]
-    # The config keys that only some tasks take.
-    options: ClassVar[tuple[str, ...]] = ()
+    options: ClassVar[tuple[Option, ...]] = ()
     # PEFT's name for the head, which LoRA then trains and saves whole.
     peft_task: ClassVar[str]
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import transformers
 
-from trials.spec import Goal, Role
-from trials.tasks.base import Task
+from trials.spec import Affects, Goal, Role
+from trials.tasks.base import Option, Task
 
 RECALL_AT = (1, 5, 10)
 
@@ -19,7 +19,10 @@ class DualEncoder(Task):
         **{f"recall@{k}": "maximize" for k in RECALL_AT},
         "loss": "minimize",
     }
-    options = ("training.margin", "training.similarity_scale")
+    options = (
+        Option("training.margin", 0.3, "The additive margin on matching pairs.", Affects.RESULTS, {"ge": 0}),
+        Option("training.similarity_scale", 20.0, "Multiplies the similarities.", Affects.RESULTS, {"gt": 0}),
+    )
     peft_task = "FEATURE_EXTRACTION"
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -7,7 +7,7 @@ import transformers
 
 from trials.errors import InputError
 from trials.spec import Goal, Role
-from trials.tasks.base import IGNORED_LABEL, REFERENCE, Task
+from trials.tasks.base import IGNORED_LABEL, REFERENCE, Option, Task
 
 # Smaller than other tasks', as the loss needs a logit for every token and word of the vocabulary.
 EVALUATION_BATCH_SIZE = 32
@@ -18,7 +18,11 @@ _ONLY_WITH_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "e
 class Seq2Seq(Task):
     roles = (Role("text", "text"), Role("target", "text"))
     metrics: ClassVar[dict[str, Goal]] = {"bleu": "maximize", "chrf": "maximize", "loss": "minimize"}
-    options = ("model.generation", "data.max_target_length", "data.prefix")
+    options = (
+        Option("model.generation", {}, "GenerationConfig overrides, for tasks that generate text."),
+        Option("data.max_target_length", 128, "Targets are truncated to this many tokens.", bounds={"ge": 1}),
+        Option("data.prefix", "", "Text put before every input, such as an instruction."),
+    )
     peft_task = "SEQ_2_SEQ_LM"
 
     def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
-"""Which keys a task's config may hold, and of what type. Fixed and swept keys are looked up alike."""
+"""Looks up which keys a task's config may hold, and of what type. Fixed and swept keys are alike."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType, UnionType
@@ -14,15 +15,19 @@ from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
 from orchestrator.config.schema.training_arguments import refusal, training_fields
 from trials.errors import suggestion
-from trials.tasks import find_task, is_custom_trainer
+from trials.spec import Affects
+from trials.tasks import TASK_NAMES, find_task, is_custom_trainer
+from trials.tasks.base import Option
 
 FREE_FORM = FieldInfo.from_annotated_attribute(Any, None)
 _FREE_MAPPING = FieldInfo.from_annotated_attribute(dict[str, Any], Field(default_factory=dict))
-_OWN_TRAINER_FIELDS = {
+_CUSTOM_TRAINER_FIELDS = {
     "model": _FREE_MAPPING,
     "model.name": FieldInfo.from_annotated_attribute(field_types.HubNameOrPath, None),
     "data": _FREE_MAPPING,
-    "data.files": FieldInfo.from_annotated_attribute(dict[str, field_types.ExistingPath | None], None),
+    "data.files": FieldInfo.from_annotated_attribute(
+        Annotated[dict[str, field_types.ExistingPath | None], Affects.MEMORY], None
+    ),
 }
 
 
@@ -32,8 +37,12 @@ class Setting:
     field: FieldInfo
 
     @property
+    def name(self) -> str:
+        return self.key.rpartition(".")[2]
+
+    @property
     def kinds(self) -> list[Any]:
-        """The types that it takes."""
+        """Returns the types that it takes."""
         return list(_members(self.field.annotation))
 
     @property
@@ -43,12 +52,12 @@ class Setting:
 
     @property
     def item(self) -> "Setting":
-        """What a list holds."""
+        """Returns the setting of a list's items."""
         kinds = self.arguments_of(list)
         return Setting(f"{self.key}[]", FieldInfo.from_annotation(kinds[0]) if kinds else FREE_FORM)
 
     def arguments_of(self, origin: Any) -> tuple[Any, ...]:
-        """What is in the brackets of its `dict`, `list` or `Literal` type, if it has one."""
+        """Returns what is in the brackets of its `dict`, `list` or `Literal` type, if it has one."""
         return next((get_args(kind) for kind in self.kinds if get_origin(kind) is origin), ())
 
 
@@ -63,11 +72,24 @@ class Catalog:
     def custom_trainer(self) -> bool:
         return self.task is not None and is_custom_trainer(self.task)
 
-    def takes(self, key: str) -> bool:
-        """False for an option of other tasks."""
-        if self.task is None or key not in sections.TASK_OPTIONS:
-            return True
-        return not self.custom_trainer and key in find_task(self.task).options
+    @cached_property
+    def options(self) -> dict[str, FieldInfo]:
+        """Returns the keys that the task adds to the config's sections."""
+        names = TASK_NAMES if self.task is None else () if self.custom_trainer else (self.task,)
+        return {option.key: _option_field(option) for name in names for option in find_task(name).options}
+
+    def affects(self, key: str) -> Affects:
+        """Returns what a key bears on. Unless something says otherwise, that is results and memory."""
+        declared = (each for setting in self._path_to(key) for each in setting.field.metadata)
+        return [Affects.RESULTS | Affects.MEMORY, *(each for each in declared if type(each) is Affects)][-1]
+
+    def is_default(self, key: str, value: Any) -> bool:
+        """Says whether loading gives the key this value when a config leaves it out."""
+        *_, parent, setting = ROOT, *self._path_to(key)
+        is_filled_in = key in self.options or (parent.section and setting.name in parent.section.model_fields)
+        if setting.key != key or not is_filled_in or setting.field.is_required():
+            return False
+        return sections.as_plain_data(setting.field.get_default(call_default_factory=True)) == value
 
     def find(self, key: str) -> Setting:
         setting = ROOT
@@ -76,14 +98,12 @@ class Catalog:
         return setting
 
     def child(self, parent: Setting, name: str) -> Setting:
-        """The setting under `parent`. Raises ValueError, with the fix, if there is none."""
+        """Returns the setting under `parent`. Raises ValueError, with the fix, if there is none."""
         key = join(parent.key, name)
-        if self.custom_trainer and key in _OWN_TRAINER_FIELDS:
-            return Setting(key, _OWN_TRAINER_FIELDS[key])
+        if self.custom_trainer and key in _CUSTOM_TRAINER_FIELDS:
+            return Setting(key, _CUSTOM_TRAINER_FIELDS[key])
         if parent.key == "training" and (reason := refusal(name)):
             raise ValueError(reason)
-        if parent.section and not self.takes(key):
-            raise ValueError(f"the task {self.task} does not take this setting")
         if parent.section and name in parent.section.model_fields:
             return Setting(key, parent.section.model_fields[name])
         if (fields := self.fields(parent)) is not None:
@@ -97,10 +117,12 @@ class Catalog:
         return Setting(key, _item_field(parent))
 
     def fields(self, parent: Setting) -> dict[str, FieldInfo] | None:
-        """The keys under a setting, or None if they are not a fixed set."""
+        """Returns the keys under a setting, or None if they are not a fixed set."""
         if parent.section:
-            fields = parent.section.model_fields | (training_fields() if parent.key == "training" else {})
-            return {name: field for name, field in fields.items() if self.takes(join(parent.key, name))}
+            split = ((*key.rsplit(".", 1), field) for key, field in self.options.items())
+            options = {name: field for outer, name, field in split if outer == parent.key}
+            arguments = training_fields() if parent.key == "training" else {}
+            return parent.section.model_fields | options | arguments
         if not parent.arguments_of(dict):
             return None
         if parent.key == "model.generation":
@@ -113,7 +135,7 @@ class Catalog:
 
     @cached_property
     def declared(self) -> list[Setting]:
-        """Every setting that has a fixed name, outer ones first."""
+        """Lists every setting that has a fixed name, outer ones first."""
         return sorted(self._settings_under(ROOT), key=lambda setting: setting.key.count("."))
 
     @cached_property
@@ -121,12 +143,22 @@ class Catalog:
         prefixes = tuple(f"{section}." for section in sections.SWEEPABLE_SECTIONS)
         return [setting for setting in self.declared if setting.key.startswith(prefixes)]
 
+    def _path_to(self, key: str) -> list[Setting]:
+        """Returns the settings from the root down to a key, as far as the catalog knows them."""
+        path = [ROOT]
+        with suppress(ValueError):
+            for name in key.split("."):
+                path.append(self.child(path[-1], name))
+        return path
+
     def _settings_under(self, parent: Setting) -> Iterator[Setting]:
         for name in self.fields(parent) or ():
             yield (setting := self.child(parent, name))
             yield from self._settings_under(setting)
 
     def _unknown(self, parent: Setting, name: str, fields: dict[str, FieldInfo]) -> str:
+        if join(parent.key, name) in Catalog(None).options:
+            return f"the task {self.task} does not take this setting"
         hint = suggestion(name, fields)
         if parent.key == "data.columns":
             return f"the task {self.task} has no such role. {hint}"
@@ -136,6 +168,13 @@ class Catalog:
             hint = "Nest the keys: dots work only under parameters" if "." in name else ""
             hint = hint or f"Did you mean {' or '.join(elsewhere)}?"
         return f"no such setting. {hint}"
+
+
+def _option_field(option: Option) -> FieldInfo:
+    is_mapping = isinstance(option.default, dict)
+    default = option.default.copy if is_mapping else option.default
+    field = sections.declare(default, option.description, option.affects, **option.bounds)
+    return FieldInfo.from_annotated_attribute(dict[str, Any] if is_mapping else type(option.default), field)
 
 
 def _item_field(mapping: Setting) -> FieldInfo:

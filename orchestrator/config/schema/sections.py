@@ -1,4 +1,7 @@
-"""The config's keys. TrainingArguments' own are in `training_arguments`."""
+"""Declares the config's keys. Tasks add their options, and `training_arguments` those of TrainingArguments.
+
+A key that names an input does not itself affect results: the input's fingerprint does.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -7,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from orchestrator.config.schema import field_types
 from orchestrator.config.schema.search_space import MAX_TRIALS, Choice, Range
-from trials.spec import Goal
+from trials.spec import Affects, Goal
 
 MAX_SEED = 2**32 - 1
 SWEEPABLE_SECTIONS = ("model", "data", "training")
@@ -19,192 +22,180 @@ SHORT_FORMS = {
     "metric": "name",
     "scheduler": "type",
 }
-# Only a task that lists one of these among its options takes it.
-TASK_OPTIONS = (
-    "model.generation",
-    "data.max_target_length",
-    "data.prefix",
-    "training.margin",
-    "training.similarity_scale",
+_RESULTS, _MEMORY, _RETRAINING, _NOTHING = (
+    Affects.RESULTS,
+    Affects.MEMORY,
+    Affects.RETRAINING,
+    Affects.NOTHING,
 )
 
 
-def _derived(description: str, **options: Any) -> Any:
-    """A key whose default depends on other keys. Loading fills it in."""
-    return Field(None, description=description, **options)
+def declare(default: Any, description: str, affects: Affects | None = None, **options: Any) -> Any:
+    """Makes a key's field. `default` is `...` for a required key, and a function for a mutable value."""
+    options["default_factory" if callable(default) else "default"] = default
+    field = Field(description=description, **options)
+    field.metadata += [] if affects is None else [affects]
+    return field
 
 
-def _mapping(description: str) -> Any:
-    return Field(default_factory=dict, description=description)
+def _derived(description: str, affects: Affects | None = None, **options: Any) -> Any:
+    """Makes the field of a key whose default depends on other keys. Loading fills it in."""
+    return declare(None, description, affects, **options)
 
 
-def _section(section: type["Section"], description: str) -> Any:
-    return Field(default_factory=section.model_construct, description=description)
+def _section(section: type["Section"], description: str, affects: Affects | None = None) -> Any:
+    return declare(section.model_construct, description, affects)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    # The extra keys are the task's options and the fields of TrainingArguments.
+    model_config = ConfigDict(frozen=True, defer_build=True, extra="allow")
 
 
 class LoraConfig(Section):
-    rank: int = Field(8, ge=1, description="The rank of each adapter.")
-    alpha: float = Field(16.0, gt=0, description="The adapters' output is scaled by alpha / rank.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
-    target_modules: str | list[str] | None = Field(
-        None, description="Module names, a pattern, or all-linear. By default every linear layer."
+    rank: int = declare(8, "The rank of each adapter.", ge=1)
+    alpha: float = declare(16.0, "The adapters' output is scaled by alpha / rank.", _RESULTS, gt=0)
+    dropout: float = declare(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
+    target_modules: str | list[str] | None = declare(
+        None, "Module names, a pattern, or all-linear. By default every linear layer."
     )
 
 
 class ModelConfig(Section):
-    name: field_types.HubNameOrPath = Field(description="A model on the hub, or a folder.")
-    revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
-    config: dict[str, Any] = _mapping("Overrides of the model's config.")
-    lora: LoraConfig | None = Field(None, description="Train LoRA adapters in place of the whole model.")
-    generation: dict[str, Any] = _mapping("GenerationConfig overrides, for tasks that generate text.")
+    name: field_types.HubNameOrPath = declare(..., "A model on the Hub, or a folder.", _MEMORY)
+    revision: str | None = declare(None, "A branch, tag or commit on the Hub.")
+    config: dict[str, Any] = declare(dict, "Overrides of the model's config.")
+    lora: LoraConfig | None = declare(None, "Train LoRA adapters in place of the whole model.")
+    kernels: bool = declare(False, "Let transformers fetch optimised kernels from the Hub.")
 
 
 class DataFiles(Section):
-    train: field_types.ExistingPath = Field(description="The training rows.")
-    validation: field_types.ExistingPath | None = Field(
-        None, description="The rows that score the trials. By default a seeded split of the training rows."
+    train: field_types.ExistingPath = declare(..., "The training rows.")
+    validation: field_types.ExistingPath | None = declare(
+        None, "The rows that score the trials. By default a seeded split of the training rows."
     )
-    test: field_types.ExistingPath | None = Field(None, description="The rows that score the winner, once.")
+    test: field_types.ExistingPath | None = declare(None, "The rows that score the winner, once.")
 
 
 class HubData(Section):
-    name: field_types.HubNameOrPath = Field(description="A data set on the hub, or a folder.")
-    subset: str | None = Field(None, description="The data set's subset, or configuration.")
-    revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
-    splits: dict[Literal["train", "validation", "test"], str] = _mapping(
-        "The data set's own names for train, validation and test."
+    name: field_types.HubNameOrPath = declare(..., "A dataset on the Hub, or a folder.")
+    subset: str | None = declare(None, "The dataset's subset, or configuration.")
+    revision: str | None = declare(None, "A branch, tag or commit on the Hub.")
+    splits: dict[Literal["train", "validation", "test"], str] = declare(
+        dict, "The dataset's own names for train, validation and test."
     )
 
 
 class DataConfig(Section):
-    files: DataFiles | None = Field(None, description="Local files. Give one of files, hub and loader.")
-    hub: HubData | None = Field(None, description="A data set on the hub. Give one of files, hub and loader.")
-    loader: field_types.Function | None = Field(None, description="A module:function that returns the rows.")
-    loader_kwargs: dict[str, Any] = _mapping("Keyword arguments for the loader.")
-    columns: dict[str, str] = _mapping("The column for each of the task's roles, where the names differ.")
-    max_length: int = Field(128, ge=1, description="Inputs are cut to this many tokens.")
-    max_rows: int | None = Field(None, ge=1, description="Train on a seeded sample of this many rows.")
-    validation_fraction: float = Field(
-        0.1, gt=0, lt=1, description="The share of training rows held out when there is no validation data."
+    files: DataFiles | None = declare(None, "Local files. Give one of files, hub and loader.", _MEMORY)
+    hub: HubData | None = declare(None, "A dataset on the Hub. Give one of files, hub and loader.")
+    loader: field_types.Function | None = declare(None, "A module:function that returns the rows.")
+    loader_kwargs: dict[str, Any] = declare(dict, "Keyword arguments for the loader.")
+    columns: dict[str, str] = declare(
+        dict, "The column for each of the task's roles, where the names differ."
     )
-    test_fraction: float | None = Field(
+    max_length: int = declare(128, "Inputs are truncated to this many tokens.", ge=1)
+    max_rows: int | None = declare(None, "Train on a seeded sample of this many rows.", ge=1)
+    validation_fraction: float = declare(
+        0.1, "The share of training rows held out when there is no validation data.", gt=0, lt=1
+    )
+    test_fraction: float | None = declare(
         None,
+        "The share held out when there is no test data. By default none, and 0.1 in retrain.",
         gt=0,
         lt=1,
-        description="The share held out when there is no test data. By default none, and 0.1 in retrain.",
     )
-    seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the validation split and the sample.")
-    encoding: field_types.Encoding | None = Field(
-        None, description="The files' encoding. Detected by default."
+    seed: int = declare(0, "Seeds the validation split and the sample.", ge=0, le=MAX_SEED)
+    encoding: field_types.Encoding | None = declare(
+        None, "The files' encoding. Detected by default.", _MEMORY | _RETRAINING
     )
-    delimiter: field_types.Delimiter | None = Field(
-        None, description="One character, or tab. Detected by default."
+    delimiter: field_types.Delimiter | None = declare(
+        None, "One character, or tab. Detected by default.", _MEMORY | _RETRAINING
     )
-    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark. Detected by default.")
-    max_target_length: int = Field(128, ge=1, description="Targets are cut to this many tokens.")
-    prefix: str = Field("", description="Text put before every input, such as an instruction.")
+    decimal: Literal[".", ","] | None = declare(
+        None, "The decimal mark. Detected by default.", _MEMORY | _RETRAINING
+    )
 
 
 class TrainingConfig(Section):
-    """The TrainingArguments fields that the config sets are attributes too."""
-
-    model_config = ConfigDict(extra="allow")
-
-    batch_size: int | None = Field(
-        32, ge=1, description="Examples per optimizer step, on any hardware. An own Trainer has no default."
+    batch_size: int | None = declare(
+        32, "Examples per optimizer step, on any hardware. A custom Trainer has no default.", _RESULTS, ge=1
     )
-    optim_kwargs: dict[str, Any] = _mapping("Keyword arguments for the optimizer.")
-    margin: float = Field(0.3, ge=0, description="The dual encoder's additive margin on matching pairs.")
-    similarity_scale: float = Field(20.0, gt=0, description="Multiplies the dual encoder's similarities.")
+    optim_kwargs: dict[str, Any] = declare(dict, "Keyword arguments for the optimizer.")
 
 
 class MetricConfig(Section):
     name: str = _derived("What the sweep optimises. By default the task's first metric.")
     goal: Goal = _derived("By default the metric's natural direction.")
-    target: float | None = Field(None, description="The sweep ends as soon as a trial reaches this score.")
+    target: float | None = declare(None, "The sweep ends as soon as a trial reaches this score.", _RETRAINING)
 
 
 class SearchConfig(Section):
     method: Literal["grid", "random", "tpe", "gp"] = _derived(
         "By default grid if every parameter lists its values, else gp; tpe with conditions, random for pbt."
     )
-    max_trials: int = _derived("By default 20, or the whole grid.", ge=1, le=MAX_TRIALS)
-    seed: int = Field(0, ge=0, le=MAX_SEED, description="Seeds the search's draws.")
-    max_minutes: float | None = Field(None, gt=0, description="Running trials are stopped after this time.")
-    warm_start: int = Field(
-        0, ge=0, description="Begin with this many of the best settings of earlier sweeps."
+    max_trials: int = _derived("By default 20, or the whole grid.", _RETRAINING, ge=1, le=MAX_TRIALS)
+    seed: int = declare(0, "Seeds the sampler.", ge=0, le=MAX_SEED)
+    max_minutes: float | None = declare(
+        None, "Running trials are stopped after this time.", _RETRAINING, gt=0
     )
-    learning_rate_scaling: Literal["none", "linear", "sqrt"] = Field(
-        "none", description="How the learning rate grows with the batch size."
+    warm_start: int = declare(
+        0, "Begin with this many of the best settings of earlier sweeps.", _RETRAINING, ge=0
     )
-    reference_batch_size: int = Field(32, ge=1, description="The batch size at which the rate is as written.")
-    finalists: int = Field(
-        0, ge=0, description="Rerun this many of the best trials, and rank them by their mean."
+    learning_rate_scaling: Literal["none", "linear", "sqrt"] = declare(
+        "none", "How the learning rate grows with the batch size."
     )
-    finalist_seeds: int = Field(
-        3, ge=2, le=100, description="Seeds for each finalist, its first run included."
-    )
+    reference_batch_size: int = declare(32, "The batch size at which the rate is as written.", ge=1)
+    finalists: int = declare(0, "Rerun this many of the best trials, and rank them by their mean.", ge=0)
+    finalist_seeds: int = declare(3, "Seeds for each finalist, its first run included.", ge=2, le=100)
 
 
 class SchedulerConfig(Section):
     type: Literal["none", "asha", "median", "pbt"] = _derived("By default none for a grid, else asha.")
-    grace_epochs: float = Field(
-        1.0, gt=0, description="Epochs before a trial can be stopped, or between pbt's rounds."
-    )
-    reduction_factor: float = Field(2.0, gt=1, description="ASHA keeps one trial in this many at each rung.")
+    grace_epochs: float = declare(1.0, "Epochs before a trial can be stopped, or between pbt's rounds.", gt=0)
+    reduction_factor: float = declare(2.0, "ASHA keeps one trial in this many at each rung.", gt=1)
 
 
 class MemoryConfig(Section):
-    min_batch_size: int = Field(1, ge=1, description="A trial is pruned if fewer rows fit in one pass.")
-    limit: field_types.MemoryAmount | None = Field(
-        None, description="Memory per device, such as 300MB or 8GiB."
+    min_batch_size: int = declare(1, "A trial is pruned if fewer rows fit in a micro-batch.", ge=1)
+    limit: field_types.MemoryAmount | None = declare(
+        None, "Memory per device, such as 300MB or 8GiB.", _RETRAINING
     )
-    on_oom: Literal["split", "shrink"] = Field(
-        "split", description="split keeps the batch size; shrink lowers it and starts again."
+    on_oom: Literal["split", "shrink"] = declare(
+        "split", "split keeps the batch size; shrink lowers it and starts again."
     )
-    allow_inexact: bool = Field(False, description="Split a batch even where that changes the gradient.")
+    allow_inexact: bool = declare(False, "Split a batch even where that changes the gradient.")
 
 
 class TierConfig(Section):
-    cpus: float | None = Field(None, gt=0, description="CPUs for each worker. By default the tier's before.")
-    gpus: field_types.GpuShare | None = Field(
-        None, ge=0, description="GPUs for each worker. By default the tier's before."
+    cpus: float | None = declare(None, "CPUs for each worker. By default the tier's before.", gt=0)
+    gpus: field_types.GpuShare | None = declare(
+        None, "GPUs for each worker. By default the tier's before.", ge=0
     )
-    accelerator: str | None = Field(None, description="Ray's name for a type of GPU, such as A100.")
-    memory_limit: field_types.MemoryAmount | None = Field(
-        None, description="Takes the place of memory.limit."
-    )
+    accelerator: str | None = declare(None, "Ray's name for a type of GPU, such as A100.")
+    memory_limit: field_types.MemoryAmount | None = declare(None, "Takes the place of memory.limit.")
 
 
 class ResourcesConfig(Section):
-    cpus: float = Field(1.0, gt=0, description="CPUs for each worker.")
-    gpus: field_types.GpuShare | None = Field(
-        None,
-        ge=0,
-        description="A GPU, or a share of one, for each worker. By default 1 if the cluster has any.",
+    cpus: float = declare(1.0, "CPUs for each worker.", gt=0)
+    gpus: field_types.GpuShare | None = declare(
+        None, "A GPU, or a share of one, for each worker. By default 1 if the cluster has any.", ge=0
     )
-    accelerator: str | None = Field(
-        None, description="Ray's name for a type of GPU, such as T4. By default any."
+    accelerator: str | None = declare(None, "Ray's name for a type of GPU, such as T4. By default any.")
+    workers: int = declare(1, "Devices over which each trial's batch is spread.", ge=1, le=1024)
+    tiers: list[TierConfig] = declare(
+        list, "Larger resources, in the order in which a collapsed trial tries them."
     )
-    workers: int = Field(1, ge=1, le=1024, description="Devices over which each trial's batch is spread.")
-    tiers: list[TierConfig] = Field(
-        default_factory=list,
-        description="Larger resources, in the order in which a collapsed trial tries them.",
-    )
-    max_concurrent: int | None = Field(None, ge=1, description="The most trials that run at once.")
+    max_concurrent: int | None = declare(None, "The most trials that run at once.", ge=1)
 
 
 class RecoveryConfig(Section):
-    checkpoint_seconds: float = Field(300.0, ge=0, description="The training time between checkpoints.")
-    max_restarts: int = Field(3, ge=0, description="How often a trial is restarted after losing its process.")
+    checkpoint_seconds: float = declare(300.0, "The training time between checkpoints.", ge=0)
+    max_restarts: int = declare(3, "How often a trial is restarted after losing its process.", ge=0)
 
 
 class RayConfig(Section):
-    address: str | None = Field(None, repr=False, description="The Ray cluster to attach to.")
+    address: str | None = declare(None, "The Ray cluster to attach to.", repr=False)
 
 
 class MlflowConfig(Section):
@@ -215,53 +206,57 @@ class MlflowConfig(Section):
 
 
 class RetrainConfig(Section):
-    model: field_types.RegisteredName | None = Field(
-        None, description="The name in MLflow's registry. By default the sweep's name."
+    model: field_types.RegisteredName | None = declare(
+        None, "The name in MLflow's registry. By default the sweep's name."
     )
-    alias: field_types.Alias = Field("champion", description="The alias that marks the model in use.")
-    min_improvement: float = Field(0.0, description="The gain over the champion that a promotion needs.")
-    floor: float | None = Field(None, description="The worst held-out score that may be promoted.")
-    confidence: float = Field(0.95, gt=0, lt=1, description="The level of the gain's bootstrap interval.")
-    require_significance: bool = Field(False, description="Promote only if the interval rules out a loss.")
-    keep_sweeps: int = Field(3, ge=1, description="How many of the latest sweeps keep their weights.")
+    alias: field_types.Alias = declare("champion", "The alias that marks the model in use.")
+    min_improvement: float = declare(0.0, "The gain over the champion that a promotion needs.")
+    floor: float | None = declare(None, "The worst held-out score that may be promoted.")
+    confidence: float = declare(0.95, "The level of the gain's bootstrap interval.", gt=0, lt=1)
+    require_significance: bool = declare(False, "Promote only if the interval rules out a loss.")
+    keep_sweeps: int = declare(3, "How many of the latest sweeps keep their weights.", _NOTHING, ge=1)
 
 
 class SweepConfig(Section):
-    """With the user's own Trainer, `model` and `data` are free-form mappings."""
+    """Holds the whole config. With a custom Trainer, `model` and `data` are free-form mappings."""
 
     name: field_types.FolderName = _derived(
-        "The sweep's name. By default the config file's, less its extension."
+        "The sweep's name. By default the config file's, less its extension.", _RETRAINING
     )
-    task: field_types.TaskName = Field(
-        description="A built-in task, or module:function for your own Trainer."
+    task: field_types.TaskName = declare(
+        ..., "A built-in task, or module:function for a custom Trainer.", _RESULTS
     )
-    model: ModelConfig | dict[str, Any] = Field(description="The model to fine-tune.")
-    data: DataConfig | dict[str, Any] = Field(description="Where the rows come from, and how to read them.")
+    model: ModelConfig | dict[str, Any] = declare(..., "The model to fine-tune.")
+    data: DataConfig | dict[str, Any] = declare(..., "Where the rows come from, and how to read them.")
     training: TrainingConfig = _section(TrainingConfig, "The batch size, and TrainingArguments fields.")
-    parameters: dict[str, Choice | Range] = Field(
-        description="What to sweep: a dotted key to {values: [...]} or {min, max, log}. {} runs one trial."
+    parameters: dict[str, Choice | Range] = declare(
+        ..., "What to sweep: a dotted key to {values: [...]} or {min, max, log}. {} runs one trial.", _RESULTS
     )
-    metric: MetricConfig = _section(MetricConfig, "The validation score that ranks the trials.")
-    search: SearchConfig = _section(SearchConfig, "How the trials' values are chosen.")
-    scheduler: SchedulerConfig = _section(SchedulerConfig, "How weak trials are stopped early.")
-    memory: MemoryConfig = _section(MemoryConfig, "What happens when a batch does not fit.")
-    resources: ResourcesConfig = _section(ResourcesConfig, "What each trial gets.")
-    recovery: RecoveryConfig = _section(RecoveryConfig, "What happens when a worker or a node is lost.")
-    ray: RayConfig = _section(RayConfig, "Where the trials run.")
-    mlflow: MlflowConfig = _section(MlflowConfig, "Where the runs are recorded.")
-    output_dir: field_types.OutputFolder = Field(
-        Path("sweeps"), description="Holds one folder for each sweep."
+    metric: MetricConfig = _section(MetricConfig, "The validation score that ranks the trials.", _RESULTS)
+    search: SearchConfig = _section(SearchConfig, "How the trials' values are chosen.", _RESULTS)
+    scheduler: SchedulerConfig = _section(SchedulerConfig, "How weak trials are stopped early.", _RESULTS)
+    memory: MemoryConfig = _section(MemoryConfig, "What happens when a batch does not fit.", _RESULTS)
+    resources: ResourcesConfig = _section(ResourcesConfig, "What each trial gets.", _RETRAINING)
+    recovery: RecoveryConfig = _section(
+        RecoveryConfig, "What happens when a worker or a node is lost.", _RETRAINING
     )
-    storage: field_types.Storage | None = Field(
-        None, repr=False, description="A folder or s3:// URI that every node can use. By default output_dir."
+    ray: RayConfig = _section(RayConfig, "Where the trials run.", _NOTHING)
+    mlflow: MlflowConfig = _section(MlflowConfig, "Where the runs are recorded.", _NOTHING)
+    output_dir: field_types.OutputFolder = declare(
+        Path("sweeps"), "Holds one folder for each sweep.", _NOTHING
     )
-    keep_models: int = Field(3, ge=1, description="How many of the best trials keep their weights.")
-    tensorboard: bool = Field(False, description="Also write TensorBoard logs.")
-    retrain: RetrainConfig = _section(RetrainConfig, "When `retrain` promotes a model, and under what name.")
+    storage: field_types.Storage | None = declare(
+        None, "A folder or s3:// URI that every node can use. By default output_dir.", _NOTHING, repr=False
+    )
+    keep_models: int = declare(3, "How many of the best trials keep their weights.", _NOTHING, ge=1)
+    tensorboard: bool = declare(False, "Also write TensorBoard logs.", _RETRAINING)
+    retrain: RetrainConfig = _section(
+        RetrainConfig, "When `retrain` promotes a model, and under what name.", _RETRAINING
+    )
 
 
 def as_plain_data(value: Any) -> Any:
-    """A checked value as JSON's types."""
+    """Converts a checked value to JSON's types."""
     if isinstance(value, DataFiles):
         return {split: path for split, path in value if path}
     if isinstance(value, Section | dict):

@@ -1,4 +1,4 @@
-"""The TrainingArguments fields that a config may set, typed from the installed transformers."""
+"""Declares the TrainingArguments fields that a config may set, typed from the installed transformers."""
 
 import dataclasses
 from enum import Enum
@@ -6,18 +6,19 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 from pydantic.fields import FieldInfo
 
 from orchestrator.config.schema.field_types import is_import_path
-from orchestrator.config.schema.sections import MAX_SEED
+from orchestrator.config.schema.sections import MAX_SEED, declare
 from trials.errors import suggestion
+from trials.spec import Affects
 
 # By pattern, so that fields which transformers adds to these families are covered too.
 _OWNED = {
     "output_dir logging_dir overwrite_output_dir": "Use the top-level output_dir",
     "per_device_train_batch_size train_batch_size": "Use training.batch_size",
-    "gradient_accumulation_steps": "Use training.batch_size, which is split into passes as memory requires",
+    "gradient_accumulation_steps": "Use training.batch_size, which is split as memory requires",
     "per_device_eval_batch_size eval_accumulation_steps": "Evaluation finds the size that fits by itself",
     "auto_find_batch_size": "It fits batches to memory itself: see memory.on_oom and memory.min_batch_size",
     "save_* enable_jit_checkpoint": "It saves the checkpoints: use keep_models to say how many models stay",
@@ -49,30 +50,37 @@ _REFUSALS = {
     "warmup_ratio": "use training.warmup_steps, which takes a fraction such as 0.1 too",
     "evaluation_strategy": "use training.eval_strategy",
 }
-_BOUNDS: dict[str, dict[str, Any]] = {
-    "learning_rate": {"ge": 0},
-    "num_train_epochs": {"gt": 0},
-    "weight_decay": {"ge": 0},
-    "adam_beta1": {"ge": 0, "lt": 1},
-    "adam_beta2": {"ge": 0, "lt": 1},
-    "adam_epsilon": {"gt": 0},
+_RESULTS_ONLY = {"affects": Affects.RESULTS}
+# A field that says nothing here is unbounded, and taken to affect memory as well as results.
+_DECLARED: dict[str, dict[str, Any]] = {
+    "learning_rate": {"ge": 0, **_RESULTS_ONLY},
+    "lr_scheduler_type": _RESULTS_ONLY,
+    "lr_scheduler_kwargs": _RESULTS_ONLY,
+    "num_train_epochs": {"gt": 0, **_RESULTS_ONLY},
+    "max_steps": _RESULTS_ONLY,
+    "weight_decay": {"ge": 0, **_RESULTS_ONLY},
+    "adam_beta1": {"ge": 0, "lt": 1, **_RESULTS_ONLY},
+    "adam_beta2": {"ge": 0, "lt": 1, **_RESULTS_ONLY},
+    "adam_epsilon": {"gt": 0, **_RESULTS_ONLY},
     "max_grad_norm": {"ge": 0},
     "label_smoothing_factor": {"ge": 0, "lt": 1},
     "neftune_noise_alpha": {"ge": 0},
-    "warmup_steps": {"ge": 0},
-    "logging_steps": {"gt": 0},
-    "eval_steps": {"gt": 0},
+    "warmup_steps": {"ge": 0, **_RESULTS_ONLY},
+    "logging_strategy": _RESULTS_ONLY,
+    "logging_steps": {"gt": 0, **_RESULTS_ONLY},
+    "eval_strategy": _RESULTS_ONLY,
+    "eval_steps": {"gt": 0, **_RESULTS_ONLY},
     "eval_delay": {"ge": 0},
     "torch_empty_cache_steps": {"ge": 1},
     "dataloader_num_workers": {"ge": 0},
     "dataloader_prefetch_factor": {"ge": 1},
-    "seed": {"ge": 0, "le": MAX_SEED},
-    "data_seed": {"ge": 0, "le": MAX_SEED},
+    "seed": {"ge": 0, "le": MAX_SEED, **_RESULTS_ONLY},
+    "data_seed": {"ge": 0, "le": MAX_SEED, **_RESULTS_ONLY},
 }
 
 
 def refusal(name: str) -> str | None:
-    """Why a config may not set this field, if it may not."""
+    """Says why a config may not set this field, if it may not."""
     return next((reason for pattern, reason in _REFUSALS.items() if fnmatchcase(name, pattern)), None)
 
 
@@ -83,10 +91,10 @@ def training_fields() -> dict[str, FieldInfo]:
     return {
         field.name: FieldInfo.from_annotated_attribute(
             _annotation(field),
-            Field(
+            declare(
                 None if field.default is None else ...,
-                description=field.metadata.get("help", field.name).replace("%%", "%"),
-                **_BOUNDS.get(field.name, {}),
+                field.metadata.get("help", field.name).replace("%%", "%"),
+                **_DECLARED.get(field.name, {}),
             ),
         )
         for field in dataclasses.fields(TrainingArguments)

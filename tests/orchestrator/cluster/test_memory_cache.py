@@ -101,7 +101,8 @@ def test_a_plan_probes_only_what_bears_on_memory_or_time(tmp_path):
         "training.batch_size": [16, 64],
         "data.max_length": {"min": 32, "max": 512},
     }
-    probed = settings_to_probe(configured(tmp_path, space).config.parameters)
+    loaded = configured(tmp_path, space)
+    probed = settings_to_probe(loaded.config.parameters, loaded.catalog)
     assert [tuple(each.values()) for each in probed] == [
         (1e-5, size, length) for size in (16, 64) for length in (32, 512)
     ]

@@ -87,7 +87,7 @@ def test_gp_learns_from_trials_that_are_still_running(tmp_path):
     loaded = configured(tmp_path, {"x": RANGES["x"]}, scheduler="none", metric=metric)
     controller = Play(loaded).controller
     for attempt in [controller.next_attempt() for _ in range(8)]:
-        controller.note(attempt, training([abs(attempt.trial.params["x"] - 0.3), 0])[:3])
+        controller.on_records(attempt, training([abs(attempt.trial.params["x"] - 0.3), 0])[:3])
     assert controller.next_attempt().trial.params["x"] == pytest.approx(0.3, abs=0.1)
 
 
@@ -111,9 +111,9 @@ def test_scores_from_before_a_shrink_teach_nothing(tmp_path):
     def third_draw(*given_up):
         controller = Play(configured(tmp_path, {"x": RANGES["x"]}, scheduler="none")).controller
         for score in (0.1, 0.2):
-            controller.note(controller.next_attempt(), training([score]))
+            controller.on_records(controller.next_attempt(), training([score]))
         attempt = controller.next_attempt()
-        controller.note(attempt, [*given_up, *training([], batch_size=5)[:1]])
+        controller.on_records(attempt, [*given_up, *training([], batch_size=5)[:1]])
         return controller.next_attempt().trial.params
 
     assert third_draw(*training([-9, -9])[:3]) == third_draw()
@@ -137,7 +137,7 @@ def test_a_long_search_goes_on_with_tpe_and_remembers_its_best(tmp_path, monkeyp
 
     def records_of(trial):
         if trial.id == "055":
-            play.controller.note(slow, training([0.5]))
+            play.controller.on_records(slow, training([0.5]))
         return collapse() if int(trial.id) % 5 == 1 else training([1 / int(trial.id)])
 
     play.run(records_of)
