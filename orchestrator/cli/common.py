@@ -1,16 +1,20 @@
-"""The options, and the handling of errors, that the commands share."""
+"""Holds the options and the error handling that the commands share."""
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from trials.errors import InputError, SettingError
+
 if TYPE_CHECKING:
+    from orchestrator.config.loader import LoadedConfig
+    from orchestrator.ledger.sweep_dir import SweepFolder
     from orchestrator.report.terminal import Terminal
     from orchestrator.signals import Signals
 
@@ -39,15 +43,14 @@ class Status(IntEnum):
 
 
 @contextmanager
-def command(going_on: str = "go on with `sweep --resume`") -> Iterator[tuple["Terminal", "Signals"]]:
-    """Errors that the user can act on end the command with a message and their exit status."""
+def command(next_step: str = "go on with `sweep --resume`") -> Iterator[tuple["Terminal", "Signals"]]:
+    """Sets up a command, and turns errors that the user can act on into a message and an exit status."""
     from orchestrator.ledger.sweep_dir import Locked
     from orchestrator.report.terminal import Terminal
     from orchestrator.signals import Interrupted, Signals
-    from trials.errors import InputError
     from trials.storage import StorageFailed
 
-    gc.set_threshold(100_000)  # by default it takes a third of the time of the imports that follow
+    gc.set_threshold(100_000)  # By default, collections take a third of the time of the imports below.
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     terminal, signals = Terminal(), Signals()
@@ -61,5 +64,35 @@ def command(going_on: str = "go on with `sweep --resume`") -> Iterator[tuple["Te
         terminal.say(str(error))
         raise typer.Exit(Status.LOCKED if isinstance(error, Locked) else Status.BAD_INPUT) from None
     except (StorageFailed, OSError) as error:
-        terminal.say(f"{error}. What was saved is intact: put this right, and {going_on}")
+        terminal.say(f"{error}. What was saved is intact: put this right, and {next_step}")
         raise typer.Exit(Status.FAILURE) from None
+
+
+@contextmanager
+def open_config(path: Path, overrides: Overrides, locations_only: bool = False) -> Iterator["LoadedConfig"]:
+    """Loads the config, and adds its file and line to any `SettingError` that the block raises."""
+    from orchestrator.config.loader import load_config
+
+    loaded = load_config(path, overrides or (), locations_only)
+    try:
+        yield loaded
+    except SettingError as error:
+        raise loaded.error(error.key, error.problem) from error
+
+
+def latest_sweep(loaded: "LoadedConfig") -> "SweepFolder":
+    from orchestrator.ledger.sweep_dir import SweepFolder
+
+    output_dir, name = loaded.config.output_dir, loaded.config.name
+    if folders := SweepFolder.newest_first(output_dir, name):
+        return folders[0]
+    raise InputError(f"{loaded.path}: there is no sweep in {output_dir / name} yet. Run `sweep` first")
+
+
+def show(terminal: "Terminal", lines: Iterable[str], data: dict[str, Any], as_json: bool) -> None:
+    """Prints a command's result. With `--json`, the lines go to standard error, and `data` is the result."""
+    from orchestrator.ledger import summary
+
+    (terminal.say if as_json else terminal.result)("\n".join(lines))
+    if as_json:
+        terminal.result(summary.as_json(data).rstrip())

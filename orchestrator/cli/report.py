@@ -1,4 +1,4 @@
-"""The commands for comparing a sweep's trials."""
+"""Defines `report` and `ui`, the commands that compare a sweep's trials."""
 
 import contextlib
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import Config, Overrides, command
+from orchestrator.cli.common import Config, Overrides, command, latest_sweep, open_config
+from trials.errors import InputError
 
 Output = Annotated[
     Path | None,
@@ -20,13 +21,11 @@ Port = Annotated[
 
 def report(config: Config, overrides: Overrides = None, output: Output = None) -> None:
     """Write the latest sweep's report, as one HTML file that works offline."""
-    with command() as (terminal, _):
-        from orchestrator.config.loader import load_config
-        from orchestrator.ledger.reader import current_state, latest_folder
+    with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
+        from orchestrator.ledger.reader import current_state
         from orchestrator.report.page.document import FILE_NAME, report_html
-        from trials.errors import InputError
 
-        folder = latest_folder(load_config(config, overrides or (), locations_only=True))
+        folder = latest_sweep(loaded)
         path = (output or folder.path / FILE_NAME).absolute()
         text = report_html(current_state(folder), folder)
         try:
@@ -42,13 +41,11 @@ def report(config: Config, overrides: Overrides = None, output: Output = None) -
 
 def ui(config: Config, overrides: Overrides = None, port: Port = 5000) -> None:
     """Serve the MLflow UI on the config's store, on loopback."""
-    with command() as (terminal, _):
-        from orchestrator.config.loader import load_config
+    with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
         from orchestrator.report.formatting import experiment_url, is_server
         from orchestrator.signals import Interrupted
         from orchestrator.tracking import ui as mlflow_ui
 
-        loaded = load_config(config, overrides or (), locations_only=True)
         if is_server(uri := loaded.config.mlflow.tracking_uri):
             terminal.say("The runs are on a tracking server, which has a UI of its own:")
             terminal.result(experiment_url(uri, mlflow_ui.latest_experiment_id(loaded)))

@@ -1,10 +1,11 @@
-"""The commands that look after a registered model."""
+"""Defines `retrain` and `rollback`, the commands that change a registered model."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.common import AsJson, Config, Overrides, Status, command
+from orchestrator.cli.common import AsJson, Config, Overrides, Status, command, open_config, show
+from trials.errors import SettingError
 
 if TYPE_CHECKING:
     from orchestrator.report.terminal import Terminal
@@ -20,14 +21,13 @@ def retrain(
     config: Config, overrides: Overrides = None, force: Force = False, as_json: AsJson = False
 ) -> None:
     """Sweep, compare the winner with the champion, and promote it if it is better."""
-    with command(going_on="run it again") as (terminal, signals):
-        from orchestrator.config.loader import load_config
+    with command(next_step="run it again") as (terminal, signals), open_config(config, overrides) as loaded:
         from orchestrator.retraining.job import Retrainer, with_held_out_data
         from orchestrator.retraining.lock import model_lock, model_name
         from orchestrator.retraining.registry import open_registry
         from trials.worker import fork_server
 
-        loaded = with_held_out_data(load_config(config, overrides or ()))
+        loaded = with_held_out_data(loaded)
         name = model_name(loaded)
         with (
             fork_server.opened(),
@@ -44,17 +44,18 @@ def retrain(
 
 def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Move the alias back to the previous champion."""
-    with command(going_on="run it again") as (terminal, _):
-        from orchestrator.config.loader import load_config
+    with (
+        command(next_step="run it again") as (terminal, _),
+        open_config(config, overrides, locations_only=True) as loaded,
+    ):
         from orchestrator.retraining.lock import model_lock, model_name
         from orchestrator.retraining.registry import open_registry
         from orchestrator.retraining.rollback import roll_back
         from orchestrator.tracking.connection import database_file
 
-        loaded = load_config(config, overrides or (), locations_only=True)
         name, database = model_name(loaded), database_file(loaded.config.mlflow.tracking_uri)
         if database and not database.exists():
-            raise loaded.error(
+            raise SettingError(
                 "mlflow.tracking_uri", f"there is no registry at {database}. Run `retrain` first"
             )
         with model_lock(loaded, name) as scratch, open_registry(loaded, name, scratch) as registry:
@@ -63,11 +64,7 @@ def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = Fals
 
 
 def _show(terminal: "Terminal", registry: "Registry", result: "Result", as_json: bool) -> None:
-    from orchestrator.ledger.summary import as_json as to_json
-
     standing = f"is version {result.version}" if result.version else "does not exist yet"
     decision = result.decision.replace("_", " ").capitalize()
-    lines = f"{decision}: {result.reason}.\nmodels:/{registry.name}@{registry.alias} {standing}."
-    (terminal.say if as_json else terminal.result)(lines)
-    if as_json:
-        terminal.result(to_json(result.as_data()).rstrip())
+    lines = [f"{decision}: {result.reason}.", f"models:/{registry.name}@{registry.alias} {standing}."]
+    show(terminal, lines, result.as_data(), as_json)

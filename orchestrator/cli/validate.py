@@ -1,19 +1,19 @@
-"""The commands that start nothing."""
+"""Defines `validate` and `schema`, the commands that start no process."""
 
 import json
-import tempfile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from orchestrator.cli.common import Config, Overrides, command
+from orchestrator.cli.common import Config, Overrides, command, open_config
 
 
 def validate(config: Config, overrides: Overrides = None) -> None:
     """Check the config and the data, without starting Ray."""
-    with command() as (terminal, _), tempfile.TemporaryDirectory() as scratch:
-        from orchestrator.config.loader import load_config
-
-        loaded = load_config(config, overrides or ())
-
+    with (
+        command() as (terminal, _),
+        open_config(config, overrides) as loaded,
+        TemporaryDirectory() as scratch,
+    ):
         from orchestrator.preflight.inputs import Inputs
         from orchestrator.report.formatting import trial_limit
 

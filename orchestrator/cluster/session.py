@@ -14,7 +14,7 @@ from orchestrator.cluster.trial_specs import TrialSpecBuilder
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.state import Attempt
 from orchestrator.preflight.inputs import Inputs
-from trials.errors import InputError
+from trials.errors import InputError, SettingError
 from trials.records import Ended, Record
 from trials.spec import TRAINING_JOBS, Assignment
 
@@ -25,6 +25,7 @@ class ClusterSession:
     def __init__(self, loaded: LoadedConfig, cluster: Cluster, inputs: Inputs, store: ArtifactStore) -> None:
         self.address = cluster.address
         self._cluster = cluster
+        self._locate = loaded.error
         self._resources = loaded.config.resources
         nodes = cluster.nodes()
         self._nodes, self._counted_at = list(nodes.values()), time.monotonic()
@@ -54,6 +55,8 @@ class ClusterSession:
         """Or the attempt's records, if its end is certain without running it."""
         try:
             spec = self._assigner.spec(attempt.trial)
+        except SettingError as error:  # The ledger gets the message that the command would show.
+            return [Ended("failed", str(self._locate(error.key, error.problem)))]
         except InputError as error:
             return [Ended("failed", str(error))]
         informed = self._recall.with_hints(attempt.trial, spec) if attempt.job in TRAINING_JOBS else spec

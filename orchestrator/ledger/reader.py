@@ -2,23 +2,11 @@
 
 import time
 
-from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import Event, SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
-from trials.errors import InputError
 
 DRIVER_DIED = "the sweep's process was killed"
-
-
-def latest_folder(loaded: LoadedConfig) -> SweepFolder:
-    config = loaded.config
-    folders = SweepFolder.newest_first(config.output_dir, config.name)
-    if not folders:
-        raise InputError(
-            f"{loaded.path}: there is no sweep in {config.output_dir / config.name} yet. Run `sweep` first"
-        )
-    return folders[0]
 
 
 def current_state(folder: SweepFolder) -> SweepState:
