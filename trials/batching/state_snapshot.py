@@ -4,12 +4,13 @@ import random
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy
 import torch
 from torch import nn
 from torch.nn import functional
+
+from trials.batching.patching import replaced
 
 _DROPOUT_WORDS = ("dropout", "layerdrop", "drop_prob", "drop_path", "pdrop", "jitter_noise", "neftune")
 
@@ -72,20 +73,6 @@ def seeded(device: torch.device, name: str) -> Iterator[None]:
         yield
     finally:
         before.restore()
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives an attribute another value for a while."""
-    own, before = name in vars(owner), getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if own:
-            setattr(owner, name, before)
-        else:
-            delattr(owner, name)
 
 
 @contextmanager

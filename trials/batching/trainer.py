@@ -19,11 +19,11 @@ from trials.batching.memory.measurements import Measurements, MeasurementTable
 from trials.batching.memory.oom_guard import OomGuard
 from trials.batching.microbatch.batch import tensors_in
 from trials.batching.options import Splitting, check_options, refuse_if_distributed
+from trials.batching.patching import replaced
 from trials.batching.private_torch import stop_workers
 from trials.batching.private_transformers import PrivateTrainerNames, forget_evaluation_loaders
 from trials.batching.sizing.optimizer_memory import refuse_if_fused_with_backward
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
-from trials.batching.state_snapshot import replaced
 from trials.batching.steps.data_parallel import CachedTeamStep, TeamStep
 from trials.batching.steps.evaluation import Evaluation, PassSize
 from trials.batching.steps.train import Step

@@ -1,6 +1,6 @@
 """Adds a batch's gradient to the model's, in one pass or in several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,34 +9,11 @@ import torch
 from trials.batching.gradients.gradient_cache import CachedPasses
 from trials.batching.gradients.loss_items import count_labels, is_encoder_decoder, predicts_next_token
 from trials.batching.gradients.sparse_embeddings import added_by_row, large_embeddings
-from trials.batching.microbatch.batch import Batch
-from trials.batching.microbatch.partition import pass_length
+from trials.batching.microbatch.batch import Batch, MicroBatches
+from trials.batching.patching import replaced
 from trials.batching.private_transformers import on_device
-from trials.batching.state_snapshot import replaced
 
 StockStep = Callable[[Any, Any, Any], torch.Tensor]
-
-
-class MicroBatches:
-    """A batch's passes. It remembers the one last handed out, which is to blame if memory runs out."""
-
-    def __init__(self, batch: Batch, passes: Sequence[Sequence[int]], trim: bool) -> None:
-        self.batch = batch
-        self.passes = passes
-        self.trim = trim
-        self._current = passes[0]
-
-    def take(self, rows: Sequence[int]) -> Any:
-        self._current = rows
-        return self.batch.take(rows, self.trim)
-
-    def shape(self, rows: Sequence[int]) -> tuple[int, int]:
-        """Rows and length."""
-        lengths = self.batch.lengths(self.trim)
-        return len(rows), pass_length([lengths[row] for row in rows])
-
-    def current_shape(self) -> tuple[int, int]:
-        return self.shape(self._current)
 
 
 class Loss:

@@ -5,16 +5,13 @@ then encoded again, with the same dropout, and its share of the encodings' gradi
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from trials.batching.microbatch.batch import Batch
+from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.private_transformers import on_device
 from trials.batching.state_snapshot import Snapshot
-
-if TYPE_CHECKING:
-    from trials.batching.gradients.accumulation import MicroBatches
 
 Encodings = tuple[torch.Tensor, ...]
 EncodedChunk = tuple[Sequence[int], Encodings]  # one pass's rows, and their encodings
@@ -23,7 +20,7 @@ EncodedChunk = tuple[Sequence[int], Encodings]  # one pass's rows, and their enc
 class CachedPasses:
     """The passes that this process runs. Under a team, the other ranks supply the rest of the pieces."""
 
-    def __init__(self, trainer: Any, model: Any, parts: "MicroBatches") -> None:
+    def __init__(self, trainer: Any, model: Any, parts: MicroBatches) -> None:
         self._trainer = trainer
         self._model = model
         self._parts = parts
@@ -69,7 +66,7 @@ def enter_training_mode(trainer: Any, model: Any) -> None:
 
 
 @torch.no_grad()
-def evaluation_pieces(trainer: Any, model: Any, parts: "MicroBatches") -> list[EncodedChunk]:
+def evaluation_pieces(trainer: Any, model: Any, parts: MicroBatches) -> list[EncodedChunk]:
     return [(rows, _encode(trainer, model, parts.take(rows))) for rows in parts.passes]
 
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from trials.batching.patching import replaced
 from trials.batching.private_torch import has_gradient_hooks
-from trials.batching.state_snapshot import replaced
 
 # A smaller table is filled and added faster than a sparse gradient is built.
 LEAST_WEIGHTS = 2**18

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trials.batching.microbatch.partition import RowLengths
+from trials.batching.microbatch.partition import RowLengths, pass_length
 
 IGNORED_LABEL = -100
 _MASK = "attention_mask"
@@ -81,6 +81,28 @@ class Batch:
         if rows is None or tuple(getattr(node, "shape", ())[:1]) != (self.rows,):
             return node
         return node[rows, : widths[path]] if path in widths else node[rows]
+
+
+class MicroBatches:
+    """A batch's passes. It remembers the one last handed out, which is to blame if memory runs out."""
+
+    def __init__(self, batch: Batch, passes: Sequence[Sequence[int]], trim: bool) -> None:
+        self.batch = batch
+        self.passes = passes
+        self.trim = trim
+        self._current = passes[0]
+
+    def take(self, rows: Sequence[int]) -> Any:
+        self._current = rows
+        return self.batch.take(rows, self.trim)
+
+    def shape(self, rows: Sequence[int]) -> tuple[int, int]:
+        """Rows and length."""
+        lengths = self.batch.lengths(self.trim)
+        return len(rows), pass_length([lengths[row] for row in rows])
+
+    def current_shape(self) -> tuple[int, int]:
+        return self.shape(self._current)
 
 
 def tensors_in(node: Any) -> Iterator[torch.Tensor]:

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedModel
 
-from trials.batching.gradients.accumulation import Gradients, MicroBatches
+from trials.batching.gradients.accumulation import Gradients
 from trials.batching.memory import oom
 from trials.batching.memory.measurements import Measurements
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
-from trials.batching.microbatch.batch import Batch
+from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.private_transformers import stock_item_count
 from trials.batching.state_snapshot import dropout_zeroed
 

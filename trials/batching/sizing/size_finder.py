@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -11,12 +11,12 @@ from trials.batching.errors import BatchCollapsed, CannotSplit
 from trials.batching.gradients.accumulation import Gradients
 from trials.batching.memory.measurements import Measurements
 from trials.batching.memory.oom_guard import OomGuard
-from trials.batching.microbatch.batch import Batch
-from trials.batching.microbatch.partition import LATE_FALL, Capacity, is_collapse, shard_rows
+from trials.batching.microbatch.batch import Batch, MicroBatches
+from trials.batching.microbatch.length_buckets import bucket_by_length
+from trials.batching.microbatch.partition import LATE_FALL, Capacity, is_collapse, plan_passes, shard_rows
 from trials.batching.options import Splitting
 from trials.batching.sizing import exactness
 from trials.batching.sizing.cost_model import training_cost
-from trials.batching.sizing.planning import plan
 from trials.batching.sizing.probe import Probe
 from trials.batching.sizing.probe_samples import Samples, choose_samples
 from trials.batching.state_snapshot import Buffer, Snapshot, buffers_of
@@ -88,6 +88,25 @@ class MicroBatchSizeFinder:
             if self._probe.skipped_a_fit and self._attempts.memory.counts_only_probes:
                 self._weigh_the_largest_pass(first)
 
+    def plan(self, batch: Batch, rows: Sequence[int], max_rows: int) -> MicroBatches:
+        capacity, trim, cost = self.capacity, self.verdict.trim, self.cost
+
+        def rows_at(length: int) -> int:
+            return min(capacity.rows_at(length), max_rows)
+
+        if len(rows) <= max_rows and capacity.takes_whole(len(rows), batch.width):
+            plain = MicroBatches(batch, [list(rows)], trim and len(rows) < batch.rows)
+        elif self.may_split:
+            plain = MicroBatches(batch, plan_passes(batch.lengths(trim), rows_at, rows), trim)
+        else:  # a collator made more rows than were probed, and more than max_micro_batch
+            raise self.refusal(batch.rows, max_rows)
+        if cost is None or not self.may_cut_for_speed or not cost.is_worth_a_look(len(rows), batch.width):
+            return plain
+        cheaper = bucket_by_length(
+            plain.passes, batch.lengths(plain.trim), batch.lengths(trim=True), rows_at, cost
+        )
+        return plain if cheaper is None else MicroBatches(batch, cheaper, trim=True)
+
     def _find_capacity(self) -> None:
         samples, share = self.samples, self._share
         upper = min(share, self.max_rows)
@@ -108,7 +127,7 @@ class MicroBatchSizeFinder:
 
     def _weigh_the_largest_pass(self, batch: Batch) -> None:
         """Or else the peak on record would be that of the exactness check."""
-        parts = plan(self, batch, shard_rows(batch.lengths(trim=True), self._devices)[0], self.max_rows)
+        parts = self.plan(batch, shard_rows(batch.lengths(trim=True), self._devices)[0], self.max_rows)
         rows = max(parts.passes, key=lambda each: math.prod(parts.shape(each)))
         self._probe.measure_peak(self._gradients.loss.batch(parts.take(rows)))
 

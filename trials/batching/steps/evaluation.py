@@ -11,17 +11,17 @@ from transformers.trainer_pt_utils import nested_concat
 
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.gradients import gradient_cache
-from trials.batching.gradients.accumulation import Loss, MicroBatches
+from trials.batching.gradients.accumulation import Loss
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
-from trials.batching.microbatch.batch import Batch, map_tensors, to_host
+from trials.batching.microbatch.batch import Batch, MicroBatches, map_tensors, to_host
 from trials.batching.microbatch.length_buckets import bucket_by_length
 from trials.batching.microbatch.partition import plan_passes, shard_rows
+from trials.batching.patching import replaced
 from trials.batching.private_transformers import on_device
 from trials.batching.sizing import exactness
 from trials.batching.sizing.cost_model import evaluation_cost
 from trials.batching.sizing.probe_samples import SAMPLE_ROWS
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
-from trials.batching.state_snapshot import replaced
 from trials.batching.steps.eval_size import PassSize
 from trials.batching.steps.train import TRIES_AT_THE_SMALLEST_SIZE
 from trials.batching.team.group import Team

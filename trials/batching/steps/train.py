@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-from trials.batching.gradients.accumulation import Gradients, MicroBatches
+from trials.batching.gradients.accumulation import Gradients
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
-from trials.batching.microbatch.batch import Batch
-from trials.batching.sizing.planning import plan
+from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.state_snapshot import Snapshot
 
@@ -62,7 +61,7 @@ class Step:
         return self._gradients.add_split(parts, num_items)
 
     def _plan(self, batch: Batch, rows: Sequence[int]) -> MicroBatches:
-        self._parts = plan(self._size_finder, batch, rows, self._max_rows)
+        self._parts = self._size_finder.plan(batch, rows, self._max_rows)
         return self._parts
 
     def _forget_progress(self) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from trials.batching.state_snapshot import replaced
+from trials.batching.patching import replaced
 from trials.errors import InputError
 from trials.training.setup.access_tracking import AccessTracker, TrackedSettings
 from trials.training.setup.optimizers import OPTIMIZER_KEYS, keys_held

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
-from trials.batching.state_snapshot import replaced
+from trials.batching.patching import replaced
 from trials.errors import InputError
 from trials.importing import import_object
 from trials.spec import Settings
