@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 
 from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.events import Event, Reported
+from trials.records import Evaluated
 
 SAMPLE_SECONDS = 0.2
 
@@ -22,7 +24,7 @@ class Run:
     began: float
     seconds: float = 0
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # each with a score and a time
-    events: list[dict[str, Any]] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     samples: list[tuple[float, float, int]] = field(default_factory=list)  # the driver's time, CPU and memory
 
@@ -40,7 +42,11 @@ def ours(config: dict[str, Any]) -> Run:
         run, output = _run(["orchestrator", "sweep", "--json"], config, Path(folder))
         run.summary = json.loads(output)
         run.events = [event for event, _ in read_events(Path(run.summary["directory"], "ledger.jsonl"))]
-    run.evaluations = [event for event in run.events if event["event"] == "evaluated"]
+    run.evaluations = [
+        {"score": event.record.score, "time": event.time}
+        for event in run.events
+        if isinstance(event, Reported) and isinstance(event.record, Evaluated)
+    ]
     return run
 
 

@@ -20,6 +20,8 @@ from typing import Any
 import numpy
 
 from benchmarks.commands import Run, ours, stock
+from orchestrator.ledger.events import Reported, TrialEnded, TrialLaunched
+from trials.records import Progress
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 RATES = {"min": 3e-5, "max": 3e-3, "log": True}
@@ -117,13 +119,17 @@ def _waits(run: Run) -> tuple[float, list[float]]:
     """To the end of a trial's first step: from the first launch, and from the end of the trial before."""
     stepped: dict[str, float] = {}
     for event in run.events:
-        if event["event"] == "progress" and event["settled_batch_size"]:
-            stepped.setdefault(event["trial"], event["time"])
-    launches = [event for event in run.events if event["event"] == "trial_launched"]
-    ends = [event["time"] for event in run.events if event["event"] == "trial_ended"]
-    cold = list(itertools.takewhile(lambda event: event["time"] < ends[0], launches))
-    gaps = [stepped[launch["trial"]] - end for end, launch in zip(ends, launches[len(cold) :], strict=False)]
-    return stepped[cold[0]["trial"]] - cold[0]["time"], gaps
+        if (
+            isinstance(event, Reported)
+            and isinstance(event.record, Progress)
+            and event.record.settled_batch_size
+        ):
+            stepped.setdefault(event.trial, event.time)
+    launches = [event for event in run.events if isinstance(event, TrialLaunched)]
+    ends = [event.time for event in run.events if isinstance(event, TrialEnded)]
+    cold = list(itertools.takewhile(lambda event: event.time < ends[0], launches))
+    gaps = [stepped[launch.trial] - end for end, launch in zip(ends, launches[len(cold) :], strict=False)]
+    return stepped[cold[0].trial] - cold[0].time, gaps
 
 
 def scale() -> Iterator[str]:
@@ -140,7 +146,7 @@ def scale() -> Iterator[str]:
             }
         )
         # From the twentieth trial's end, when the imports and the making of the store are over.
-        began = [event["time"] for event in run.events if event["event"] == "trial_ended"][19]
+        began = [event.time for event in run.events if isinstance(event, TrialEnded)][19]
         times, cpu, memory = zip(*run.samples, strict=True)
         costs.append((cpu[-1] - numpy.interp(began, times, cpu)) / (trials - 20))
         yield (

@@ -1,4 +1,4 @@
-"""What a careful reader should know before trusting a sweep's winner."""
+"""Finds what a careful reader should know before trusting a sweep's winner."""
 
 import math
 import statistics
@@ -41,7 +41,7 @@ def _noise(state: SweepState, winner: Trial, second: Trial) -> str | None:
 
 
 def _margin_between(*samples: list[float]) -> float:
-    """Student's t: with three seeds each, two standard errors would be too few."""
+    """Uses Student's t, since with three seeds each, two standard errors would be too few."""
     from scipy.special import stdtrit  # slow to import, and rarely needed
 
     errors = stdtrit(sum(len(each) - 1 for each in samples), (1 + CONFIDENCE) / 2)

@@ -1,26 +1,24 @@
-"""The append-only file of a sweep's events. Everything else that is shown or stored follows from it."""
+"""Reads and writes the append-only file of a sweep's events. All other records follow from it."""
 
 import json
-import math
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from orchestrator.ledger.state import Event, SweepState
+from orchestrator.ledger.events import Event, SweepEnded, SweepStarted, TrialEnded, from_line, to_line
+from orchestrator.ledger.state import SweepState
 from trials.errors import InputError
 from trials.storage import StorageFailed
 
 FORMAT = 1
 # These decide what a resume repeats, so they must survive a power cut.
-_SYNCED = ("sweep_started", "trial_ended", "sweep_ended")
+_SYNCED = (SweepStarted, TrialEnded, SweepEnded)
 
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        """Only the holder of the sweep's lock may open its ledger for writing."""
+        """Opens a ledger for writing, which only the holder of the sweep's lock may do."""
         self.path = path
         self.state = SweepState()
         self.listeners: list[Callable[[Event], None]] = []
@@ -31,12 +29,11 @@ class Ledger:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.ftruncate(self._file, self._size)  # a kill may have left half a line
 
-    def append(self, kind: str, **fields: Any) -> None:
+    def append(self, event: Event) -> None:
         with self._lock:
-            header = {} if self._size else {"format": FORMAT}
-            line = json.dumps({**header, "event": kind, "time": time.time(), **_encoded(fields)}) + "\n"
-            self._write(line.encode(), sync=kind in _SYNCED)
-            event = json.loads(line, object_hook=_decoded)
+            line = to_line(event) if self._size else to_line(event, format=FORMAT)
+            self._write(line.encode(), sync=isinstance(event, _SYNCED))
+            event = from_line(line)  # as a resume will see it
             self.state.apply(event)
             for listener in self.listeners:
                 listener(event)
@@ -60,7 +57,7 @@ class Ledger:
 
 
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
-    """Each whole event from a byte offset on, with the offset after it."""
+    """Yields each whole event from a byte offset on, with the offset after it."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -69,17 +66,14 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
             if not line.endswith(b"\n"):
                 return
             try:
-                event = json.loads(line, object_hook=_decoded)
-                event["event"], event["time"]
+                if offset == 0 and (format := json.loads(line)["format"]) > FORMAT:
+                    raise InputError(f"{path} has format {format}, from a newer release. Upgrade to open it")
+                event = from_line(line)
             except (ValueError, KeyError, TypeError):
                 raise InputError(
                     f"{path}:{number}: this line is damaged. Delete it and the lines after it "
                     "to go back to the last good state"
                 ) from None
-            if event.get("format", FORMAT) > FORMAT:
-                raise InputError(
-                    f"{path} has format {event['format']}, from a newer release. Upgrade to open it"
-                )
             offset += len(line)
             yield event, offset
 
@@ -89,16 +83,3 @@ def read_state(path: Path) -> SweepState:
     for event, _ in read_events(path):
         state.apply(event)
     return state
-
-
-def _encoded(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _encoded(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_encoded(item) for item in value]
-    return {"$float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _decoded(mapping: dict[str, Any]) -> Any:
-    return float(mapping["$float"]) if mapping.keys() == {"$float"} else mapping

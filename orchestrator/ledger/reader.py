@@ -1,9 +1,8 @@
 """Reads a sweep from outside, while its driver may be running, ended or dead."""
 
-import time
-
 from orchestrator.ledger.event_log import read_state
-from orchestrator.ledger.state import Event, SweepState
+from orchestrator.ledger.events import Event, SweepEnded, TrialEnded
+from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
 
 DRIVER_DIED = "the sweep's process was killed"
@@ -14,16 +13,10 @@ def current_state(folder: SweepFolder) -> SweepState:
     state = read_state(folder.ledger)
     if state.status == "running" and not is_in_use:
         for event in closing_events(state, "interrupted", DRIVER_DIED):
-            state.apply(event | {"time": time.time()})
+            state.apply(event)
     return state
 
 
 def closing_events(state: SweepState, status: str, reason: str | None) -> list[Event]:
     unended = (trial for trial in state.trials.values() if trial.outcome is None)
-    return [
-        *(
-            {"event": "trial_ended", "trial": each.id, "outcome": "interrupted", "reason": reason}
-            for each in unended
-        ),
-        {"event": "sweep_ended", "status": status, "reason": reason},
-    ]
+    return [*(TrialEnded(each.id, "interrupted", reason) for each in unended), SweepEnded(status, reason)]

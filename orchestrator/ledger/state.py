@@ -1,17 +1,22 @@
-"""What the ledger's events add up to."""
+"""Folds the ledger's events into the state of a sweep and its trials."""
 
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from trials.records import Outcome
+from orchestrator.ledger import events
+from trials.records import Evaluated, Outcome, Progress, Started, Tested
 from trials.spec import Goal, Job
 
-Event = dict[str, Any]
-
 RANKED_OUTCOMES = ("completed", "stopped_early")
-_NOT_IN_A_RUN = ("sweep_started", "sweep_ended", "sweep_linked", "trial_linked", "mlflow_moved")
-_PROGRESS = ("examples_seen", "optimizer_steps", "fraction_done", "oom_count")
+# These, like an interruption, may be written long after the driver was killed.
+_UNTIMED = (
+    events.SweepStarted,
+    events.SweepEnded,
+    events.SweepLinked,
+    events.TrialLinked,
+    events.MlflowMoved,
+)
 
 
 @dataclass
@@ -47,7 +52,7 @@ class Trial:
 
     @property
     def seed_scores(self) -> list[float]:
-        """Its own score and those of its reruns that went to their end."""
+        """Returns its own score and those of its reruns that went to their end."""
         reruns = (each.score for each in self.repeats if each.outcome == "completed")
         return [score for score in (self.score, *reruns) if score is not None]
 
@@ -88,18 +93,18 @@ class SweepState:
         return self.config["metric"]["goal"]
 
     def by_own_score(self) -> list[Trial]:
-        """The trials that can win, best first. A tie goes to the earlier trial."""
+        """Returns the trials that can win, best first. A tie goes to the earlier trial."""
         searched = (trial for trial in list(self.trials.values()) if trial.repeat_of is None)
         able = (trial for trial in searched if trial.outcome in RANKED_OUTCOMES and trial.score is not None)
         return sorted(able, key=lambda trial: self.sort_key(trial.score))
 
     def finalists(self) -> list[Trial]:
-        """The best that trained to their end: a stopped trial's score is no sample of its whole reruns."""
+        """Returns the best completed trials. A stopped trial's score would not compare with its reruns'."""
         count = self.config["search"]["finalists"]
         return [each for each in self.by_own_score() if each.outcome == "completed"][:count] if count else []
 
     def ranking(self) -> list[Trial]:
-        """As by their own score, but with the finalists that were rerun first, by their mean."""
+        """Ranks the finalists by their mean once all are rerun, and then the others by their own score."""
         ranked, finalists = self.by_own_score(), self.finalists()
         if not all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
             return ranked
@@ -119,63 +124,60 @@ class SweepState:
     def winner(self) -> Trial | None:
         return next(iter(self.ranking()), None)
 
-    def apply(self, event: Event) -> None:
-        # These may be written long after the driver was killed.
-        may_be_late = event["event"] in _NOT_IN_A_RUN or event.get("outcome") == "interrupted"
-        if self.config and self.status == "running" and not may_be_late:
-            self.seconds += max(0, event["time"] - self._last_time)
-        self._last_time = event["time"]
-        match event["event"]:
-            case "round_started":
-                self.round = event["round"]
-            case "sweep_started":
-                self.first_settings, self.validation_rows = event["first_settings"], event["validation_rows"]
-                self.config, self.inputs = event["config"], event["inputs"]
+    def apply(self, event: events.Event) -> None:
+        is_interruption = isinstance(event, events.TrialEnded) and event.outcome == "interrupted"
+        if self.config and self.status == "running" and not (isinstance(event, _UNTIMED) or is_interruption):
+            self.seconds += max(0, event.time - self._last_time)
+        self._last_time = event.time
+        match event:
+            case events.RoundStarted():
+                self.round = event.round
+            case events.SweepStarted():
+                self.first_settings, self.validation_rows = event.first_settings, event.validation_rows
+                self.config, self.inputs = event.config, event.inputs
                 self.status, self.reason = "running", None
                 for trial in self.trials.values():
                     trial.is_running = False
-            case "sweep_ended":
-                self.status, self.reason = event["status"], event["reason"]
-            case "sweep_linked":
-                self.experiment_id, self.run_id = event["experiment_id"], event["run_id"]
-            case "mlflow_moved":
-                self.config["mlflow"] = event["mlflow"]
-            case "trial_created":
-                trial = self.trials[event["trial"]] = Trial(
-                    event["trial"], event["params"], repeat_of=event["repeat_of"]
-                )
+            case events.SweepEnded():
+                self.status, self.reason = event.status, event.reason
+            case events.SweepLinked():
+                self.experiment_id, self.run_id = event.experiment_id, event.run_id
+            case events.MlflowMoved():
+                self.config["mlflow"] = event.mlflow
+            case events.TrialCreated():
+                trial = self.trials[event.trial] = Trial(event.trial, event.params, repeat_of=event.repeat_of)
                 if trial.repeat_of is not None:
                     self.trials[trial.repeat_of].repeats.append(trial)
-            case _ if "trial" in event:
-                _apply_to_trial(self.trials[event["trial"]], event)
+            case events.TrialEvent():
+                _apply_to_trial(self.trials[event.trial], event)
 
 
-def _apply_to_trial(trial: Trial, event: Event) -> None:
-    match event["event"]:
-        case "trial_linked":
-            trial.run_id = event["run_id"]
-        case "trial_launched":
+def _apply_to_trial(trial: Trial, event: events.TrialEvent) -> None:
+    match event:
+        case events.TrialLinked():
+            trial.run_id = event.run_id
+        case events.TrialLaunched():
             trial.outcome, trial.reason, trial.is_running = None, None, True
-        case "started":
-            if trial.batch_size not in (None, event["batch_size"]):
+        case events.Reported(record=Started() as started):
+            if trial.batch_size not in (None, started.batch_size):
                 trial.shrinks, trial.score = trial.shrinks + 1, None
-            trial.batch_size = event["batch_size"]
-        case "progress":
-            for name in _PROGRESS:
-                setattr(trial, name, event[name])
-            if event["settled_batch_size"] is not None:  # a restarted trial has none until it has probed
-                trial.settled_batch_size, trial.exactness = event["settled_batch_size"], event["exactness"]
-        case "evaluated":
-            trial.score, trial.last_score = event["best"], event["score"]
-        case "trial_paused":
-            trial.rounds, trial.is_running = event["rounds"], False
-        case "trial_mutated":
-            trial.params, trial.is_mutated = event["params"], True
+            trial.batch_size = started.batch_size
+        case events.Reported(record=Progress() as progress):
+            trial.examples_seen, trial.optimizer_steps = progress.examples_seen, progress.optimizer_steps
+            trial.fraction_done, trial.oom_count = progress.fraction_done, progress.oom_count
+            if progress.settled_batch_size is not None:  # a restarted trial has none until it has probed
+                trial.settled_batch_size, trial.exactness = progress.settled_batch_size, progress.exactness
+        case events.Reported(record=Evaluated() as evaluated):
+            trial.score, trial.last_score = evaluated.best, evaluated.score
+        case events.Reported(record=Tested() as tested):
+            trial.test_metrics = tested.metrics
+        case events.TrialPaused():
+            trial.rounds, trial.is_running = event.rounds, False
+        case events.TrialMutated():
+            trial.params, trial.is_mutated = event.params, True
             trial.score = trial.batch_size = None
-        case "trial_requeued":
-            trial.tier, trial.restarts = event["tier"], event["restarts"]
-            trial.max_micro_batch, trial.is_running = event["max_micro_batch"], False
-        case "trial_ended":
-            trial.outcome, trial.reason, trial.is_running = event["outcome"], event["reason"], False
-        case "tested":
-            trial.test_metrics = event["metrics"]
+        case events.TrialRequeued():
+            trial.tier, trial.restarts = event.tier, event.restarts
+            trial.max_micro_batch, trial.is_running = event.max_micro_batch, False
+        case events.TrialEnded():
+            trial.outcome, trial.reason, trial.is_running = event.outcome, event.reason, False

@@ -1,4 +1,4 @@
-"""The sweep's result as `summary.json` holds it."""
+"""Gives the sweep's result as `summary.json` holds it."""
 
 import json
 import math
@@ -48,9 +48,9 @@ def as_json(summary: dict[str, Any]) -> str:
 
 def write_summary(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
     summary = summarise(state, folder)
-    draft = folder.summary.with_suffix(".draft")
-    draft.write_text(as_json(summary))
-    draft.replace(folder.summary)
+    temporary = folder.summary.with_suffix(".tmp")
+    temporary.write_text(as_json(summary))
+    temporary.replace(folder.summary)
     return summary
 
 

@@ -1,4 +1,4 @@
-"""Where a sweep's files lie, and who may write them."""
+"""Says where a sweep's files lie, and who may write them."""
 
 import itertools
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ class SweepFolder:
 
     @property
     def delivered(self) -> Path:
-        """How much of the ledger has reached MLflow."""
+        """Returns the file that says how much of the ledger has reached MLflow."""
         return self.path / "delivered"
 
     def trial(self, trial_id: str) -> Path:
@@ -70,7 +70,7 @@ class SweepFolder:
 
     @contextmanager
     def locked(self, wait: float = LOCK_WAIT_SECONDS) -> Iterator[None]:
-        """The kernel frees the lock when its holder dies."""
+        """Holds the sweep's lock, which the kernel frees if the holder dies."""
         lock = FileLock(self.path / "lock")
         try:
             lock.acquire(timeout=wait)

@@ -5,8 +5,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.ledger.state import Event, SweepState, Trial
+from orchestrator.ledger import events
+from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.formatting import number, printable, short_params
+from trials.records import Evaluated, Notice, Progress
 
 _STYLES = {"completed": "green", "collapsed": "yellow", "diverged": "yellow", "failed": "red"}
 LINES_AROUND_THE_TABLE = 6
@@ -59,17 +61,17 @@ class Lines:
         self._with_routine = with_routine
         self._settled: dict[str, int | None] = {}
 
-    def of(self, event: Event) -> str | None:
-        if "trial" not in event:
+    def of(self, event: events.Event) -> str | None:
+        if not isinstance(event, events.TrialEvent):
             return None
-        trial = self._state.trials[event["trial"]]
+        trial = self._state.trials[event.trial]
         text = _exception(trial, event) or (self._routine(trial, event) if self._with_routine else None)
         return text and f"trial {trial.id}: {text}"
 
-    def _routine(self, trial: Trial, event: Event) -> str | None:
+    def _routine(self, trial: Trial, event: events.Event) -> str | None:
         metric = self._state.config["metric"]["name"]
-        match event["event"]:
-            case "trial_launched":
+        match event:
+            case events.TrialLaunched():
                 verb = (
                     f"reruns trial {trial.repeat_of}"
                     if trial.repeat_of
@@ -78,25 +80,27 @@ class Lines:
                     else "starts"
                 )
                 return f"{verb} with {short_params(trial.params) or 'the fixed settings'}"
-            case "progress" if trial.settled_batch_size != self._settled.get(trial.id):
+            case events.Reported(record=Progress()) if trial.settled_batch_size != self._settled.get(
+                trial.id
+            ):
                 self._settled[trial.id] = trial.settled_batch_size
                 return f"batch {number(trial.batch_size)} requested, {trial.settled_batch_size} settled"
-            case "evaluated":
+            case events.Reported(record=Evaluated() as evaluated):
                 done = f"{trial.examples_seen:,} examples ({trial.fraction_done:.0%})"
-                return f"{metric} {number(event['score'])} after {done}"
-            case "trial_ended":
+                return f"{metric} {number(evaluated.score)} after {done}"
+            case events.TrialEnded():
                 return f"{trial.outcome}: {trial.reason or f'best {metric} {number(trial.score)}'}"
         return None
 
 
-def _exception(trial: Trial, event: Event) -> str | None:
-    match event["event"]:
-        case "notice":
-            return event["text"]
-        case "trial_mutated":
-            return f"goes on from trial {event['donor']} with {short_params(trial.params)}"
-        case "trial_requeued":
-            return event["reason"]
-        case "trial_ended" if trial.outcome in ("collapsed", "diverged", "failed"):
+def _exception(trial: Trial, event: events.Event) -> str | None:
+    match event:
+        case events.Reported(record=Notice() as notice):
+            return notice.text
+        case events.TrialMutated():
+            return f"goes on from trial {event.donor} with {short_params(trial.params)}"
+        case events.TrialRequeued():
+            return event.reason
+        case events.TrialEnded() if trial.outcome in ("collapsed", "diverged", "failed"):
             return f"{trial.outcome}: {trial.reason}"
     return None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.live import Live
 
-from orchestrator.ledger.state import Event
+from orchestrator.ledger.events import Event
 from orchestrator.report.formatting import printable, trial_limit
 from orchestrator.report.progress import Lines, live_table
 

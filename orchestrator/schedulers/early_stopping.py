@@ -7,7 +7,8 @@ from typing import Any
 from ray.tune.schedulers import AsyncHyperBandScheduler, FIFOScheduler, MedianStoppingRule, TrialScheduler
 
 from orchestrator.config.schema.sections import SchedulerConfig
-from orchestrator.ledger.state import Event, Trial
+from orchestrator.ledger.state import Trial
+from trials.records import Evaluated
 from trials.spec import Goal
 
 MAX_EPOCHS = 10_000
@@ -37,8 +38,8 @@ class Pruner:
         self._epoch_size: int | None = None
         self._reached: dict[_Entry, int] = {}
 
-    def reason_to_stop(self, trial: Trial, evaluated: Event) -> str | None:
-        examples, score = evaluated["compare_at"], evaluated["score"]
+    def reason_to_stop(self, trial: Trial, evaluated: Evaluated) -> str | None:
+        examples, score = evaluated.compare_at, evaluated.score
         entry = _Entry(f"{trial.id}/{trial.shrinks}")
         if trial.repeat_of is not None:  # a finalist's mean needs whole runs
             return None
@@ -49,10 +50,10 @@ class Pruner:
             self._rule.on_trial_add(_NoOtherTrials(), entry)
         self._reached[entry] = examples
         # Where the data's size is swept, the first trial's epoch is the measure for all.
-        self._epoch_size = self._epoch_size or evaluated["epoch_size"] or examples
+        self._epoch_size = self._epoch_size or evaluated.epoch_size or examples
         result = {"epochs": examples / self._epoch_size, "score": score}
         decision = self._rule.on_trial_result(_NoOtherTrials(), entry, result)
-        if decision != TrialScheduler.STOP or evaluated["is_last"]:
+        if decision != TrialScheduler.STOP or evaluated.is_last:
             return None
         return (
             f"{self._name} stopped it after {examples:,} examples, where {score:.4g} was behind other trials"

@@ -7,8 +7,10 @@ from transformers import TrainingArguments
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.sections import MAX_SEED
 from orchestrator.config.uris import without_secrets
-from orchestrator.ledger.state import Event, SweepState
+from orchestrator.ledger import events
+from orchestrator.ledger.state import SweepState
 from orchestrator.search.searcher import Searcher
+from trials.records import Evaluated, Started
 
 
 class TrialGenerator:
@@ -21,12 +23,11 @@ class TrialGenerator:
         self._unfinished: set[str] = set()
         self.is_exhausted = False
 
-    def next(self) -> dict[str, Any] | None:
-        """The fields of the next `trial_created` event."""
+    def next(self) -> events.TrialCreated | None:
         if self._searched < self._loaded.config.search.max_trials and not self.is_exhausted:
             params = self._search.suggest()
             if params is not None:
-                return self._fields(params, None)
+                return self._created(params, None)
             self.is_exhausted = True
         search = self._loaded.config.search
         if self._unfinished or not search.finalists:
@@ -34,31 +35,28 @@ class TrialGenerator:
         for finalist in self._state.finalists():
             if (number := len(finalist.repeats) + 1) < search.finalist_seeds:
                 seed = self._loaded.settings(finalist.params).get("training.seed", TrainingArguments.seed)
-                return self._fields(
+                return self._created(
                     finalist.params | {"training.seed": (seed + number) % MAX_SEED}, finalist.id
                 )
         return None
 
-    def learn(self, state: SweepState, event: Event) -> None:
-        trial = state.trials[event["trial"]]
+    def learn(self, state: SweepState, event: events.TrialEvent) -> None:
+        trial = state.trials[event.trial]
         if trial.repeat_of is not None:
             return
-        if event["event"] == "trial_created":
-            self._searched += 1
-            self._unfinished.add(trial.id)
-            self._search.note_created(trial)
-        elif event["event"] == "started":
-            self._search.note_started(trial)
-        elif event["event"] == "evaluated":
-            self._search.note_evaluated(trial, event["compare_at"])
-        elif event["event"] == "trial_ended" and trial.is_finished:
-            self._unfinished.discard(trial.id)
-            self._search.note_finished(trial)
+        match event:
+            case events.TrialCreated():
+                self._searched += 1
+                self._unfinished.add(trial.id)
+                self._search.note_created(trial)
+            case events.Reported(record=Started()):
+                self._search.note_started(trial)
+            case events.Reported(record=Evaluated() as evaluated):
+                self._search.note_evaluated(trial, evaluated.compare_at)
+            case events.TrialEnded() if trial.is_finished:
+                self._unfinished.discard(trial.id)
+                self._search.note_finished(trial)
 
-    def _fields(self, params: dict[str, Any], repeat_of: str | None) -> dict[str, Any]:
-        return {
-            "trial": f"{len(self._state.trials) + 1:03}",
-            "params": params,
-            "settings": without_secrets(dict(self._loaded.settings(params))),
-            "repeat_of": repeat_of,
-        }
+    def _created(self, params: dict[str, Any], repeat_of: str | None) -> events.TrialCreated:
+        settings = without_secrets(dict(self._loaded.settings(params)))
+        return events.TrialCreated(f"{len(self._state.trials) + 1:03}", params, settings, repeat_of)

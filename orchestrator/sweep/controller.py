@@ -4,19 +4,20 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Protocol
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_text
+from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.reader import closing_events
-from orchestrator.ledger.state import Attempt, Event, SweepState, Trial
+from orchestrator.ledger.state import Attempt, SweepState, Trial
 from orchestrator.schedulers.early_stopping import Pruner
 from orchestrator.schedulers.pbt import mutations
 from orchestrator.schedulers.retry_policy import Retry, retry_or_end, shared_error
 from orchestrator.schedulers.stop_conditions import target_reached, time_is_up
 from orchestrator.search.trial_generator import TrialGenerator
-from trials.records import Ended, Evaluated, Notice, Progress, Record
+from trials.records import Ended, Evaluated, Notice, Progress, Record, Tested
 
 
 class ArtifactCleaner(Protocol):
@@ -31,7 +32,7 @@ class SweepController:
         self._ledger = ledger
         self._state = state = ledger.state
         self._files = files
-        self._proposals = TrialGenerator(loaded, state)
+        self._generator = TrialGenerator(loaded, state)
         self._pruner = Pruner(config.scheduler, config.metric.goal)
         self._clock_started = time.monotonic() - state.seconds
         self._attempts_out = 0
@@ -49,7 +50,7 @@ class SweepController:
         if self.stopping:
             return None
         if trial := self._next_trial():
-            self._ledger.append("trial_launched", trial=trial.id)
+            self._append(events.TrialLaunched(trial.id))
             attempt = Attempt(trial, "train")
         elif not self._attempts_out and (winner := self._state.winner()) and winner.test_metrics is None:
             attempt = Attempt(winner, "test")
@@ -84,10 +85,10 @@ class SweepController:
     def close(self) -> None:
         is_cut_short = any(each.reason == self._stop_reason() for each in self._state.trials.values())
         is_short = is_cut_short or len(self._state.trials) < self._config.search.max_trials
-        exhausted = "every setting in the space has been tried" if self._proposals.is_exhausted else None
+        exhausted = "every setting in the space has been tried" if self._generator.is_exhausted else None
         reason = exhausted or (self._stop_reason() if is_short else None)
         for event in closing_events(self._state, *self.stopping or ("completed", reason)):
-            self._ledger.append(event.pop("event"), **event)
+            self._ledger.append(event)
 
     def _next_trial(self) -> Trial | None:
         if reason := self._stop_reason():
@@ -96,9 +97,9 @@ class SweepController:
                 if not trial.is_running:
                     self._finish(trial, Ended("stopped_early", reason))
             return None
-        if not self._queue and (fields := self._proposals.next()):
-            self._append("trial_created", fields.pop("trial"), **fields)
-            return next(reversed(self._state.trials.values()))
+        if not self._queue and (created := self._generator.next()):
+            self._append(created)
+            return self._state.trials[created.trial]
         if not self._queue and not self._attempts_out and self._unfinished():
             self._start_next_round()
         return self._queue.popleft() if self._queue else None
@@ -106,8 +107,8 @@ class SweepController:
     def _start_next_round(self) -> None:
         for each in mutations(self._state, self._config.parameters, self._config.search.seed):
             self._files.copy_checkpoint(each.donor, each.trial)
-            self._append("trial_mutated", each.trial.id, donor=each.donor.id, params=each.params)
-        self._ledger.append("round_started", round=self._state.round + 1)
+            self._append(events.TrialMutated(each.trial.id, each.donor.id, each.params))
+        self._ledger.append(events.RoundStarted(self._state.round + 1))
         self._queue.extend(self._unfinished())
 
     def _unfinished(self) -> list[Trial]:
@@ -121,24 +122,25 @@ class SweepController:
         past, stops = SweepState(), {}
         for event, _ in read_events(self._ledger.path):
             past.apply(event)
-            if "trial" in event and (reason := self._observe(past, event)):
-                stops[event["trial"]] = reason
+            if isinstance(event, events.TrialEvent) and (reason := self._observe(past, event)):
+                stops[event.trial] = reason
         for trial_id, reason in stops.items():
             if not self._state.trials[trial_id].is_finished:  # the driver died before it could say so
                 self._finish(self._state.trials[trial_id], Ended("stopped_early", reason))
 
-    def _observe(self, state: SweepState, event: Event) -> str | None:
+    def _observe(self, state: SweepState, event: events.TrialEvent) -> str | None:
         """Gives the reason to stop the event's trial, if the event is one."""
-        self._proposals.learn(state, event)
-        is_score = event["event"] == "evaluated"
-        return self._pruner.reason_to_stop(state.trials[event["trial"]], event) if is_score else None
+        self._generator.learn(state, event)
+        if isinstance(event, events.Reported) and isinstance(event.record, Evaluated):
+            return self._pruner.reason_to_stop(state.trials[event.trial], event.record)
+        return None
 
-    def _append(self, kind: str, trial_id: str, **fields: Any) -> str | None:
-        self._ledger.append(kind, trial=trial_id, **fields)
-        return self._observe(self._state, {"event": kind, "trial": trial_id, **fields})
+    def _append(self, event: events.TrialEvent) -> str | None:
+        self._ledger.append(event)
+        return self._observe(self._state, event)
 
     def _write(self, trial: Trial, record: Record) -> Ended | None:
-        reason = self._append(type(record).__name__.lower(), trial.id, **asdict(record))
+        reason = self._append(events.Reported(trial.id, record))
         self._reached = self._reached or target_reached(self._config, self._state, trial)
         return None if reason is None else Ended("stopped_early", reason)
 
@@ -148,11 +150,11 @@ class SweepController:
             self._finish(trial, Ended("interrupted", self.stopping[1]))
             return
         if ended.outcome == "interrupted":  # it has come to the end of the round
-            self._append("trial_paused", trial.id, rounds=self._state.round)
+            self._append(events.TrialPaused(trial.id, self._state.round))
             return
         decision = retry_or_end(trial, ended, 1 + len(config.resources.tiers), config.recovery.max_restarts)
         if isinstance(decision, Retry):
-            self._append("trial_requeued", trial.id, **asdict(decision))
+            self._append(events.TrialRequeued(trial.id, **asdict(decision)))
             self._queue.append(trial)
             return
         self._finish(trial, decision)
@@ -163,7 +165,7 @@ class SweepController:
 
     def _finish(self, trial: Trial, ended: Ended) -> None:
         reason = ended.reason and redact_text(ended.reason)
-        self._append("trial_ended", trial.id, outcome=ended.outcome, reason=reason)
+        self._append(events.TrialEnded(trial.id, ended.outcome, reason))
         if trial.is_finished:
             self._files.clean_up(trial, self._state)
 
@@ -179,4 +181,4 @@ class SweepController:
             return
         if ended.outcome != "completed":
             self._write(trial, Notice(f"it could not be scored on the test split: {ended.reason}"))
-        self._append("tested", trial.id, metrics={})
+        self._write(trial, Tested({}))

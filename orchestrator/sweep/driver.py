@@ -11,6 +11,7 @@ from orchestrator.cluster.tune_backend import run_attempts
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import Inputs
@@ -77,13 +78,9 @@ class _Sweep:
                 return
             session = stack.enter_context(open_session(loaded, inputs, store))
             stack.enter_context(self._signals.deferred())
-            self._ledger.append(
-                "sweep_started",
-                config=loaded.resolved(),
-                inputs=fingerprints,
-                first_settings=state.first_settings if state.config else first_settings(loaded, start_with),
-                validation_rows=min((each.rows["validation"] for each in inputs.all_splits()), default=None),
-            )
+            first = state.first_settings if state.config else first_settings(loaded, start_with)
+            rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
+            self._ledger.append(SweepStarted(loaded.resolved(), fingerprints, first, rows))
             self._writer.start()
             stack.callback(self._writer.finish, is_hurried=lambda: self._signals.received is not None)
             with terminal.following(self._ledger, self._folder, session.address):

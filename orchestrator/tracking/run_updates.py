@@ -9,14 +9,15 @@ from typing import Any
 from orchestrator.config.dotted_keys import flatten
 from orchestrator.config.fingerprint import values_affecting
 from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS
+from orchestrator.ledger import events
 from orchestrator.ledger.caveats import caveats
-from orchestrator.ledger.state import Event, SweepState
+from orchestrator.ledger.state import SweepState
 from orchestrator.tracking.names import Keys
+from trials.records import Evaluated, Notice, Progress, Saving, Started, Tested
 from trials.spec import Affects
 
 PARENT = ""  # in place of a trial's id
 MAX_VALUE_LENGTH = 5000
-_UNSEEN = ("sweep_linked", "trial_linked", "saving", "evaluated", "trial_paused", "round_started")
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # MLflow's UI cannot sort by a tag, so a final outcome is also a metric: its place here.
 OUTCOME_ORDER = ("completed", "stopped_early", "collapsed", "diverged", "failed")
@@ -51,22 +52,22 @@ class RunUpdateBuilder:
         self._axes: dict[str, _StepCounter] = defaultdict(_StepCounter)
         self._metric_keys, self._param_keys = Keys(), Keys()
 
-    def take(self, event: Event) -> None:
+    def take(self, event: events.Event) -> None:
         self.state.apply(event)
-        kind, run = event["event"], event.get("trial", PARENT)
-        if kind in _UNSEEN or (kind == "progress" and not event["metrics"]):
+        if not _changes_a_run(event):
             return
+        run = event.trial if isinstance(event, events.TrialEvent) else PARENT
         change = self.pending.setdefault(run, RunChange())
-        change.time = int(event["time"] * 1000)
+        change.time = int(event.time * 1000)
         self.created_at.setdefault(run, change.time)
-        if run == PARENT:
-            self._take_for_sweep(event, change)
-        else:
+        if isinstance(event, events.TrialEvent):
             self._take_for_trial(event, change)
+        else:
+            self._take_for_sweep(event, change)
 
-    def _take_for_sweep(self, event: Event, change: RunChange) -> None:
+    def _take_for_sweep(self, event: events.Event, change: RunChange) -> None:
         state = self.state
-        if event["event"] == "sweep_started":
+        if isinstance(event, events.SweepStarted):
             # A param can never be rewritten, so only what a resume must keep is one.
             of_sweep = {name: each for name, each in state.config.items() if name not in SWEEPABLE_SECTIONS}
             change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
@@ -75,7 +76,7 @@ class RunUpdateBuilder:
             }
             change.tags |= {"outcome": "running", "reason": ""}
             change.status = "RUNNING"
-        elif event["event"] == "sweep_ended":
+        elif isinstance(event, events.SweepEnded):
             change.tags |= {"outcome": state.status, "reason": _text(state.reason or "")}
             change.status = _STATUS.get(state.status, "KILLED")
             if winner := state.winner():
@@ -89,63 +90,59 @@ class RunUpdateBuilder:
                 step = self._axes[PARENT].reached = max(step, self._axes[PARENT].reached)
                 self._log(change, {"best_score": winner.score, **tested}, step)
 
-    def _take_for_trial(self, event: Event, change: RunChange) -> None:
-        trial = self.state.trials[event["trial"]]
+    def _take_for_trial(self, event: events.TrialEvent, change: RunChange) -> None:
+        trial = self.state.trials[event.trial]
         axis, config = self._axes[trial.id], self.state.config
-        match event["event"]:
-            case "trial_created":
+        match event:
+            case events.TrialCreated():
                 memory = {f"memory.{key}": config["memory"][key] for key in ("min_batch_size", "on_oom")}
-                settings = {
-                    key: value for key, value in flatten(event["settings"]).items() if value is not None
-                }
+                settings = {key: value for key, value in flatten(event.settings).items() if value is not None}
                 change.params |= self._params({"task": config["task"], **memory, **settings, **trial.params})
                 if config["search"]["learning_rate_scaling"] != "none":
                     change.params["scaled_learning_rate"] = _text(settings["training.learning_rate"])
                 if trial.repeat_of is not None:
                     change.tags["repeat_of"] = trial.repeat_of
-            case "trial_mutated":
+            case events.TrialMutated():
                 numbers = {key: value for key, value in trial.params.items() if type(value) in (int, float)}
-                self._log(change, {**numbers, "donor": int(event["donor"])}, axis.reached)
+                self._log(change, {**numbers, "donor": int(event.donor)}, axis.reached)
                 change.tags["current_params"] = _text(trial.params)
-            case "trial_launched":
+            case events.TrialLaunched():
                 change.status = "RUNNING"
                 change.tags |= {
                     "outcome": "running",
                     "reason": "",
                     "memory.limit": str(config["memory"]["limit"] or ""),
                 }
-            case "started":
-                change.tags |= event["facts"] | (
-                    {} if event["seed"] is None else {"seed": str(event["seed"])}
-                )
+            case events.Reported(record=Started() as started):
+                change.tags |= started.facts | ({} if started.seed is None else {"seed": str(started.seed)})
                 if trial.shrinks != axis.shrinks:
                     axis.offset, axis.shrinks = axis.reached, trial.shrinks
-            case "progress":
+            case events.Reported(record=Progress() as progress):
                 step = axis.offset + trial.examples_seen
                 fresh = {
                     name: value
-                    for name, value in event["metrics"].items()
+                    for name, value in progress.metrics.items()
                     if name in _SIZES or (step >= axis.reached and step > axis.logged.get(name, -1))
                 }
                 axis.reached = max(axis.reached, step)
                 axis.logged |= dict.fromkeys(fresh, axis.reached)
                 self._log(change, fresh, axis.reached)
-                change.tags["exactness"] = event["exactness"]
-            case "notice":
-                change.tags["notice"] = _text(event["text"])
-            case "trial_requeued":
+                change.tags["exactness"] = progress.exactness
+            case events.Reported(record=Notice() as notice):
+                change.tags["notice"] = _text(notice.text)
+            case events.TrialRequeued():
                 change.tags |= {"restarts": str(trial.restarts), "tier": str(trial.tier)}
-                change.tags["last_restart"] = _text(event["reason"])
-            case "trial_ended":
-                change.status = _STATUS.get(event["outcome"], "KILLED")
-                change.tags |= {"outcome": event["outcome"], "reason": _text(event["reason"] or "")}
+                change.tags["last_restart"] = _text(event.reason)
+            case events.TrialEnded():
+                change.status = _STATUS.get(event.outcome, "KILLED")
+                change.tags |= {"outcome": event.outcome, "reason": _text(event.reason or "")}
                 axis.reached = max(axis.reached, axis.offset + trial.examples_seen)
                 last = {name: getattr(trial, name) for name in ("score", *_SIZES[:3], "optimizer_steps")}
-                last["outcome_order"] = OUTCOME_ORDER.index(event["outcome"]) if trial.is_finished else None
+                last["outcome_order"] = OUTCOME_ORDER.index(event.outcome) if trial.is_finished else None
                 self._log(change, last, axis.reached)
-            case "tested":
+            case events.Reported(record=Tested() as tested):
                 self._log(
-                    change, {f"test_{name}": value for name, value in event["metrics"].items()}, axis.reached
+                    change, {f"test_{name}": value for name, value in tested.metrics.items()}, axis.reached
                 )
 
     def _log(self, change: RunChange, metrics: dict[str, Any], step: int) -> None:
@@ -156,6 +153,17 @@ class RunUpdateBuilder:
 
     def _params(self, values: dict[str, Any]) -> dict[str, str]:
         return {key: _text(values[name]) for name, key in self._param_keys.of(values).items()}
+
+
+def _changes_a_run(event: events.Event) -> bool:
+    match event:
+        case events.Reported(record=Progress() as progress):
+            return bool(progress.metrics)
+        case events.Reported():
+            return not isinstance(event.record, Saving | Evaluated)
+    return not isinstance(
+        event, events.SweepLinked | events.TrialLinked | events.TrialPaused | events.RoundStarted
+    )
 
 
 def _text(value: Any) -> str:

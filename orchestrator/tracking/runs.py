@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.events import SweepLinked, TrialLinked
 from orchestrator.ledger.summary import as_json, summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.formatting import ranking_markdown
@@ -106,13 +107,13 @@ class Runs:
             if state.run_id is None:
                 tags = {"sweep.directory": str(self._folder.path)}
                 run_id = self._find_or_create(run, self._folder.id.replace("/", " "), tags, created_at)
-                self._ledger.append("sweep_linked", experiment_id=self._experiment_id, run_id=run_id)
+                self._ledger.append(SweepLinked(self._experiment_id, run_id))
             return str(state.run_id)
         trial = state.trials[run]
         if trial.run_id is None:
             tags = {"mlflow.parentRunId": self._run_id(PARENT, created_at), "trial_id": run}
             run_id = self._find_or_create(run, run_name(run, trial.params), tags, created_at)
-            self._ledger.append("trial_linked", trial=run, run_id=run_id)
+            self._ledger.append(TrialLinked(run, run_id))
         return str(trial.run_id)
 
     def _find_or_create(self, run: str, name: str, tags: dict[str, str], created_at: dict[str, int]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.events import MlflowMoved
 from orchestrator.ledger.reader import DRIVER_DIED, closing_events
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import Locked, SweepFolder
@@ -21,7 +22,7 @@ def sync_sweeps(loaded: LoadedConfig, warn: Callable[[str], None]) -> bool:
         ):
             if ledger.state.status == "running":
                 for event in closing_events(ledger.state, "interrupted", DRIVER_DIED):
-                    ledger.append(event.pop("event"), **event)
+                    ledger.append(event)
             if delivered_bytes(folder) == folder.ledger.stat().st_size:
                 continue
             stored, now = ledger.state.config["mlflow"], loaded.resolved()["mlflow"]
@@ -29,7 +30,7 @@ def sync_sweeps(loaded: LoadedConfig, warn: Callable[[str], None]) -> bool:
                 warn(f"{folder.path} is left out: its runs are in {', '.join(stored.values())}")
                 continue
             if stored != now:
-                ledger.append("mlflow_moved", mlflow=now)
+                ledger.append(MlflowMoved(now))
             writer = Writer(loaded, folder, ledger, warn)
             writer.connect()
             if not writer.finish():

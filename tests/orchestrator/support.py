@@ -1,10 +1,11 @@
-"""Plays whole sweeps through the conductor and a real ledger, with made-up scores in place of training."""
+"""Plays whole sweeps through the controller and a real ledger, with made-up scores in place of training."""
 
 import json
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import load_config
 from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.search.warm_start import first_settings
 from orchestrator.sweep.controller import SweepController
@@ -47,13 +48,12 @@ class Play:
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
         first = self.state.first_settings if self.state.config else first_settings(loaded)
-        begun = {"first_settings": first, "validation_rows": 400}
-        self.ledger.append("sweep_started", config=loaded.resolved(), inputs=inputs or {}, **begun)
+        self.ledger.append(SweepStarted(loaded.resolved(), inputs or {}, first, 400))
         self.controller = SweepController(loaded, self.ledger, ArtifactStore(loaded, self.folder, print))
         self.launched = []
 
     def run(self, records_of, max_records=None):
-        """One attempt at a time. With `most_records`, it stops dead after that many, as if killed."""
+        """One attempt at a time. With `max_records`, it stops dead after that many, as if killed."""
         while attempt := self.controller.next_attempt():
             self.launched.append((attempt.trial.id, attempt.job))
             tested = [Tested({"quality": 0.5}), Ended("completed")]

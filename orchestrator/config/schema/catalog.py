@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.dotted_keys import join
+from orchestrator.config.dotted_keys import is_within, join
 from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
 from orchestrator.config.schema.training_arguments import refusal, training_fields
@@ -26,7 +26,8 @@ _CUSTOM_TRAINER_FIELDS = {
     "model.name": FieldInfo.from_annotated_attribute(field_types.HubNameOrPath, None),
     "data": _FREE_MAPPING,
     "data.files": FieldInfo.from_annotated_attribute(
-        Annotated[dict[str, field_types.ExistingPath | None], Affects.MEMORY], None
+        dict[str, field_types.ExistingPath | None],
+        sections.declare(None, "The script's files.", Affects.MEMORY),
     ),
 }
 
@@ -119,8 +120,8 @@ class Catalog:
     def fields(self, parent: Setting) -> dict[str, FieldInfo] | None:
         """Returns the keys under a setting, or None if they are not a fixed set."""
         if parent.section:
-            split = ((*key.rsplit(".", 1), field) for key, field in self.options.items())
-            options = {name: field for outer, name, field in split if outer == parent.key}
+            inside = (Setting(*each) for each in self.options.items() if is_within(each[0], parent.key))
+            options = {option.name: option.field for option in inside}
             arguments = training_fields() if parent.key == "training" else {}
             return parent.section.model_fields | options | arguments
         if not parent.arguments_of(dict):

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from orchestrator.ledger import events
 from orchestrator.ledger.event_log import read_events
-from orchestrator.ledger.state import Event
+from trials.records import Evaluated, Progress, Started
 
 Curve = list[tuple[int, float]]  # examples seen, and a value that need not be finite
 
@@ -30,30 +31,28 @@ class TrialCurves:
         finite = [speed for _, speed in self.speeds if math.isfinite(speed)]
         return statistics.median(finite) if finite else None
 
-    def take(self, event: Event) -> None:
-        match event["event"]:
-            case "trial_created":
-                self.settings = event["settings"]
+    def take(self, event: events.Event) -> None:
+        match event:
+            case events.TrialCreated():
+                self.settings = event.settings
                 self.requested_batch_size = self.settings["training"].get("batch_size")
-            case "trial_mutated":
-                self.donors.append(event["donor"])
-                self.requested_batch_size = event["params"].get(
-                    "training.batch_size", self.requested_batch_size
-                )
+            case events.TrialMutated():
+                self.donors.append(event.donor)
+                self.requested_batch_size = event.params.get("training.batch_size", self.requested_batch_size)
                 self._batch_size = None
-            case "started":
-                if self._batch_size not in (None, event["batch_size"]):  # it starts over from fresh weights
+            case events.Reported(record=Started() as started):
+                if self._batch_size not in (None, started.batch_size):  # it starts over from fresh weights
                     self.scores, self.losses, self.speeds, self.peak_memory_mb = [], [], [], None
-                self._batch_size = event["batch_size"]
+                self._batch_size = started.batch_size
                 self.requested_batch_size = self.requested_batch_size or self._batch_size
-            case "progress":
-                self._examples_seen, metrics = event["examples_seen"], event["metrics"]
+            case events.Reported(record=Progress() as progress):
+                self._examples_seen, metrics = progress.examples_seen, progress.metrics
                 self._extend(self.losses, metrics.get("train_loss"))
                 self._extend(self.speeds, metrics.get("examples_per_second"))
                 if math.isfinite(peak := metrics.get("peak_memory_mb", math.nan)):
                     self.peak_memory_mb = max(peak, self.peak_memory_mb or 0)
-            case "evaluated":
-                self._extend(self.scores, event["score"])
+            case events.Reported(record=Evaluated() as evaluated):
+                self._extend(self.scores, evaluated.score)
 
     def _extend(self, curve: Curve, value: float | None) -> None:
         if value is None:
@@ -66,6 +65,6 @@ class TrialCurves:
 def read_histories(ledger: Path) -> dict[str, TrialCurves]:
     histories: dict[str, TrialCurves] = defaultdict(TrialCurves)
     for event, _ in read_events(ledger):
-        if "trial" in event:
-            histories[event["trial"]].take(event)
+        if isinstance(event, events.TrialEvent):
+            histories[event.trial].take(event)
     return histories

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from orchestrator.ledger.events import Reported, TrialCreated, TrialEnded
 from orchestrator.report.page.history import read_histories
 from orchestrator.report.page.importance import importance_chart, importances
 from tests.orchestrator.report.support import figures_of, measured, page_of, sweep_with_markup
@@ -102,14 +103,12 @@ def test_importance_is_not_made_up(tmp_path, parameters, spread, words):
 def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda file: None)
     play, draw = Play(configured(tmp_path, {"x": list(range(50)), "y": list(range(40))})), random.Random(0)
-    for number in range(2000):  # straight into the ledger, as the conductor would take longer than the report
+    for number in range(2000):  # straight into the ledger, as the controller would be the slower part
         trial, params = f"{number + 1:03}", {"x": number // 40, "y": number % 40}
-        play.ledger.append(
-            "trial_created", trial=trial, params=params, settings={"training": {}}, repeat_of=None
-        )
+        play.ledger.append(TrialCreated(trial, params, {"training": {}}, None))
         for record in measured([draw.random() for _ in range(3)])[:-1]:
-            play.ledger.append(type(record).__name__.lower(), trial=trial, **vars(record))
-        play.ledger.append("trial_ended", trial=trial, outcome="completed", reason=None)
+            play.ledger.append(Reported(trial, record))
+        play.ledger.append(TrialEnded(trial, "completed", None))
     page = page_of(play)
     assert page.count('class="badge completed"') == 2000
     assert "Of the 1,995 other trials, 200 are drawn" in page

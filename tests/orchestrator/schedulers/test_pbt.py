@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.config.schema.search_space import fits_in
 from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.events import TrialCreated, TrialMutated
 from tests.orchestrator.support import EPOCH, Play, configured
 from trials.records import Ended, Evaluated, Started
 
@@ -31,18 +32,16 @@ def loaded(folder, seed=0):
 
 
 def events(play, kind):
-    return [event for event, _ in read_events(play.folder.ledger) if event["event"] == kind]
+    return [event for event, _ in read_events(play.folder.ledger) if isinstance(event, kind)]
 
 
 def test_the_population_moves_in_rounds_and_the_weak_follow_the_strong(tmp_path):
     play = Play(loaded(tmp_path)).run(one_round)
     assert [trial for trial, _ in play.launched[:-1]] == ["001", "002", "003", "004", "005"] * ROUNDS
-    first = sorted(event["params"]["training.learning_rate"] for event in events(play, "trial_created"))
+    first = sorted(event.params["training.learning_rate"] for event in events(play, TrialCreated))
     last = sorted(trial.params["training.learning_rate"] for trial in play.state.trials.values())
     assert last[0] > first[2] and last[-1] >= first[-1]
-    assert all(
-        fits_in(play.loaded.config.parameters, each["params"]) for each in events(play, "trial_mutated")
-    )
+    assert all(fits_in(play.loaded.config.parameters, each.params) for each in events(play, TrialMutated))
 
 
 def test_a_follower_gets_the_donors_checkpoint_and_shape(tmp_path):
@@ -56,7 +55,7 @@ def test_a_follower_gets_the_donors_checkpoint_and_shape(tmp_path):
 
     play = Play(loaded(tmp_path))
     play.run(records_of)
-    before = [event["params"]["width"] for event in events(play, "trial_created")]
+    before = [event.params["width"] for event in events(play, TrialCreated)]
     assert before != [trial.params["width"] for trial in play.state.trials.values()]
 
 

@@ -127,8 +127,8 @@ def test_gp_takes_ranges_with_too_many_values_to_list(tmp_path):
 
 
 def test_a_long_search_goes_on_with_tpe_and_remembers_its_best(tmp_path, monkeypatch):
-    monkeypatch.setattr(searcher, "MOST_GAUSSIAN_TRIALS", 4)
-    for name, value in {"BEST_KEPT": 3, "LATEST_KEPT": 12, "MOST_REMEMBERED": 20}.items():
+    monkeypatch.setattr(searcher, "MAX_GAUSSIAN_TRIALS", 4)
+    for name, value in {"BEST_KEPT": 3, "LATEST_KEPT": 12, "MAX_REMEMBERED": 20}.items():
         monkeypatch.setattr(tpe, name, value)
     studies, draw = [], tpe.Tpe.draw
     monkeypatch.setattr(tpe.Tpe, "draw", lambda self, seed: studies.append(self._study) or draw(self, seed))

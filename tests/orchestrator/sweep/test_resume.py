@@ -68,5 +68,5 @@ def test_the_time_after_a_kill_does_not_count_against_the_budget(tmp_path, monke
     play, later = played(tmp_path, 2), time.time() + 7200
     monkeypatch.setattr(time, "time", lambda: later)
     for event in closing_events(play.state, "interrupted", "killed"):
-        play.ledger.append(event.pop("event"), **event)
+        play.ledger.append(event)
     assert play.resumed().state.seconds < 3600

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from orchestrator.ledger.events import SweepLinked
 from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.saved_view import VIEW_TAG
 from orchestrator.tracking.writer import Writer
@@ -121,7 +122,7 @@ def test_without_a_store_none_is_made(ui, tmp_path):
 
 def test_a_server_is_pointed_to_without_its_credentials(ui, tmp_path):
     play = Play(configured(tmp_path, {}, mlflow={"tracking_uri": "http://ada:p@ss@127.0.0.1:1/mlflow"}))
-    play.ledger.append("sweep_linked", experiment_id="7", run_id="a")
+    play.ledger.append(SweepLinked("7", "a"))
     run = ui(play.loaded.path).ends_with(0)
     assert run.out.startswith("http://127.0.0.1:1/mlflow/#/experiments/7") and "ada" not in run.out + run.err
 
