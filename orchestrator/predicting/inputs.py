@@ -12,9 +12,9 @@ from typing import Any
 
 from trials.data.cells import as_list, as_text
 from trials.data.columns import ColumnFinder
-from trials.data.errors import CellError, DataError
+from trials.data.errors import CellError
 from trials.data.readers.files import read_file
-from trials.errors import InputError, suggestion
+from trials.errors import InputError, SettingError, suggestion
 from trials.prediction.model_info import InferenceOptions
 from trials.spec import DataSource, Role
 
@@ -92,7 +92,9 @@ class Input:
                     try:
                         row[role] = self._clean(role, cell)
                     except CellError as error:
-                        raise DataError(f"{place}: column {self.columns[role]!r} {error}") from None
+                        raise self._table.origin.error(
+                            f"column {self.columns[role]!r} {error}", place
+                        ) from None
                 yield place, row
 
     def _clean(self, role: str, cell: Any) -> Any:
@@ -148,8 +150,8 @@ def _namings(usage: InferenceOptions, given: Mapping[str, str]) -> list[dict[str
 def _naming_options() -> Iterator[None]:
     try:
         yield
-    except DataError as error:
-        raise InputError(_with_options(str(error))) from error
+    except SettingError as error:
+        raise InputError(_with_options(error.problem)) from error
 
 
 def _with_options(message: str) -> str:

@@ -16,8 +16,8 @@ from orchestrator.preflight.checks import (
     file_fingerprint,
     idle_settings,
 )
-from trials.data.errors import DataError
 from trials.data.loading import load_splits
+from trials.errors import SettingError
 from trials.spec import Splits
 from trials.tasks import find_task
 
@@ -66,8 +66,8 @@ class Inputs:
             roles = find_task(self._loaded.config.task).roles
             try:
                 self._splits[key] = load_splits(source, roles, self._directory / f"data-{key}")
-            except DataError as error:
-                raise self._loaded.error(error.key or "data", str(error)) from None
+            except SettingError as error:
+                raise self._loaded.error(error.key, error.problem) from None
             self.warnings += [each for each in self._splits[key].warnings if each not in self.warnings]
         return self._splits[key]
 

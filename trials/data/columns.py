@@ -4,8 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from trials.data.errors import DataError
-from trials.errors import suggestion
+from trials.errors import SettingError, suggestion
 from trials.spec import Role
 
 
@@ -25,8 +24,8 @@ class ColumnFinder:
         names = [role.name for role in roles]
         for name in mapped:
             if name not in names:
-                raise DataError(
-                    f"this task has no role {name!r}. {suggestion(name, names)}", f"data.columns.{name}"
+                raise SettingError(
+                    f"data.columns.{name}", f"this task has no role {name!r}. {suggestion(name, names)}"
                 )
         taken = {folded(column) for column in mapped.values()}
         self.roles = {role.name: role for role in roles}
@@ -47,9 +46,9 @@ class ColumnFinder:
             matches = [name for name in header if name == wanted]
             matches = matches or [name for name in header if folded(name) == folded(wanted)]
             if len(matches) > 1:
-                raise DataError(
-                    f"{place}: {len(matches)} columns are named {wanted!r}. Rename all but one.",
+                raise SettingError(
                     f"data.columns.{role}",
+                    f"{place}: {len(matches)} columns are named {wanted!r}. Rename all but one.",
                 )
             if matches:
                 found[role] = matches[0]
@@ -57,13 +56,13 @@ class ColumnFinder:
                 raise self._missing(role, header, place)
         return found
 
-    def _missing(self, role: str, header: Sequence[str], place: str) -> DataError:
+    def _missing(self, role: str, header: Sequence[str], place: str) -> SettingError:
         others = {folded(column) for other, column in self._wanted.items() if other != role}
         choices = [name.strip() for name in header if name.strip() and folded(name) not in others]
         wanted, key = self._wanted[role], f"data.columns.{role}"
         if not choices:
-            return DataError(f"{place}: no column named {wanted!r}. Add one.", key)
-        return DataError(
-            f"{place}: no column named {wanted!r}. Set {key} to the right one. {suggestion(wanted, choices)}",
+            return SettingError(key, f"{place}: no column named {wanted!r}. Add one.")
+        return SettingError(
             key,
+            f"{place}: no column named {wanted!r}. Set {key} to the right one. {suggestion(wanted, choices)}",
         )

@@ -1,16 +1,6 @@
-"""The errors for data that the user can fix."""
-
-from trials.errors import InputError
+"""Defines the error for a bad cell, and shortens values for messages."""
 
 MAX_EXCERPT_LENGTH = 60
-
-
-class DataError(InputError):
-    """Bad data. `key` is the dotted config key to blame, such as `data.files.train`."""
-
-    def __init__(self, message: str, key: str | None = None) -> None:
-        super().__init__(message)
-        self.key = key
 
 
 class CellError(Exception):

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from trials.data.arrow_writer import SplitWriter
 from trials.data.columns import ColumnFinder
-from trials.data.errors import DataError, excerpt
+from trials.data.errors import excerpt
 from trials.data.holdout import InputHasher, is_held_out, shared_rows
 from trials.data.labels import Labels
 from trials.data.sources import SPLITS, open_tables
 from trials.data.table import Table
 from trials.data.validation import RowChecker
+from trials.errors import SettingError
 from trials.spec import DataSource, Role, Splits
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ TEST_SEED = "test"
 
 
 def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> Splits:
-    """Reads and checks the source, and writes its splits under `directory`. Bad data raises `DataError`."""
+    """Checks the source, and writes its splits under `directory`. Bad data raises `SettingError`."""
     warnings: list[str] = []
     tables = open_tables(source, ColumnFinder(roles, source.columns), warnings)
     roles = [role for role in roles if role.name in tables["train"].columns]
@@ -97,11 +98,11 @@ def _check_label_count(train: Table, roles: Sequence[Role], labels: Labels) -> N
     for role in roles:
         if role.kind in ("class", "tags") and len(labels.first_places) < 2:
             key = f"data.columns.{role.name}"
-            raise DataError(
+            raise SettingError(
+                key,
                 f"{train.origin.name}: training needs at least 2 labels, but column "
                 f"{train.columns[role.name]!r} has only {excerpt(list(labels.first_places))}. "
                 f"Add rows with another, or set {key} to the right column.",
-                key,
             )
 
 
@@ -111,10 +112,10 @@ def _check_all_sides(train: Table, writers: dict[str, SplitWriter], held_out: di
         seed = ", change data.seed," if split == "validation" else ""
         for side, change in (("train", "Lower"), (split, "Raise")):
             if not len(writers[side]):
-                raise DataError(
+                raise SettingError(
+                    f"data.{split}_fraction",
                     f"{train.origin.name}: holding out {fraction:g} of its {total:,} rows leaves no {side} "
                     f"rows. {change} data.{split}_fraction{seed} or give {split} data.",
-                    f"data.{split}_fraction",
                 )
 
 

@@ -1,9 +1,9 @@
 """Opens each split of a source, and makes sure that they have the same roles."""
 
 from trials.data.columns import ColumnFinder
-from trials.data.errors import DataError
 from trials.data.readers.files import read_file
 from trials.data.table import Table
+from trials.errors import SettingError
 from trials.spec import DataSource
 
 SPLITS = ("train", "validation", "test")
@@ -30,14 +30,16 @@ def _read(source: DataSource, finder: ColumnFinder, warnings: list[str]) -> dict
         return read_hub(source.hub, source.folder, finder, warnings)
     if source.loader:
         return read_loader(source.loader, source, finder, warnings)
-    raise DataError("there is no training data. Set data.files.train, data.hub.name or data.loader.", "data")
+    raise SettingError(
+        "data", "there is no training data. Set data.files.train, data.hub.name or data.loader."
+    )
 
 
 def _check_same_roles(table: Table, other: Table) -> None:
     for role, column in table.columns.items():
         if role not in other.columns:
-            raise DataError(
+            raise SettingError(
+                f"data.columns.{role}",
                 f"{other.origin.name}: no column named {column!r}, which {table.origin.name} has. "
                 "Give it in every split, or in none.",
-                f"data.columns.{role}",
             )

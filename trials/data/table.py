@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trials.data.errors import DataError
+from trials.errors import SettingError
 
 # The place as a message gives it, such as `train.csv:14`, and one raw cell for each role.
 PlacedRow = tuple[str, Sequence[Any]]
@@ -15,8 +15,8 @@ class Origin:
     name: str  # a file's path, or a description of a hub data set's or loader's split
     key: str  # the config key that names it
 
-    def error(self, problem: str, place: str | None = None) -> DataError:
-        return DataError(f"{place or self.name}: {problem}", self.key)
+    def error(self, problem: str, place: str | None = None) -> SettingError:
+        return SettingError(self.key, f"{place or self.name}: {problem}")
 
     def line(self, number: int) -> str:
         return f"{self.name}:{number}"

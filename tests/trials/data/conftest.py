@@ -3,8 +3,8 @@ from itertools import count
 
 import pytest
 
-from trials.data.errors import DataError
 from trials.data.loading import load_splits, open_split
+from trials.errors import SettingError
 from trials.spec import DataSource, Role, Splits
 
 ROLES = {
@@ -63,7 +63,7 @@ class Workspace:
         return self.load_source(task, files={"train": path, "validation": path}, **settings)
 
     def refusal(self, *args, **settings):
-        with pytest.raises(DataError) as caught:
+        with pytest.raises(SettingError) as caught:
             self.load(*args, **settings)
         return caught.value
 

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from trials.data import arrow_writer
-from trials.data.errors import DataError
 from trials.data.loading import open_split
+from trials.errors import SettingError
 
 
 def numbered(count):
@@ -77,7 +77,7 @@ def test_a_label_that_is_wholly_held_out_stays_a_label_with_a_warning(data):
 
 @pytest.mark.parametrize(("fraction", "message"), [(1e-9, "no validation rows"), (1 - 1e-9, "no train rows")])
 def test_an_empty_side_is_refused(data, fraction, message):
-    with pytest.raises(DataError, match=message) as caught:
+    with pytest.raises(SettingError, match=message) as caught:
         data.load_files(train=numbered(5), validation_fraction=fraction)
     assert caught.value.key == "data.validation_fraction"
 

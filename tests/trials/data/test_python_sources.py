@@ -2,7 +2,7 @@ import datasets
 import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
 
-from trials.data.errors import DataError
+from trials.errors import SettingError
 from trials.spec import HubSource
 
 FEATURES = Features(text=Value("string"), label=ClassLabel(names=["pos", "neutral", "neg"]))
@@ -64,16 +64,16 @@ def test_a_hub_data_set(data, capfd):
 def test_hub_splits_can_be_named(data):
     loaded = data.load_source(hub=HubSource("reviews", splits={"validation": "train", "train": "train"}))
     assert loaded.rows("validation") == loaded.rows()
-    with pytest.raises(DataError, match="Did you mean validation") as caught:
+    with pytest.raises(SettingError, match="Did you mean validation") as caught:
         data.load_source(hub=HubSource("reviews", splits={"validation": "validaton"}))
     assert caught.value.key == "data.hub.splits.validation"
-    with pytest.raises(DataError, match=r"split test, row 1: column 'label' is -1"):
+    with pytest.raises(SettingError, match=r"split test, row 1: column 'label' is -1"):
         data.load_source(hub=HubSource("reviews", splits={"validation": "test"}))
 
 
 @pytest.mark.usefixtures("reviews")
 def test_a_hub_failure_gives_its_cause(data):
-    with pytest.raises(DataError, match=r"data set reviews: loading failed.*'nope' not found") as caught:
+    with pytest.raises(SettingError, match=r"data set reviews: loading failed.*'nope' not found") as caught:
         data.load_source(hub=HubSource("reviews", subset="nope"))
     assert caught.value.key == "data.hub"
 
@@ -127,6 +127,6 @@ def test_splits_that_are_left_out_are_announced(data):
     ],
 )
 def test_a_bad_loader(data, function, arguments, message):
-    with pytest.raises(DataError, match=message) as caught:
+    with pytest.raises(SettingError, match=message) as caught:
         data.load_source(loader=f"my_loaders:{function}", loader_kwargs=arguments)
     assert caught.value.key == "data.loader"

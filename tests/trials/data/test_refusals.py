@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from trials.data.errors import DataError
+from trials.errors import SettingError
 
 GOOD = 'text,label\n"two\nlines",a\n\nx,b\n'  # the next row is on line 6
 GOOD_JSON = '{"text": "x", "label": "a"}\n\n'
@@ -76,12 +76,14 @@ def test_the_key_to_blame(data, content, settings, key, message):
 
 def test_a_missing_file_gets_a_suggestion(data):
     data.write("train.csv", GOOD)
-    with pytest.raises(DataError, match=r"trian.csv: no such file. Did you mean train.csv\?"):
+    with pytest.raises(SettingError, match=r"trian.csv: no such file. Did you mean train.csv\?"):
         data.load_source(files={"train": str(data.folder / "trian.csv")})
 
 
 def test_a_label_unseen_in_training(data):
-    with pytest.raises(DataError, match=r"test.csv:3: .* label 'B', which the training data lacks") as caught:
+    with pytest.raises(
+        SettingError, match=r"test.csv:3: .* label 'B', which the training data lacks"
+    ) as caught:
         data.load_files(train=GOOD, validation=GOOD, test="text,label\nx,a\ny,B\n")
     assert caught.value.key == "data.files.test"
     assert "Did you mean b?" in str(caught.value)
@@ -90,5 +92,5 @@ def test_a_label_unseen_in_training(data):
 
 @pytest.mark.parametrize(("having", "lacking"), [("train", "validation"), ("validation", "train")])
 def test_an_optional_role_must_be_in_every_split(data, having, lacking):
-    with pytest.raises(DataError, match=f"{lacking}.csv: no column named 'text_pair'"):
+    with pytest.raises(SettingError, match=f"{lacking}.csv: no column named 'text_pair'"):
         data.load_files(**{having: "text,text_pair,label\nx,y,a\nz,w,b\n", lacking: GOOD})

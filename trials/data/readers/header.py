@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from trials.data.columns import ColumnFinder
-from trials.data.errors import DataError
 from trials.data.readers.text_file import TextFile
+from trials.errors import SettingError
 
 LINES_SEARCHED = 50
 DELIMITERS = ",;\t|"
@@ -69,8 +69,8 @@ def _checked(delimiter: str | None) -> str | None:
     if delimiter in ("tab", r"\t"):
         return "\t"
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
-        raise DataError(
-            f"{delimiter!r} cannot separate fields. Set data.delimiter to one character, or to tab.",
+        raise SettingError(
             "data.delimiter",
+            f"{delimiter!r} cannot separate fields. Set data.delimiter to one character, or to tab.",
         )
     return delimiter

@@ -10,10 +10,9 @@ import datasets
 from huggingface_hub import utils as hub_utils
 
 from trials.data.columns import ColumnFinder, is_answer
-from trials.data.errors import DataError
 from trials.data.readers.objects import read_object
 from trials.data.table import Origin, Table
-from trials.errors import InputError, suggestion
+from trials.errors import InputError, SettingError, suggestion
 from trials.importing import import_object
 from trials.spec import DataSource, HubSource
 
@@ -38,9 +37,9 @@ def read_hub(hub: HubSource, folder: str, finder: ColumnFinder, warnings: list[s
         ) from error
     for split, name in hub.splits.items():
         if name not in offered:
-            raise DataError(
-                f"{origin.name}: no split named {name!r}. {suggestion(name, offered)}",
+            raise SettingError(
                 f"data.hub.splits.{split}",
+                f"{origin.name}: no split named {name!r}. {suggestion(name, offered)}",
             )
     return _tables(origin, offered, hub.splits, "Name the splits in data.hub.splits.", finder, warnings)
 
@@ -52,7 +51,7 @@ def read_loader(
     try:
         loader = import_object(reference, source.folder)
     except InputError as error:
-        raise DataError(str(error), origin.key) from error
+        raise SettingError(origin.key, str(error)) from error
     try:
         with _quiet():
             result = loader(**source.loader_kwargs)
@@ -96,7 +95,7 @@ def _is_unlabelled(origin: Origin, data: Any, finder: ColumnFinder) -> bool:
     answers = [name for name, role in finder.roles.items() if is_answer(role)]
     try:
         table = read_object(origin, data, finder)
-    except DataError as error:
+    except SettingError as error:
         return error.key in [f"data.columns.{name}" for name in answers]
     indices = [index for index, name in enumerate(table.columns) if name in answers]
     return bool(indices) and all(_is_hidden(cells[index]) for _, cells in table.rows() for index in indices)

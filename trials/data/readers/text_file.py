@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO, cast
 
-from trials.data.errors import DataError, excerpt
+from trials.data.errors import excerpt
 from trials.data.table import Origin
+from trials.errors import SettingError
 
 HEAD_BYTES = 4096
 CHUNK_CHARACTERS = 1 << 20
@@ -87,7 +88,7 @@ class TextFile:
                 )
                 return
 
-    def _undecodable(self) -> DataError:
+    def _undecodable(self) -> SettingError:
         with self._open_text("replace") as stream:
             number = next((number for number, line in enumerate(stream, 1) if "\ufffd" in line), 1)
         return self.origin.error(
@@ -106,9 +107,9 @@ def _given_encoding(name: str | None) -> str | None:
     try:
         "a".encode(name)
     except (LookupError, UnicodeError) as error:
-        raise DataError(
-            f"no encoding is named {name!r}. Set data.encoding to one such as utf-8, cp1252 or shift_jis.",
+        raise SettingError(
             "data.encoding",
+            f"no encoding is named {name!r}. Set data.encoding to one such as utf-8, cp1252 or shift_jis.",
         ) from error
     # These two names leave the byte order to a mark, which this file lacks.
     return None if codecs.lookup(name).name in ("utf-16", "utf-32") else name
