@@ -92,7 +92,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self.min_batch_size = min_batch_size
         self._splitting = splitting
         limit_bytes = None if limit is None else parse_bytes(limit)
-        self._attempts = OomGuard(device_memory(args.device, limit_bytes, self._resident_tensors))
+        self._oom_guard = OomGuard(device_memory(args.device, limit_bytes, self._resident_tensors))
         self._loaders = Loaders()
         self._max_rows = max_micro_batch or sys.maxsize
         self._team = team if team is not None and team.size > 1 else None
@@ -143,8 +143,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return BatchingStats(
             None if self._size_finder is None else self._size_finder.settled,
             min(self._evaluation_size.rows, evaluation_share),
-            self._attempts.oom_count,
-            self._attempts.memory.peak_bytes() if with_peak else None,  # CUDA is slow to say
+            self._oom_guard.oom_count,
+            self._oom_guard.memory.peak_bytes() if with_peak else None,  # CUDA is slow to say
             self._is_approximate,
             self._findings.own,
         )
@@ -161,7 +161,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._findings.own = {}  # memory may have changed since an earlier call
         self._is_approximate = False
         try:
-            with self._together(), self._attempts.memory.limited():
+            with self._together(), self._oom_guard.memory.limited():
                 return super().train(*args, **kwargs)
         finally:
             self._step = None
@@ -185,7 +185,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return super().floating_point_ops(inputs)
 
     def _new_step(self, size_finder: MicroBatchSizeFinder) -> Step:
-        common = self.state.global_step, self._gradients, self._attempts, size_finder
+        common = self.state.global_step, self._gradients, self._oom_guard, size_finder
         if self._team is None:
             return Step(*common)
         return (CachedTeamStep if self._gradients.loss.is_cached else TeamStep)(*common, self._team)
@@ -198,7 +198,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._gradients = gradients = Gradients(Loss(self), model, super().training_step)
         bounds = self.min_batch_size, self._splitting, self._max_rows, self._devices
         self._size_finder = size_finder = MicroBatchSizeFinder(
-            gradients, self._attempts, self._findings, *bounds
+            gradients, self._oom_guard, self._findings, *bounds
         )
         first = gradients.loss.batch(inputs)
         size_finder.check(self.callback_handler.train_dataloader, first)
@@ -226,11 +226,11 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     ) -> Any:
         exact_only = self._splitting == "exact"
         evaluation = Evaluation(
-            Loss(self), self._attempts, self._evaluation_size, self._size_finder, exact_only, self._team
+            Loss(self), self._oom_guard, self._evaluation_size, self._size_finder, exact_only, self._team
         )
         with (
             self._together(),
-            self._attempts.memory.limited(),
+            self._oom_guard.memory.limited(),
             replaced(self, "_evaluation", evaluation),
             replaced(self, "preprocess_logits_for_metrics", None),
         ):

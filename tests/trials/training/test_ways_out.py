@@ -102,7 +102,7 @@ class Shortage(TrainerCallback):
 
 
 def test_a_late_shrink_starts_afresh_with_the_earlier_attempt_dead(trial, tmp_path, monkeypatch):
-    monkeypatch.setattr(size_finder, "PASSING_SHORTAGE_SECONDS", 0)
+    monkeypatch.setattr(size_finder, "TRANSIENT_OOM_SECONDS", 0)
     made, alive, sizes = [], [], []
 
     def build(settings):

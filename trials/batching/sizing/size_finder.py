@@ -21,7 +21,7 @@ from trials.batching.sizing.probe import Probe
 from trials.batching.sizing.probe_samples import Samples, choose_samples
 from trials.batching.state_snapshot import Buffer, Snapshot, buffers_of
 
-PASSING_SHORTAGE_SECONDS = 1.0
+TRANSIENT_OOM_SECONDS = 1.0
 # Not all of a row's memory shrinks with its length.
 SHARE_OF_TOKENS_FOR_SHORT_ROWS = 0.9
 _UNMEASURED = Capacity.tight(0, 0)
@@ -188,7 +188,7 @@ class MicroBatchSizeFinder:
 
     def _measure(self, sample: Batch, upper: int, enough: int) -> int:
         """The rows that fit now. Too few are measured again, in case the shortage was passing."""
-        for pause in (0, PASSING_SHORTAGE_SECONDS):
+        for pause in (0, TRANSIENT_OOM_SECONDS):
             time.sleep(pause)
             with self._leaving_no_trace(), self._late_probe.room_taken() as has_room:
                 rows = self._late_probe.largest(sample, upper) if has_room else 0

@@ -14,7 +14,7 @@ from trials.tasks.trainers.token_loss import TokenLossTrainer, as_tensor
 
 class GeneratingTrainer(TokenLossTrainer):
     model: Any
-    _attempts: OomGuard | None = None  # AutoBatchMixin's, whose count of shortages is the trial's
+    _oom_guard: OomGuard | None = None  # AutoBatchMixin's, whose count of shortages is the trial's
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -44,8 +44,8 @@ class GeneratingTrainer(TokenLossTrainer):
         try:
             return generate(self.model, input_ids=ids, attention_mask=mask, **options)
         finally:
-            if self._attempts is not None:
-                self._attempts.oom_count += ooms_survived(self.model) - before
+            if self._oom_guard is not None:
+                self._oom_guard.oom_count += ooms_survived(self.model) - before
 
     def _sample(self, ids: torch.Tensor) -> torch.Tensor:
         """Alone and with its own seed, so that the draws depend on neither the pass nor the training."""
