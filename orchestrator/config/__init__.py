@@ -1,1 +1,1 @@
-"""The sweep's YAML config: its keys, its search space, and how a file becomes checked settings."""
+"""Turns a sweep's YAML config into checked settings and a search space."""

@@ -1,4 +1,4 @@
-"""The config's JSON Schema, for editors. It accepts every valid config; loading checks more."""
+"""Builds the config's JSON Schema, for editors. It accepts every valid config; loading checks more."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -33,7 +33,7 @@ def json_schema() -> dict[str, Any]:
         "properties": properties
         | {section: {"description": schema["description"]} for section, schema in built_in.items()}
         | {"parameters": _parameters()},
-        # An own Trainer's model and data are free-form, and a variable may name one.
+        # A custom Trainer's model and data are free-form, and a variable may name one.
         "if": {"required": ["task"], "properties": {"task": {"pattern": r":|\$\{"}}},
         "else": {"properties": built_in},
         "$defs": {"space": _space()},
@@ -108,7 +108,7 @@ def _space() -> dict[str, Any]:
         "max": {"description": "The highest value.", **number},
         "step": {"description": "Take only every such value from min on.", **number},
         "log": {
-            "description": "Draw on a logarithmic scale.",
+            "description": "Sample on a logarithmic scale.",
             "anyOf": [{"type": "boolean"}, _BOOLEAN_WORD, _VARIABLE],
         },
     }

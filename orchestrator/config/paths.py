@@ -1,4 +1,4 @@
-"""Paths in a config, which start at the config's folder."""
+"""Resolves the paths in a config, which start at the config's folder."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from trials.errors import suggestion
 
 def absolute_path(text: str, folder: Path) -> Path:
     # Links are kept, since a link's target may lack the extension that tells the file's format.
-    # Path.expanduser would raise for a name such as ~draft.csv.
+    # Path.expanduser would raise for a name such as ~old.csv.
     return Path(os.path.normpath(folder / os.path.expanduser(text)))  # noqa: PTH111
 
 
@@ -22,7 +22,7 @@ def existing_path(text: str, folder: Path) -> str:
 
 
 def hub_name_or_path(text: str, folder: Path) -> str:
-    """A local folder as an absolute path, and a name on the hub as it is."""
+    """Returns a local folder as an absolute path, and a name on the Hub as it is."""
     looks_like_path = text.startswith((".", "/", "~")) or text.endswith("/") or text.count("/") > 1
     if looks_like_path or absolute_path(text, folder).is_dir():
         return existing_path(text, folder)

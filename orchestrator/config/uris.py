@@ -1,13 +1,14 @@
-"""MLflow tracking URIs, and the secrets that URIs and settings may hold."""
+"""Checks MLflow tracking URIs, and hides the secrets that URIs and settings may hold."""
 
 import re
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.dotted_keys import map_values
 from orchestrator.config.paths import absolute_path
 
 _SQLITE = "sqlite:///"
-# Up to the last @, because people leave @, / and # in a password unescaped.
+# It matches up to the last @, because people leave @, / and # in a password unescaped.
 _PASSWORD = re.compile(r"^((?:[^/@]*://)?+[^:/]*:).*@", re.DOTALL)
 _SECRET_OPTION = re.compile(r"((?:password|passwd|pwd|token|secret)(?:=|%3D))[^&;]*", re.IGNORECASE)
 _SECRET_KEY = re.compile(
@@ -18,7 +19,7 @@ _SERVICE = re.compile(r"[a-z][a-z0-9+._-]*://.+|databricks(-uc)?|arn:.+", re.IGN
 
 
 def redact_uri(uri: str) -> str:
-    """The URI with `***` in place of its password."""
+    """Returns the URI with `***` in place of its password."""
     return _SECRET_OPTION.sub(r"\1***", _PASSWORD.sub(r"\1***@", uri))
 
 
@@ -26,15 +27,15 @@ def redact_text(text: str) -> str:
     return _URI.sub(lambda uri: redact_uri(uri[0]), text)
 
 
-def without_secrets(value: Any, key: str = "") -> Any:
-    """Settings as they may be stored and shown: without passwords in URIs, or values such as `token`."""
-    if isinstance(value, dict):
-        return {name: without_secrets(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    return "***" if _SECRET_KEY.search(key) else redact_text(value)
+def without_secrets(settings: Any, key: str = "") -> Any:
+    """Returns settings that may be stored and shown: no passwords in URIs, and no values such as `token`."""
+
+    def redact(value: Any, key: str) -> Any:
+        return (
+            value if not isinstance(value, str) else "***" if _SECRET_KEY.search(key) else redact_text(value)
+        )
+
+    return map_values(redact, settings, key)
 
 
 def sqlite_uri(database: Path) -> str:
@@ -42,7 +43,7 @@ def sqlite_uri(database: Path) -> str:
 
 
 def tracking_uri(uri: str, folder: Path) -> str:
-    """The URI with any SQLite path made absolute. Raises ValueError for a store that a sweep cannot use."""
+    """Makes an SQLite path absolute. Raises ValueError for a store that a sweep cannot use."""
     if uri.startswith("sqlite:"):
         database, mark, options = uri.removeprefix(_SQLITE).partition("?")
         if not uri.startswith(_SQLITE) or database in ("", ":memory:"):

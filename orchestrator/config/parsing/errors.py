@@ -1,4 +1,4 @@
-"""Where each key was written, and what is wrong with it."""
+"""Records where each key was written, and what is wrong with it."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _COMMAND_LINE = 0
 
 
 class UnreadableError(Exception):
-    """Text that cannot be read any further."""
+    """Says why the text cannot be read any further."""
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -40,9 +40,9 @@ class SourceMap:
 
 @dataclass
 class ConfigErrors:
-    """Collects every problem, so that one run reports them all."""
+    """Collects every error, so that one run reports them all."""
 
-    origins: SourceMap
+    source_map: SourceMap
     warnings: list[str] = field(default_factory=list)
     _lines: dict[str, int] = field(default_factory=dict)  # message -> its line
     _failed: set[str] = field(default_factory=set)
@@ -52,13 +52,13 @@ class ConfigErrors:
         keys = enclosing_keys(key)
         self._failed.update(keys)
         if self._muted.isdisjoint(keys):
-            self._lines[self.origins.describe(key, message)] = self.origins.line(key)
+            self._lines[self.source_map.describe(key, message)] = self.source_map.line(key)
 
     def warn(self, key: str, message: str) -> None:
-        self.warnings.append(self.origins.describe(key, message))
+        self.warnings.append(self.source_map.describe(key, message))
 
     def mute(self, key: str) -> None:
-        """Drops later problems at or under a key, which would only repeat one that is reported."""
+        """Drops later errors at or under a key, which would only repeat one that is reported."""
         self._muted.add(key)
 
     def found_in(self, *keys: str) -> bool:

@@ -1,4 +1,4 @@
-"""Single values. Each keeps its text until its field is known, so a column named 007 stays 007."""
+"""Gives single values their types. Each stays text until its field is known, so a column 007 stays 007."""
 
 import math
 import re
@@ -17,17 +17,14 @@ _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 _COMMA_NUMBER = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
 _MAX_SHOWN_LENGTH = 60
-_LARGEST_INTEGER = 2**63 - 1
+_MAX_INTEGER = 2**63 - 1
 
 
 @dataclass(frozen=True)
 class Scalar:
     text: str
     quoted: bool = False
-    line: int = 0
-    column: int = 0
-    # For the 0 of [0,5]: "0,5", which a field that takes fractions must not read as two values.
-    with_next: str | None = None
+    with_next: str | None = None  # "0,5" for the 0 of [0,5], which may be meant as one number
 
     @property
     def is_null(self) -> bool:
@@ -35,7 +32,7 @@ class Scalar:
 
 
 def shown(node: Any) -> str:
-    """A value as a message names it."""
+    """Returns a value as a message names it."""
     if isinstance(node, Scalar):
         text = redact_uri(node.text)
         text = text if len(text) <= _MAX_SHOWN_LENGTH else f"{text[:_MAX_SHOWN_LENGTH]}..."
@@ -60,27 +57,24 @@ def as_boolean(scalar: Scalar) -> bool:
 def as_integer(scalar: Scalar) -> int:
     if _THOUSANDS.fullmatch(scalar.text):
         digits = re.sub(r"[.,]", "", scalar.text)
-        raise ValueError(
-            f"got {shown(scalar)}, but it must be a whole number in digits alone, as in {digits}"
-        )
+        raise ValueError(f"got {scalar.text}, but it must be a whole number in digits alone, as in {digits}")
     number = _number(scalar)
     if number is None or number != int(number):
         raise ValueError(f"got {shown(scalar)}, but it must be a whole number")
-    if abs(number) > _LARGEST_INTEGER:
+    if abs(number) > _MAX_INTEGER:
         raise ValueError(f"got {shown(scalar)}, which is too large")
     return int(number)
 
 
 def as_float(scalar: Scalar) -> float:
-    _refuse_decimal_comma(scalar.with_next or scalar.text)
-    number = _number(scalar)
-    if number is None:
+    _refuse_decimal_comma(scalar.text)
+    if (number := _number(scalar)) is None:
         raise ValueError(f"got {shown(scalar)}, but it must be a number")
     return float(number)
 
 
 def as_yaml_value(scalar: Scalar) -> Any:
-    """The value by YAML 1.2's core schema, for keys that have no declared type."""
+    """Returns the value by YAML 1.2's core schema, for keys that have no declared type."""
     if scalar.quoted:
         return as_text(scalar)
     if scalar.text in _YAML_BOOLEANS:
@@ -92,7 +86,7 @@ def as_yaml_value(scalar: Scalar) -> Any:
 
 def _number(scalar: Scalar) -> int | float | None:
     text = scalar.text.strip()
-    if _OTHER_BASE.fullmatch(text) and int(text, 0) <= _LARGEST_INTEGER:
+    if _OTHER_BASE.fullmatch(text) and int(text, 0) <= _MAX_INTEGER:
         return int(text, 0)
     if _NOT_FINITE.fullmatch(text) or (_FLOAT.fullmatch(text) and not math.isfinite(float(text))):
         raise ValueError(f"got {shown(scalar)}, but a number must be finite")
@@ -104,7 +98,5 @@ def _number(scalar: Scalar) -> int | float | None:
 def _refuse_decimal_comma(text: str, otherwise: str = "Between two values, put a space after it") -> None:
     if _COMMA_NUMBER.fullmatch(text):
         grouped = f" or {text.replace(',', '')}" if _THOUSANDS.fullmatch(text) else ""
-        raise ValueError(
-            f"got {text!r}, but a number cannot hold a comma. "
-            f"Write {text.replace(',', '.')}{grouped}. {otherwise}"
-        )
+        fix = f"Write {text.replace(',', '.')}{grouped}. {otherwise}"
+        raise ValueError(f"got {text!r}, but a number cannot hold a comma. {fix}")

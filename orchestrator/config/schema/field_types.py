@@ -1,14 +1,16 @@
-"""Field types whose values obey a rule beyond their type. Each rule raises ValueError with the fix."""
+"""Defines the field types whose values obey a rule. Each rule's error gives the fix."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import AfterValidator
 
 from orchestrator.config.paths import absolute_path, existing_path, hub_name_or_path
 from orchestrator.config.uris import tracking_uri
+from trials.data.readers.header import checked_delimiter
+from trials.data.readers.text_file import checked_encoding
 from trials.errors import suggestion
 from trials.tasks import TASK_NAMES, is_custom_trainer
 from trials.units import parse_bytes
@@ -17,16 +19,14 @@ _MAX_NAME_BYTES = 100
 
 
 def is_import_path(text: str) -> bool:
-    """Whether the text has the form `package.module:name`."""
+    """Says whether the text has the form `package.module:name`."""
     module, _, name = text.partition(":")
     return name.isidentifier() and all(re.fullmatch(r"[\w-]+", part) for part in module.split("."))
 
 
 def _function(text: str) -> str:
     if not is_import_path(text) or text.partition(":")[0].endswith(".py"):
-        raise ValueError(
-            f"got {text!r}, but it must be module:function, as in my_module:build for my_module.py"
-        )
+        raise ValueError(f"got {text!r}, but it must be module:function, as in train:build for train.py")
     return text
 
 
@@ -36,7 +36,7 @@ def _task(text: str) -> str:
     if text not in TASK_NAMES:
         raise ValueError(
             f"no task named {text!r}. {suggestion(text, TASK_NAMES)} "
-            "For your own Trainer, write module:function"
+            "For a custom Trainer, write module:function"
         )
     return text
 
@@ -76,24 +76,6 @@ def _output_folder(path: Path, folder: Path) -> Path:
     return path
 
 
-def _encoding(text: str) -> str:
-    try:
-        "a".encode(text)
-    except (LookupError, UnicodeError):
-        raise ValueError(
-            f"no text encoding named {text!r}. Use one such as utf-8, utf-16 or cp1252"
-        ) from None
-    return text
-
-
-def _delimiter(text: str) -> str:
-    if text.lower() in ("\\t", "tab"):
-        return "\t"
-    if len(text) != 1 or text in '\r\n"':
-        raise ValueError(f"got {text!r}, but it must be tab, or one character other than a quote or line end")
-    return text
-
-
 def _memory_amount(text: str) -> str:
     if re.search(r"\d,\d", text):
         raise ValueError(f"got {text!r}, but a number cannot hold a comma. Write it like 1.5GB or 1500MB")
@@ -106,9 +88,7 @@ def _memory_amount(text: str) -> str:
 
 def _gpu_share(gpus: float) -> float:
     if gpus > 1:
-        raise ValueError(
-            f"got {gpus:g}, but a worker uses at most one GPU. For several, set resources.workers"
-        )
+        raise ValueError(f"got {gpus:g}, but a worker uses at most one GPU. For more, set resources.workers")
     return gpus
 
 
@@ -122,15 +102,12 @@ def _storage(text: str, folder: Path) -> str:
 
 
 def _from_folder(rule: Callable[[Any, Path], Any]) -> AfterValidator:
-    def validate(value: Any, info: ValidationInfo[Path]) -> Any:
-        return rule(value, info.context)
-
-    return AfterValidator(validate)
+    return AfterValidator(lambda value, info: rule(value, info.context))
 
 
 Alias = Annotated[str, AfterValidator(_alias)]
-Delimiter = Annotated[str, AfterValidator(_delimiter)]
-Encoding = Annotated[str, AfterValidator(_encoding)]
+Delimiter = Annotated[str, AfterValidator(checked_delimiter)]
+Encoding = Annotated[str, AfterValidator(checked_encoding)]
 ExistingPath = Annotated[str, _from_folder(existing_path)]
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 Function = Annotated[str, AfterValidator(_function)]

@@ -1,4 +1,4 @@
-"""The keys of `model.generation`, from the installed transformers."""
+"""Declares the keys of `model.generation`, from the installed transformers."""
 
 from functools import cache
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""The search space: what each swept key may take."""
+"""Defines the search space: the values that each swept key may take."""
 
 import itertools
 import math
@@ -15,13 +15,13 @@ Params = dict[str, Any]
 @dataclass(frozen=True)
 class Choice:
     values: list[Any]
-    # Swept only in trials where each of these earlier keys has one of the values.
+    # It is swept only in trials where each of these earlier keys has one of the values.
     when: dict[str, list[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Range:
-    """Both bounds are included."""
+    """Holds the numbers from `min` to `max`, both included."""
 
     min: float
     max: float
@@ -31,7 +31,7 @@ class Range:
     when: dict[str, list[Any]] = field(default_factory=dict)
 
     def at(self, steps: int) -> float:
-        """Counted in decimals, so that three steps of 0.1 are 0.3."""
+        """Returns the value this many steps from `min`, in decimals, so that three of 0.1 are 0.3."""
         value = Decimal(str(self.min)) + steps * Decimal(str(self.step or 1))
         return int(value) if self.integer else float(value)
 
@@ -48,9 +48,11 @@ def count(space: Choice | Range) -> float:
 
 
 def index_of(value: Any, values: list[Any]) -> int | None:
-    """Unlike `list.index`, it tells true from 1."""
-    same = (at for at, each in enumerate(values) if each == value and (each is True) == (value is True))
-    return next((at for at in same if (values[at] is False) == (value is False)), None)
+    """Returns the value's index, or None. Unlike `list.index`, it tells true from 1."""
+    equal = (index for index, each in enumerate(values) if each == value)
+    return next(
+        (index for index in equal if isinstance(values[index], bool) == isinstance(value, bool)), None
+    )
 
 
 def applies(space: Choice | Range, params: Params) -> bool:
@@ -68,7 +70,7 @@ def holds(space: Choice | Range, value: Any) -> bool:
 
 
 def as_drawn(space: Choice | Range, value: Any) -> Any:
-    """A value that the space holds, in the space's own type: 1.0 for 1."""
+    """Returns a value that the space holds, in the space's own type: 1.0 for 1."""
     if isinstance(space, Choice):
         return space.values[index_of(value, space.values) or 0]
     return value if space.integer else float(value)
@@ -80,7 +82,7 @@ def fits_in(parameters: Space, params: Params) -> bool:
 
 
 def grid(parameters: Space, chosen: Params | None = None) -> Iterator[Params]:
-    """Every combination of values, with the last key changing fastest."""
+    """Yields every combination of values, with the last key changing fastest."""
     chosen = chosen or {}
     if not parameters:
         yield chosen
@@ -96,27 +98,23 @@ def grid(parameters: Space, chosen: Params | None = None) -> Iterator[Params]:
 
 
 def grid_size(parameters: Space) -> float:
-    """The number of different settings. Past the limit on trials it is only a bound."""
-    deciding = {
-        key: space
-        for key, space in parameters.items()
-        if any(key in each.when for each in parameters.values())
-    }
+    """Returns the number of different settings. Past the limit on trials it is only a bound."""
+    named = {key for space in parameters.values() for key in space.when}
+    deciding = {key: space for key, space in parameters.items() if key in named}
     others = [space for key, space in parameters.items() if key not in deciding]
-    sizes: list[float] = [
+    return sum(
         math.prod(min(count(space), MAX_TRIALS + 1) for space in others if applies(space, chosen))
         for chosen in itertools.islice(grid(deciding), MAX_TRIALS + 1)
-    ]
-    return sum(sizes)
+    )
 
 
 def corners(parameters: Space, max_values: int) -> Iterator[Params]:
-    """Every listed value and every bound once, with the other keys at their first."""
+    """Yields every listed value and every bound once, with the other keys at their first."""
     values = {key: extremes(space)[:max_values] for key, space in parameters.items()}
     first = {key: listed[0] for key, listed in values.items()}
     changes = [{key: value} for key in values for value in values[key][0 if parameters[key].when else 1 :]]
     for change in [{}, *changes]:
-        for key in reversed(list(parameters)):  # make each changed key's condition hold
+        for key in reversed(list(parameters)):  # This makes each changed key's condition hold.
             if key in change:
                 change = {outer: allowed[0] for outer, allowed in parameters[key].when.items()} | change
         params: Params = {}
@@ -129,6 +127,5 @@ def corners(parameters: Space, max_values: int) -> Iterator[Params]:
 def extremes(space: Choice | Range) -> list[Any]:
     if isinstance(space, Choice):
         return space.values
-    return (
-        [space.at(0), space.at(int(count(space)) - 1)] if count(space) < math.inf else [space.min, space.max]
-    )
+    size = count(space)
+    return [space.at(0), space.at(int(size) - 1)] if size < math.inf else [space.min, space.max]

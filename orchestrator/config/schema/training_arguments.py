@@ -14,7 +14,7 @@ from orchestrator.config.schema.sections import MAX_SEED, declare
 from trials.errors import suggestion
 from trials.spec import Affects
 
-# By pattern, so that fields which transformers adds to these families are covered too.
+# These are patterns, so that fields which transformers adds to these families are covered too.
 _OWNED = {
     "output_dir logging_dir overwrite_output_dir": "Use the top-level output_dir",
     "per_device_train_batch_size train_batch_size": "Use training.batch_size",
@@ -25,7 +25,7 @@ _OWNED = {
     "report_to project trackio_*": "Runs go to MLflow: use the mlflow section, or tensorboard: true",
     "run_name": "Use the top-level name",
     "disable_tqdm": "It shows the progress of all trials itself",
-    "push_to_hub* hub_*": "Trials are not pushed to the hub: upload the winner's folder",
+    "push_to_hub* hub_*": "Trials are not pushed to the Hub: upload the winner's folder",
     "resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint": "Use sweep --resume",
     "load_best_model_at_end": "Each trial keeps the weights with its best score: use metric.name",
     "metric_for_best_model": "Use metric.name",

@@ -8,7 +8,7 @@ from orchestrator.config.dotted_keys import enclosing_keys, find, put
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema.catalog import ROOT, Catalog
-from orchestrator.config.schema.search_space import Choice, Range
+from orchestrator.config.schema.search_space import Choice, Space
 from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, TrainingConfig, as_plain_data
 from orchestrator.config.validation import defaults
 from orchestrator.config.validation.overrides import expand_short_form
@@ -17,31 +17,29 @@ from orchestrator.config.validation.search import check_search
 from orchestrator.config.validation.type_checker import Checker
 
 _SOURCES = ("files", "hub", "loader")
-_NEEDED_KEYS = ("model.name", "data.files", "data.files.train", "data.hub", "data.hub.name", "data.loader")
+_REQUIRED_KEYS = ("model.name", "data.files", "data.files.train", "data.hub", "data.hub.name", "data.loader")
 _OPTIONAL_SECTIONS = ("model.lora", "data.files", "data.hub")
 
 
-def make_checker(tree: dict[str, Any], folder: Path, problems: ConfigErrors) -> Checker:
-    """A checker for the config's task, which decides what the other keys may be."""
-    any_task = Checker(Catalog(None), folder, problems)
+def make_checker(tree: dict[str, Any], folder: Path, errors: ConfigErrors) -> Checker:
+    """Returns a checker for the config's task, which decides what the other keys may be."""
+    any_task = Checker(Catalog(None), folder, errors)
     node = tree.get("task")
     task = any_task.check(any_task.catalog.find("task"), node, "task") if "task" in tree else None
     if task is None and isinstance(node, Scalar) and ":" in node.text:
-        task = node.text  # mistyped, but still an own Trainer, whose keys are free
-    return Checker(Catalog(task), folder, problems)
+        task = node.text  # It is mistyped, but still a custom Trainer, whose keys are free.
+    return Checker(Catalog(task), folder, errors)
 
 
 def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> SweepConfig:
-    """The config with every default filled in. It is complete only if no problem was recorded."""
-    catalog, problems = checker.catalog, checker.problems
+    """Returns the config with every default filled in. It is complete only if no error was recorded."""
+    catalog, errors = checker.catalog, checker.errors
     parameters = read_parameters(tree, checker)
     if catalog.custom_trainer:
         tree = {"model": None, "data": None} | tree
     elif isinstance(tree.get("parameters"), dict):
-        _make_room_for_swept_keys(tree, problems)
-    for name, field in SweepConfig.model_fields.items():
-        if field.is_required() and name not in tree:
-            problems.add(name, f"this key is required. {field.description}")
+        _add_swept_sections(tree, errors)
+    checker.check_required(SweepConfig, tree, "")
     written = {"output_dir": Scalar(str(SweepConfig.model_fields["output_dir"].default)), **tree}
     written["name"] = written.get("name") or Scalar(default_name)
     written.pop("parameters", None)
@@ -50,29 +48,29 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
         **{name: value for name, value in values.items() if value is not None}, parameters=parameters
     )
     if not catalog.custom_trainer and isinstance(tree.get("data"), dict):
-        _check_data_source(tree["data"], parameters, problems)
-    _check_precision(config.training, parameters, problems)
-    _check_whole_gpus(config.resources, problems)
-    _check_swept_keys_have_room(as_plain_data(values), parameters, problems)
+        _check_data_source(tree["data"], parameters, errors)
+    _check_precision(config.training, parameters, errors)
+    _check_whole_gpus(config.resources, errors)
+    _check_swept_keys_nest(as_plain_data(values), parameters, errors)
     training = config.training
     if catalog.custom_trainer and "batch_size" not in training.model_fields_set:
         training = training.model_copy(update={"batch_size": None})
-    search = defaults.complete_search(config, problems)
+    search = defaults.complete_search(config, errors)
     config = config.model_copy(
         update={
             "training": training,
-            "metric": defaults.complete_metric(config.metric, catalog, problems),
+            "metric": defaults.complete_metric(config.metric, catalog, errors),
             "search": search,
             "scheduler": defaults.complete_scheduler(config.scheduler, search),
-            "mlflow": defaults.complete_mlflow(config.mlflow, config.name, config.output_dir, problems),
+            "mlflow": defaults.complete_mlflow(config.mlflow, config.name, config.output_dir, errors),
         }
     )
-    check_search(config, catalog.custom_trainer, problems)
+    check_search(config, catalog.custom_trainer, errors)
     return config
 
 
-def _make_room_for_swept_keys(tree: dict[str, Any], problems: ConfigErrors) -> None:
-    """A swept key turns its section on, and the first value of a needed key stands in for a fixed one."""
+def _add_swept_sections(tree: dict[str, Any], errors: ConfigErrors) -> None:
+    """Turns on each swept key's section. A required key that is only swept takes its first value."""
     for key, entry in tree["parameters"].items():
         # A section that is no mapping is reported when it is checked.
         with suppress(ValueError):
@@ -81,33 +79,28 @@ def _make_room_for_swept_keys(tree: dict[str, Any], problems: ConfigErrors) -> N
                     expand_short_form(tree, outer)
                 if outer in _OPTIONAL_SECTIONS and find(tree, outer) is None:
                     put(tree, outer, {})
-            if key in _NEEDED_KEYS and find(tree, key) is None:
+            if key in _REQUIRED_KEYS and find(tree, key) is None:
                 items = entry.get("values") if isinstance(entry, dict) else entry
                 put(tree, key, items[0] if isinstance(items, list) and items else Scalar(""))
-                problems.mute(key)
+                errors.mute(key)
 
 
-def _check_data_source(
-    data: dict[str, Any], parameters: dict[str, Choice | Range], problems: ConfigErrors
-) -> None:
+def _check_data_source(data: dict[str, Any], parameters: Space, errors: ConfigErrors) -> None:
     given = [source for source in _SOURCES if data.get(source) is not None]
     if len(given) != 1:
-        problems.add(
-            "data", f"give exactly one of files, hub and loader, but got {' and '.join(given) or 'none'}"
-        )
+        found = " and ".join(given) or "none"
+        errors.add("data", f"give exactly one of files, hub and loader, but got {found}")
     for source in _SOURCES:
         space = parameters.get(f"data.{source}")
         if isinstance(space, Choice) and None in space.values:
-            problems.add(f"parameters.data.{source}", "every trial needs data, so no value can be null")
+            errors.add(f"parameters.data.{source}", "every trial needs data, so no value can be null")
     swept = [f"parameters.{key}" for key in parameters if key.startswith("data.loader_kwargs")]
     if "loader" not in given:
         for place in ["data.loader_kwargs"] if data.get("loader_kwargs") else swept:
-            problems.add(place, "these are the arguments of data.loader, which is not set")
+            errors.add(place, "these are the arguments of data.loader, which is not set")
 
 
-def _check_precision(
-    training: TrainingConfig, parameters: dict[str, Choice | Range], problems: ConfigErrors
-) -> None:
+def _check_precision(training: TrainingConfig, parameters: Space, errors: ConfigErrors) -> None:
     def place_if_true(name: str) -> str | None:
         if isinstance(space := parameters.get(f"training.{name}"), Choice):
             return f"parameters.training.{name}" if any(space.values) else None
@@ -115,24 +108,22 @@ def _check_precision(
 
     for first, second in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
         if place_if_true(first) and (place := place_if_true(second)):
-            problems.add(place, f"a trial cannot have both {first} and {second} true. Keep one")
+            errors.add(place, f"a trial cannot have both {first} and {second} true. Keep one")
 
 
-def _check_whole_gpus(resources: ResourcesConfig, problems: ConfigErrors) -> None:
+def _check_whole_gpus(resources: ResourcesConfig, errors: ConfigErrors) -> None:
     shares = [each.gpus for each in (resources, *(resources.tiers or ())) if each is not None]
     if (resources.workers or 1) > 1 and any(gpus and gpus < 1 for gpus in shares):
-        problems.add(
+        errors.add(
             "resources.workers",
             "several workers cannot run on fractions of a GPU, as NCCL refuses two ranks on one device. "
             "Set gpus to 1, or workers to 1",
         )
 
 
-def _check_swept_keys_have_room(
-    fixed: dict[str, Any], parameters: dict[str, Choice | Range], problems: ConfigErrors
-) -> None:
+def _check_swept_keys_nest(fixed: dict[str, Any], parameters: Space, errors: ConfigErrors) -> None:
     for key in parameters:
         try:
             put(fixed, key, None)
         except ValueError as error:
-            problems.add(f"parameters.{key}", str(error))
+            errors.add(f"parameters.{key}", str(error))

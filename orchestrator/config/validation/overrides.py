@@ -4,19 +4,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.config.dotted_keys import find, is_within, put
+from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find, is_within, put
 from orchestrator.config.parsing.errors import ConfigErrors, UnreadableError
 from orchestrator.config.parsing.scalars import Scalar
-from orchestrator.config.parsing.yaml_events import MAX_DEPTH
 from orchestrator.config.parsing.yaml_tree import parse
 from orchestrator.config.schema.sections import SHORT_FORMS
-from orchestrator.config.validation.parameters import SPACE_KEYS, is_own_key
+from orchestrator.config.validation.parameters import SPACE_KEYS, is_custom_key
 from trials.errors import suggestion
 
 
-def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], problems: ConfigErrors) -> dict[str, Any]:
-    """Changes the tree. Returns the pinned keys of the user's own naming, which have no place in it."""
-    own_values: dict[str, Any] = {}
+def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: ConfigErrors) -> dict[str, Any]:
+    """Changes the tree. Returns the pinned custom keys, which have no place in it."""
+    custom_values: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         key = key.strip() or equals or repr(key)
@@ -24,46 +23,39 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], problems: Co
             if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", key) or key.count(".") >= MAX_DEPTH:
                 raise ValueError("write KEY=VALUE, such as training.learning_rate=1e-4")
             # Anything else is one value, so that text such as `,` or `summarize: ` needs no YAML quotes.
-            value = parse(text) if text.lstrip().startswith(("[", "{", '"', "'")) else Scalar(text)
-            if key.startswith("parameters."):
-                _set_parameter(tree, key.removeprefix("parameters."), value, problems)
-                own_values = {
-                    own: node
-                    for own, node in own_values.items()
-                    if not is_within(key, f"parameters.{own}") and not is_within(f"parameters.{own}", key)
-                }
+            value = parse(text)[0] if text.lstrip().startswith(("[", "{", '"', "'")) else Scalar(text)
+            if (swept := key.removeprefix("parameters.")) != key:
+                _set_parameter(tree, swept, value, errors)
+                for custom in list(custom_values):
+                    if is_within(swept, custom) or is_within(custom, swept):
+                        del custom_values[custom]
             else:
-                problems.origins.mark_overridden(key)
-                pinned = _pin(tree, key, value, problems)
-                if is_own_key(key) and (key in pinned or key in own_values):
-                    own_values[key] = value
+                errors.source_map.mark_overridden(key)
+                pinned = _pin(tree, key, value, errors)
+                if is_custom_key(key) and (key in pinned or key in custom_values):
+                    custom_values[key] = value
                 else:
-                    _expand_around(tree, key)
+                    for outer in reversed(enclosing_keys(key)[1:]):
+                        expand_short_form(tree, outer)
                     put(tree, key, value)
         except (ValueError, UnreadableError) as error:
-            problems.origins.mark_overridden(key)
-            problems.add(key, str(error))
-    return own_values
+            errors.source_map.mark_overridden(key)
+            errors.add(key, str(error))
+    return custom_values
 
 
 def expand_short_form(tree: dict[str, Any], key: str) -> None:
-    """Turns `model: NAME` into `model: {name: NAME}`, and so on, to make room for more keys."""
+    """Turns `model: NAME` into `model: {name: NAME}`, and so on, so that it can take more keys."""
     value = find(tree, key)
     if isinstance(value, Scalar) and (value.is_null or key in SHORT_FORMS):
         put(tree, key, {} if value.is_null else {SHORT_FORMS[key]: value})
-
-
-def _expand_around(tree: dict[str, Any], key: str) -> None:
-    names = key.split(".")
-    for depth in range(1, len(names)):
-        expand_short_form(tree, ".".join(names[:depth]))
 
 
 def _is_null(value: Any) -> bool:
     return isinstance(value, Scalar) and value.is_null
 
 
-def _pin(tree: dict[str, Any], key: str, value: Any, problems: ConfigErrors) -> list[str]:
+def _pin(tree: dict[str, Any], key: str, value: Any, errors: ConfigErrors) -> list[str]:
     """Takes out of the space each swept key that would otherwise undo this override."""
     parameters = tree.get("parameters")
     if not isinstance(parameters, dict):
@@ -71,18 +63,15 @@ def _pin(tree: dict[str, Any], key: str, value: Any, problems: ConfigErrors) -> 
     given: dict[str, Any] = {}
     put(given, key, value)
     expand_short_form(given, key)
-    pinned = [
-        swept
-        for swept in parameters
-        if find(given, swept) is not None or (_is_null(value) and is_within(swept, key))
-    ]
+    removed = [swept for swept in parameters if _is_null(value) and is_within(swept, key)]
+    pinned = [swept for swept in parameters if swept in removed or find(given, swept) is not None]
     for swept in pinned:
         del parameters[swept]
-        problems.warn(key, f"this pins {swept}, which is no longer swept")
+        errors.warn(key, f"this pins {swept}, which is no longer swept")
     return pinned
 
 
-def _set_parameter(tree: dict[str, Any], key: str, value: Any, problems: ConfigErrors) -> None:
+def _set_parameter(tree: dict[str, Any], key: str, value: Any, errors: ConfigErrors) -> None:
     expand_short_form(tree, "parameters")
     parameters = tree.setdefault("parameters", {})
     if not isinstance(parameters, dict):
@@ -97,15 +86,15 @@ def _set_parameter(tree: dict[str, Any], key: str, value: Any, problems: ConfigE
         elif part == "values" or not isinstance(entry, dict) or "values" in entry:
             kept = {"when": entry["when"]} if isinstance(entry, dict) and "when" in entry else {}
             entry = parameters[swept] = kept
-            problems.origins.mark_overridden(f"parameters.{swept}")
+            errors.source_map.mark_overridden(f"parameters.{swept}")
         entry[part] = value
         if _is_null(value):
             del entry[part]
         # What is wrong with the whole range now comes from the command line too.
-        problems.origins.mark_overridden(f"parameters.{swept}", keep_inner=True)
+        errors.source_map.mark_overridden(f"parameters.{swept}", keep_inner=True)
     elif not _is_null(value):
         parameters[key] = value
     elif parameters.pop(key, None) is None:
         hint = f" {suggestion(key, parameters)}" if parameters else ""
         raise ValueError(f"it is not swept, so there is nothing to remove.{hint}")
-    problems.origins.mark_overridden(f"parameters.{key}")
+    errors.source_map.mark_overridden(f"parameters.{key}")

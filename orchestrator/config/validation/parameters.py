@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.dotted_keys import enclosing_keys
+from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys
 from orchestrator.config.parsing.scalars import Scalar, shown
-from orchestrator.config.parsing.yaml_events import MAX_DEPTH
 from orchestrator.config.schema.catalog import FREE_FORM, Catalog, Setting
 from orchestrator.config.schema.search_space import Choice, Range
 from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS, SweepConfig, as_plain_data
@@ -26,12 +25,12 @@ _LOG = Setting("log", FieldInfo.from_annotation(bool))
 
 
 def read_parameters(tree: dict[str, Any], checker: Checker) -> dict[str, Choice | Range]:
-    """The entries that are right. The others are recorded as problems."""
-    node, problems = tree.get("parameters"), checker.problems
+    """Returns the valid entries, and records an error for each of the others."""
+    node, errors = tree.get("parameters"), checker.errors
     if node is None:
         return {}
     if not isinstance(node, dict):
-        problems.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}")
+        errors.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}")
         return {}
     parameters: dict[str, Choice | Range] = {}
     for key, entry in node.items():
@@ -40,29 +39,29 @@ def read_parameters(tree: dict[str, Any], checker: Checker) -> dict[str, Choice 
             setting = swept_setting(key, checker.catalog)
             if outer := next((outer for outer in enclosing_keys(key)[1:] if outer in node), None):
                 raise ValueError(f"{outer} is swept as a whole, so no key under it can be. Keep one of them")
-            written = entry.get("when") if isinstance(entry, dict) else None
-            bare = (
-                {name: item for name, item in entry.items() if name != "when"}
-                if isinstance(entry, dict)
-                else entry
-            )
-            space = _space(setting, bare, place, checker)
+            entry = dict(entry) if isinstance(entry, dict) else entry
+            written = entry.pop("when", None) if isinstance(entry, dict) else None
+            space = _space(setting, entry, place, checker)
             if space and written is not None:
                 when = read_condition(written, f"{place}.when", parameters, tree, checker)
                 space = None if when is None else replace(space, when=when)
         except ValueError as error:
-            problems.add(place, str(error))
+            errors.add(place, str(error))
             continue
         if space:
             parameters[key] = space
         section, dot, _ = key.partition(".")
-        if dot and is_own_key(key) and (near := get_close_matches(section, SWEEPABLE_SECTIONS, cutoff=0.8)):
-            problems.warn(place, f"this goes to your function as a key of its own. Did you mean {near[0]}?")
+        if (
+            dot
+            and is_custom_key(key)
+            and (near := get_close_matches(section, SWEEPABLE_SECTIONS, cutoff=0.8))
+        ):
+            errors.warn(place, f"this goes to your function as a key of its own. Did you mean {near[0]}?")
     return parameters
 
 
-def is_own_key(key: str) -> bool:
-    """Whether a key lies outside the config's sections, as those of the user's own naming do."""
+def is_custom_key(key: str) -> bool:
+    """Says whether a key lies outside the config's sections, and so is named by the user."""
     return key.partition(".")[0] not in SweepConfig.model_fields
 
 
@@ -73,13 +72,13 @@ def swept_setting(key: str, catalog: Catalog) -> Setting:
         raise ValueError(f"a whole section cannot be swept. Name one key on one line, as in {key}.KEY: [...]")
     if key.partition(".")[0] in SWEEPABLE_SECTIONS:
         return catalog.find(key)
-    if is_own_key(key) and (catalog.custom_trainer or catalog.task is None):
+    if is_custom_key(key) and (catalog.custom_trainer or catalog.task is None):
         return Setting(key, FREE_FORM)
     sweepable = [setting.key for setting in catalog.sweepable]
     near = [other for other in sweepable if other.endswith(f".{key}")] or get_close_matches(key, sweepable)
-    hint = f". Did you mean {near[0]}?" if near and is_own_key(key) else ""
-    own = ", and keys of your own naming," if catalog.custom_trainer else ""
-    raise ValueError(f"only keys under model, data and training{own} can be swept{hint}")
+    hint = f". Did you mean {near[0]}?" if near and is_custom_key(key) else ""
+    custom = ", and keys of your own naming," if catalog.custom_trainer else ""
+    raise ValueError(f"only keys under model, data and training{custom} can be swept{hint}")
 
 
 def _space(setting: Setting, entry: Any, place: str, checker: Checker) -> Choice | Range | None:
@@ -89,7 +88,7 @@ def _space(setting: Setting, entry: Any, place: str, checker: Checker) -> Choice
         raise ValueError(f"got {shown(entry)}, but it must be {_FORMS}")
     if unknown := [name for name in entry if name not in SPACE_KEYS]:
         for name in unknown:
-            checker.problems.add(f"{place}.{name}", f"no such setting. {suggestion(name, SPACE_KEYS)}")
+            checker.errors.add(f"{place}.{name}", f"no such setting. {suggestion(name, SPACE_KEYS)}")
         return None
     if set(entry) == {"values"}:
         if not isinstance(entry["values"], list):
@@ -104,14 +103,16 @@ def _choice(setting: Setting, items: list[Any], place: str, checker: Checker) ->
     if not items:
         raise ValueError("the list of values is empty. Give at least one")
     values = [checker.check(setting, item, f"{place}[{index}]") for index, item in enumerate(items)]
-    if checker.problems.found_in(*(f"{place}[{index}]" for index in range(len(items)))):
+    if checker.errors.found_in(*(f"{place}[{index}]" for index in range(len(items)))):
         return None
     values = as_plain_data(values)
     seen = set()
     for value in values:
         identity = value if _is_number(value) else json.dumps(value, sort_keys=True)
         if identity in seen:
-            raise ValueError(f"the value {value!r} is listed twice. List each value once")
+            comma = any(isinstance(item, Scalar) and item.with_next for item in items)
+            fix = "Write a fraction with a point, not a comma" if comma else "List each value once"
+            raise ValueError(f"the value {value!r} is listed twice. {fix}")
         seen.add(identity)
     return Choice(values)
 
@@ -124,18 +125,16 @@ def _range(setting: Setting, entry: dict[str, Any], place: str, checker: Checker
     if low is None or high is None or log is None:
         return None
     if low == high:
-        raise ValueError(
-            f"the range is empty, as min and max are both {low:g}. For one value, write [{low:g}]"
-        )
+        raise ValueError(f"the range is empty: min and max are both {low:g}. For one value, write [{low:g}]")
     if low > high:
         raise ValueError(f"min ({low:g}) must be under max ({high:g})")
     if log and low <= 0:
         raise ValueError(f"a log range needs bounds above 0, but min is {low:g}")
     step = checker.check(_STEP, entry["step"], f"{place}.step") if "step" in entry else None
-    if step and (log or step > high - low):
-        raise ValueError(
-            "a log range takes no step" if log else f"a step of {step:g} is wider than the range"
-        )
+    if step and log:
+        raise ValueError("a log range takes no step")
+    if step and step > high - low:
+        raise ValueError(f"a step of {step:g} is wider than the range")
     # Checking has given each bound its field's type, or left it as written where there is none.
     if isinstance(low, int) and isinstance(high, int) and (not step or step.is_integer()):
         return Range(low, high, log, integer=True, step=step and int(step))
@@ -149,8 +148,8 @@ def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float |
     value = checker.check(setting, replace(node, quoted=False) if isinstance(node, Scalar) else node, place)
     if _is_number(value):
         return value
-    if not checker.problems.found_in(place):
-        checker.problems.add(place, f"got {shown(node)}, but a bound must be a number")
+    if not checker.errors.found_in(place):
+        checker.errors.add(place, f"got {shown(node)}, but a bound must be a number")
     return None
 
 

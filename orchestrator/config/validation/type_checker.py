@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -13,8 +13,8 @@ from orchestrator.config.parsing import scalars
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.schema.catalog import Catalog, Setting
-from orchestrator.config.schema.sections import SHORT_FORMS
-from trials.errors import suggestion
+from orchestrator.config.schema.sections import SHORT_FORMS, Section
+from trials.errors import SettingError, suggestion
 
 _BOUND_WORDS = {"gt": "above", "ge": "at least", "lt": "under", "le": "at most"}
 _KIND_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -24,16 +24,18 @@ _KIND_WORDS = {bool: "true or false", int: "a whole number", float: "a number", 
 class Checker:
     catalog: Catalog
     folder: Path
-    problems: ConfigErrors
+    errors: ConfigErrors
 
     def check(self, setting: Setting, node: Any, place: str) -> Any:
-        """The typed value of the node written at `place`. If it is bad, a problem is recorded there."""
+        """Returns the typed value of the node written at `place`, or records an error there."""
         try:
             return self._value(setting, node, place)
         except ValueError as error:
-            self.problems.add(place, str(error))
+            self.errors.add(place, str(error))
+        except SettingError as error:
+            self.errors.add(place, error.problem)
         except OSError as error:
-            self.problems.add(place, f"cannot use the path {shown(node)}: {error.strerror}")
+            self.errors.add(place, f"cannot use the path {shown(node)}: {error.strerror}")
         return None
 
     def check_keys(self, setting: Setting, node: dict[str, Any], place: str) -> dict[str, Any]:
@@ -42,10 +44,15 @@ class Checker:
             try:
                 child = self.catalog.child(setting, name)
             except ValueError as error:
-                self.problems.add(join(place, name), str(error))
+                self.errors.add(join(place, name), str(error))
             else:
                 values[name] = self.check(child, item, join(place, name))
         return values
+
+    def check_required(self, section: type[Section], node: dict[str, Any], place: str) -> None:
+        for name, field in section.model_fields.items():
+            if field.is_required() and name not in node:
+                self.errors.add(join(place, name), f"this key is required. {field.description}")
 
     def _value(self, setting: Setting, node: Any, place: str) -> Any:
         if node is None and not setting.field.is_required():
@@ -55,10 +62,11 @@ class Checker:
         if isinstance(node, Scalar) and setting.key in SHORT_FORMS:
             node = {SHORT_FORMS[setting.key]: node}
         free_form = Any in setting.kinds
+        if isinstance(node, Scalar) and node.with_next and (free_form or float in setting.kinds):
+            fix = f"Write {node.with_next.replace(',', '.')} for one, or put a space after the comma"
+            self.errors.warn(place, f"{node.with_next} is read as two values. {fix}")
         if isinstance(node, dict) and setting.section:
-            for name, field in setting.section.model_fields.items():
-                if field.is_required() and name not in node:
-                    self.problems.add(join(place, name), f"this key is required. {field.description}")
+            self.check_required(setting.section, node, place)
             return setting.section.model_construct(**self.check_keys(setting, node, place))
         if isinstance(node, dict) and (free_form or setting.arguments_of(dict)):
             return self.check_keys(setting, node, place)
@@ -68,10 +76,10 @@ class Checker:
         if isinstance(node, Scalar) and free_form:
             return scalars.as_yaml_value(node)
         if isinstance(node, Scalar):
-            return self._obeying_rules(setting, _typed(setting, node), node)
+            return self._validate(setting, _typed(setting, node), node)
         raise ValueError(_mismatch(setting, node))
 
-    def _obeying_rules(self, setting: Setting, value: Any, node: Scalar) -> Any:
+    def _validate(self, setting: Setting, value: Any, node: Scalar) -> Any:
         try:
             return _adapter(setting.field).validate_python(value, context=self.folder)
         except ValidationError as error:
@@ -119,5 +127,4 @@ def _mismatch(setting: Setting, node: Any) -> str:
 
 @lru_cache(maxsize=512)
 def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
-    annotation: Any = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
-    return TypeAdapter(annotation)
+    return TypeAdapter(field.rebuild_annotation())

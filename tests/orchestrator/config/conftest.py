@@ -2,7 +2,6 @@ import pytest
 
 from orchestrator.config.loader import load_config
 from trials.errors import InputError
-from trials.tasks.text_classification import TextClassification
 
 REQUIRED = {
     "task": "task: text-classification",
@@ -46,11 +45,3 @@ def refusal(load):
         return str(caught.value)
 
     return refusal
-
-
-@pytest.fixture
-def every_option(monkeypatch):
-    """Makes the classification task take every task option."""
-    options = ("model.generation", "data.max_target_length", "data.prefix")
-    options += ("training.margin", "training.similarity_scale")
-    monkeypatch.setattr(TextClassification, "options", options)

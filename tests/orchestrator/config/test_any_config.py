@@ -1,4 +1,4 @@
-"""What holds for every config: it loads or is refused, and what loads also resolves and fits the schema."""
+"""Checks that any config loads or is refused, and that what loads resolves and fits the schema."""
 
 import json
 from pathlib import Path
@@ -40,7 +40,7 @@ memory: {limit: 300MB}
 resources: {gpus: 0.5}
 mlflow:
 """
-OWN_TRAINER = """\
+CUSTOM_TRAINER = """\
 task: my_module:build
 model: {width: 8}
 data: {files: train.csv, anything: [1, {a: b}]}
@@ -80,7 +80,7 @@ def validator():
 
 @st.composite
 def mutated_configs(draw):
-    text = draw(st.sampled_from([BUILT_IN, OWN_TRAINER]))
+    text = draw(st.sampled_from([BUILT_IN, CUSTOM_TRAINER]))
     for _ in range(draw(st.integers(1, 2))):
         start = draw(st.integers(0, len(text)))
         insert = draw(VALUES | st.text(max_size=2) | st.sampled_from("\n\t :,-#[]{}\"'"))
@@ -113,12 +113,12 @@ def test_a_mutated_file_loads_or_is_refused(load, validator, text):
 
 
 @SEEDED
-@given(text=st.sampled_from([BUILT_IN, OWN_TRAINER]), overrides=OVERRIDES)
+@given(text=st.sampled_from([BUILT_IN, CUSTOM_TRAINER]), overrides=OVERRIDES)
 def test_any_override_loads_or_is_refused(load, validator, text, overrides):
     check(load, validator, text, *overrides)
 
 
-@pytest.mark.parametrize("text", [BUILT_IN, OWN_TRAINER], ids=["built-in", "own"])
+@pytest.mark.parametrize("text", [BUILT_IN, CUSTOM_TRAINER], ids=["built-in", "custom"])
 def test_valid_configs_fit_the_schema_and_resolve_to_themselves(load, validator, text):
     assert list(validator.iter_errors(YAML(typ="safe").load(text))) == []
     loaded = load(text.encode())

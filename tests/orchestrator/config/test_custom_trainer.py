@@ -10,7 +10,7 @@ def test_nothing_has_a_default_that_would_override_the_script(load):
     assert dict(loaded.config.metric) == {"name": "loss", "goal": "minimize", "target": None}
 
 
-def test_free_form_sections_and_own_keys(load, folder):
+def test_free_form_sections_and_custom_keys(load, folder):
     loaded = load(
         TASK + b"model: {width: 64, name: .}\ndata: {prefix: 3, files: {pairs: train.csv, test: null}}\n"
         b"training: {batch_size: 8}\nmetric: {name: eval_recall@10, goal: maximize}\n"
@@ -47,7 +47,7 @@ def test_a_mistyped_section_gets_a_warning(load):
     assert warning.endswith("a key of its own. Did you mean training?")
 
 
-def test_an_own_key_can_be_pinned(load):
+def test_a_custom_key_can_be_pinned(load):
     loaded = load(TASK + b"parameters: {encoder.depth: [1, 2]}", "encoder.depth=3")
     assert loaded.config.parameters == {}
     assert loaded.settings({})["encoder.depth"] == 3

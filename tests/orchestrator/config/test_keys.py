@@ -25,7 +25,13 @@ def test_defaults(load, folder):
     assert loaded.memory() == MemorySpec()
     assert loaded.data_source({}) == DataSource(str(folder), {"train": str(folder / "train.csv")})
     settings = loaded.settings({})
-    assert settings["model"] == {"name": "org/tiny", "revision": None, "config": {}, "lora": None}
+    assert settings["model"] == {
+        "name": "org/tiny",
+        "revision": None,
+        "config": {},
+        "lora": None,
+        "kernels": False,
+    }
     assert settings["training"] == {"batch_size": 32}
     assert settings["data.max_length"] == 128
     assert "data.prefix" not in settings
@@ -113,10 +119,10 @@ def test_local_folders_start_at_the_config_or_at_home(load, folder, monkeypatch)
         ),
         (
             "data: {hub: a, columns: {labels: y}}",
-            "data.columns.labels: the task text-classification has no such",
+            "data.columns.labels: the task text-classification has no such role. Did you mean label?",
         ),
         ("data: {hub: a, encoding: rot13}", "data.encoding: no text encoding named 'rot13'"),
-        ("data: {hub: a, delimiter: ab}", "data.delimiter: got 'ab', but it must be tab, or one character"),
+        ("data: {hub: a, delimiter: ab}", "data.delimiter: got 'ab', but data.delimiter must be tab, or one"),
         (
             "data: {hub: a, max_rows: 5.000}",
             "data.max_rows: got 5.000, but it must be a whole number in digits",
@@ -184,7 +190,7 @@ def test_fields_that_the_sweep_owns(refusal, name, advice):
         assert advice in message
 
 
-def test_every_problem_is_reported_in_line_order(refusal):
+def test_every_error_is_reported_in_line_order(refusal):
     text = "metric: f2\ntraining:\n  seed: x\n  bf16: 2\nparameters:\n  training.learnig_rate: [1]\ndata: {}"
     lines = refusal(text).splitlines()
     assert [line.split(":")[1] for line in lines] == ["1", "3", "4", "6", "7"]
@@ -198,12 +204,13 @@ def test_required_keys(refusal):
     assert keys == ["task", "model", "data", "parameters"]
 
 
-def test_task_options(load, refusal, every_option):
-    settings = load("model: {name: a, generation: {num_beams: 4, do_sample: no}}").settings({})
+def test_task_options(load, refusal):
+    settings = load("task: seq2seq\nmodel: {name: a, generation: {num_beams: 4, do_sample: no}}").settings({})
     assert settings["model.generation"] == {"num_beams": 4, "do_sample": False}
     assert (settings["data.prefix"], settings["data.max_target_length"]) == ("", 128)
+    settings = load("task: dual-encoder").settings({})
     assert settings["training"] == {"batch_size": 32, "margin": 0.3, "similarity_scale": 20.0}
-    assert "Did you mean num_beams?" in refusal("model: {name: a, generation: {num_beam: 4}}")
+    assert "Did you mean num_beams?" in refusal("task: seq2seq\nmodel: {name: a, generation: {num_beam: 4}}")
 
 
 def test_metric_goals(load):

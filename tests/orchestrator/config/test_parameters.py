@@ -55,15 +55,38 @@ def test_spaces_take_their_fields_types(load, entry, space):
         ("data.files.train: [gone.csv]", "gone.csv does not exist"),
         ("data.hub: [a]", "exactly one of files, hub and loader, but got files and hub"),
         ("training.learning_rate: [0,01]", "got '0,01', but a number cannot hold a comma. Write 0.01"),
-        ("training.learning_rate: [1,5e-5]", "Write 1.5e-5"),
-        ("training.weight_decay: [0,5]", "Write 0.5. Between two values, put a space after it"),
-        ("training.num_train_epochs: [1, 2,5]", "Write 2.5"),
+        ("training.learning_rate: [0,001, 0,01]", "Write 0.001. Between two values, put a space after it"),
+        ("training.weight_decay: [0,5, 0,25]", "listed twice. Write a fraction with a point"),
+        ("model.config.x: [{dropout: 0,1}]", "Write 0.1"),
         ("training.weight_decay: {min: 0,1, max: 1}", "weight_decay.min: got '0,1'"),
-        ("model.config.x: [0,3, 1,5]", "Write 0.3"),
     ],
 )
 def test_bad_spaces(refusal, entry, message):
     assert message in refusal(f"parameters:\n  {entry}").splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "values", "advice"),
+    [
+        ("training.weight_decay", "[0,1]", [0, 1], ["0.1"]),
+        ("training.weight_decay", "[0,1e-4]", [0, 1e-4], ["0.1e-4"]),
+        ("training.learning_rate", "[1,5e-5]", [1, 5e-5], ["1.5e-5"]),
+        ("training.num_train_epochs", "[1, 2,5]", [1, 2, 5], ["2.5"]),
+        ("model.config.x", "[0,3, 1,5]", [0, 3, 1, 5], ["0.3", "1.5"]),
+        ("training.weight_decay", "[0,0.01,0.1]", [0, 0.01, 0.1], []),
+        ("training.num_train_epochs", "[2,3]", [2, 3], []),
+        ("model.config.x", "[0,16,32]", [0, 16, 32], []),
+        ("training.seed", "[0,1]", [0, 1], []),
+    ],
+)
+def test_a_comma_separates_values_with_a_warning_if_it_may_be_decimal(load, key, written, values, advice):
+    loaded = load(f"parameters:\n  {key}: {written}")
+    assert loaded.config.parameters[key].values == values
+    assert loaded.warnings == [
+        f"configs/x.yaml:2: parameters.{key}: {number.replace('.', ',')} is read as two values. "
+        f"Write {number} for one, or put a space after the comma"
+        for number in advice
+    ]
 
 
 def test_a_bad_value_is_reported_on_its_own_line(refusal):
@@ -104,7 +127,7 @@ def test_search_defaults(load, space, search, expected):
     ) == expected
 
 
-def test_a_population_is_drawn_at_random(load):
+def test_a_population_is_sampled_at_random(load):
     config = load("parameters: {training.learning_rate: {min: 1e-5, max: 1e-3}}\nscheduler: pbt").config
     assert config.search.method == "random"
 

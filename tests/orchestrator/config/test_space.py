@@ -73,16 +73,14 @@ def test_the_learning_rate_can_grow_with_the_batch(load, rule, rate):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_space_agrees_with_its_grid(seed):
-    draw, space = random.Random(seed), {}
+    rng, space = random.Random(seed), {}
     for key in "abcde":
         deciding = [name for name, each in space.items() if isinstance(each, Choice)]
         when = (
-            {draw.choice(deciding): draw.sample([0, False, "x"], 2)}
-            if deciding and draw.random() < 0.6
-            else {}
+            {rng.choice(deciding): rng.sample([0, False, "x"], 2)} if deciding and rng.random() < 0.6 else {}
         )
         space[key] = (
-            Choice([0, False, "x"], when) if draw.random() < 0.6 else Range(0.1, 0.75, step=0.3, when=when)
+            Choice([0, False, "x"], when) if rng.random() < 0.6 else Range(0.1, 0.75, step=0.3, when=when)
         )
     points = list(grid(space))
     assert len(points) == len({repr(each) for each in points}) == grid_size(space)

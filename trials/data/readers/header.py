@@ -11,7 +11,7 @@ from trials.data.columns import ColumnFinder
 from trials.data.readers.text_file import TextFile
 from trials.errors import SettingError
 
-LINES_SEARCHED = 50
+MAX_HEADER_LINE = 50
 DELIMITERS = ",;\t|"
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE)
 
@@ -27,14 +27,14 @@ class Header:
 
 
 def find_header(file: TextFile, finder: ColumnFinder, given: str | None, usual: str) -> Header:
-    """The first row that names the needed columns, or else the row most like a header."""
-    lines = list(islice(file.lines(), LINES_SEARCHED))
+    """Returns the first row that names the needed columns, or else the row most like a header."""
+    lines = list(islice(file.lines(), MAX_HEADER_LINE))
     declared = SEPARATOR_LINE.match(lines[0]) if lines else None
     if declared:
         lines[0] = "\n"
-    delimiters = _checked(given) or (declared[1] if declared else usual + DELIMITERS.replace(usual, ""))
+    likely = declared[1] if declared else usual + DELIMITERS.replace(usual, "")
     ranked = []
-    for delimiter in delimiters:
+    for delimiter in likely if given is None else checked_delimiter(given):
         candidates = list(_candidates(lines, delimiter))
         widths = Counter(len(header.names) for header in candidates)
         for header in candidates:
@@ -65,12 +65,11 @@ def _candidates(lines: list[str], delimiter: str) -> Iterator[Header]:
         first_line = reader.line_num + 1
 
 
-def _checked(delimiter: str | None) -> str | None:
-    if delimiter in ("tab", r"\t"):
+def checked_delimiter(text: str) -> str:
+    """Returns the character that a value of `data.delimiter` stands for."""
+    if text.lower() in ("tab", r"\t"):
         return "\t"
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
-        raise SettingError(
-            "data.delimiter",
-            f"{delimiter!r} cannot separate fields. Set data.delimiter to one character, or to tab.",
-        )
-    return delimiter
+    if len(text) != 1 or text in '"\r\n ':
+        expected = "tab, or one character other than a quote, space or line end"
+        raise SettingError("data.delimiter", f"got {text!r}, but data.delimiter must be {expected}")
+    return text

@@ -101,18 +101,20 @@ def _marked_encoding(head: bytes) -> str | None:
     return next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
 
 
+def checked_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        fix = "Set data.encoding to one such as utf-8, cp1252 or shift_jis"
+        raise SettingError("data.encoding", f"no text encoding named {name!r}. {fix}") from None
+    return name
+
+
 def _given_encoding(name: str | None) -> str | None:
     if name is None:
         return None
-    try:
-        "a".encode(name)
-    except (LookupError, UnicodeError) as error:
-        raise SettingError(
-            "data.encoding",
-            f"no encoding is named {name!r}. Set data.encoding to one such as utf-8, cp1252 or shift_jis.",
-        ) from error
     # These two names leave the byte order to a mark, which this file lacks.
-    return None if codecs.lookup(name).name in ("utf-16", "utf-32") else name
+    return None if codecs.lookup(checked_encoding(name)).name in ("utf-16", "utf-32") else name
 
 
 def _unmarked_utf16(head: bytes) -> str | None:
