@@ -1,1 +1,1 @@
-"""Reads, checks and tokenises the user's data."""
+"""Reads, checks and tokenizes the user's data."""

@@ -4,12 +4,13 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from trials.data.labels import Labels
 from trials.spec import Role
 
 CHUNK_CHARACTERS = 1 << 20
@@ -20,20 +21,20 @@ ARROW_TYPES = {
     "words": pa.list_(pa.string()),
     "tags": pa.list_(pa.int64()),
 }
+_TYPES_BY_NAME = ARROW_TYPES | {"class": pa.string(), "tags": pa.list_(pa.string())}
 
 
 class SplitWriter:
-    """Keeps a draft with provisional label ids, which `publish` replaces with the final ones."""
+    """Keeps labels by name in a temporary file, since their ids are known only after the last row."""
 
-    def __init__(self, draft: Path, roles: Sequence[Role], labels: Labels) -> None:
+    def __init__(self, temporary: Path, roles: Sequence[Role]) -> None:
         self.input_hashes = array("Q")
         self.digest = hashlib.sha256()
-        self.label_ids: set[int] = set()
-        self._draft = draft
+        self.labels: set[str] = set()
+        self._temporary = temporary
         self._roles = roles
-        self._labels = labels
-        self._schema = pa.schema([(role.name, ARROW_TYPES[role.kind]) for role in roles])
-        self._file = pa.OSFile(str(draft), "wb")
+        self._schema = pa.schema([(role.name, _TYPES_BY_NAME[role.kind]) for role in roles])
+        self._file = pa.OSFile(str(temporary), "wb")
         self._stream = pa.ipc.new_stream(self._file, self._schema)
         self._chunk: list[list[Any]] = []
         self._chunk_size = 0
@@ -50,56 +51,44 @@ class SplitWriter:
         if self._chunk_size >= CHUNK_CHARACTERS:
             self._flush()
 
-    def finish(self) -> None:
-        self._flush()
-        self._stream.close()
-        self.close()
-
     def close(self) -> None:
-        self._file.close()
+        with self._file, self._stream:
+            self._flush()
 
     def row(self, index: int) -> list[Any]:
-        for batch in self._draft_batches():
+        for batch in self._batches():
             if index < len(batch):
                 return [column[index].as_py() for column in batch.columns]
             index -= len(batch)
         raise IndexError(index)
 
-    def publish(self, path: Path) -> None:
-        final_ids = pa.array(self._labels.final_ids(), pa.int64())
-        finished = self._draft.with_suffix(".final")
-        with pa.OSFile(str(finished), "wb") as file, pa.ipc.new_stream(file, self._schema) as stream:
-            for batch in self._draft_batches():
-                columns = [_renumbered(batch[role.name], role, final_ids) for role in self._roles]
-                stream.write_batch(pa.record_batch(columns, schema=self._schema))
+    def publish(self, path: Path, labels: Sequence[str]) -> None:
+        """Writes the finished split, in which each label is its index in `labels`."""
+        names = pa.array(labels, pa.string())
+        schema = pa.schema([(role.name, ARROW_TYPES[role.kind]) for role in self._roles])
+        finished = self._temporary.with_suffix(".final")
+        with pa.OSFile(str(finished), "wb") as file, pa.ipc.new_stream(file, schema) as stream:
+            for batch in self._batches():
+                columns = [_with_label_ids(batch[role.name], role, names) for role in self._roles]
+                stream.write_batch(pa.record_batch(columns, schema=schema))
         # A rename leaves an older file intact for any process that has it mapped.
         finished.replace(path)
 
     def _flush(self) -> None:
         if self._chunk:
-            columns = zip(self._roles, zip(*self._chunk, strict=True), strict=True)
-            values = [self._numbered(column, role) for role, column in columns]
-            self._stream.write_batch(pa.record_batch(values, schema=self._schema))
+            columns = list(zip(*self._chunk, strict=True))
+            for role, column in zip(self._roles, columns, strict=True):
+                if role.kind in ("class", "tags"):
+                    self.labels.update(chain(*column) if role.kind == "tags" else column)
+            self._stream.write_batch(pa.record_batch(columns, schema=self._schema))
             self._chunk, self._chunk_size = [], 0
 
-    def _numbered(self, column: Sequence[Any], role: Role) -> Sequence[Any]:
-        number = self._labels.provisional_id
-        if role.kind == "class":
-            column = [number(label) for label in column]
-            self.label_ids.update(column)
-        elif role.kind == "tags":
-            column = [[number(tag) for tag in tags] for tags in column]
-            self.label_ids.update(*column)
-        return column
-
-    def _draft_batches(self) -> Iterator[pa.RecordBatch]:
-        with pa.OSFile(str(self._draft)) as file:
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        with pa.OSFile(str(self._temporary)) as file:
             yield from pa.ipc.open_stream(file)
 
 
-def _renumbered(column: pa.Array, role: Role, final_ids: pa.Array) -> pa.Array:
-    if role.kind == "class":
-        return final_ids.take(column)
+def _with_label_ids(column: pa.Array, role: Role, names: pa.Array) -> pa.Array:
     if role.kind == "tags":
-        return pa.ListArray.from_arrays(column.offsets, final_ids.take(column.values))
-    return column
+        return pa.ListArray.from_arrays(column.offsets, pc.index_in(column.values, names))
+    return pc.index_in(column, names) if role.kind == "class" else column

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import unicodedata
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -19,7 +20,7 @@ MEANT_AS_LIST = re.compile(r"""\[['"]\w|\[\S+, .*\]$""", re.DOTALL)
 
 
 def as_text(cell: Any) -> str:
-    """The cell's text, with one form of line end and of accent. A missing value is empty."""
+    """Returns the cell's text, with one form of line end and of accent. A missing value is empty."""
     text = cell if isinstance(cell, str) else _spelled(cell)
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -44,30 +45,20 @@ def as_label(cell: Any, class_names: list[str] | None) -> str:
 
 
 def as_list(cell: Any) -> list[Any]:
-    """The items of a list, of a list written out in JSON or Python, or of a text split at spaces."""
+    """Returns the items of a list, of a list written in JSON or Python, or of a text split at spaces."""
     if isinstance(cell, list | tuple | np.ndarray):
         return list(cell)
     text = as_text(cell).strip()
     if not text.startswith("["):
         return text.split()
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
-    except (ValueError, RecursionError):
-        return _printed_list(text)
-
-
-def _printed_list(text: str) -> list[Any]:
-    broken = CellError(
-        f"holds a broken list, {excerpt(text)}. Write it as JSON, or with spaces between items."
-    )
     if PRINTED_LIST.fullmatch(text):
-        try:
+        with suppress(SyntaxError, ValueError):
             return [ast.literal_eval(item) for item in re.findall(LIST_ITEM, text)]
-        except (SyntaxError, ValueError) as error:
-            raise broken from error
-    if MEANT_AS_LIST.match(text):
-        raise broken
-    return text.split()
+    elif not MEANT_AS_LIST.match(text):
+        return text.split()
+    raise CellError(f"holds a broken list, {excerpt(text)}. Write it as JSON, or with spaces between items.")
 
 
 def _spelled(cell: Any) -> str:
@@ -79,7 +70,7 @@ def _spelled(cell: Any) -> str:
         return json.dumps(cell)
     if isinstance(cell, int | float | Decimal):
         return str(cell)
-    if isinstance(cell, bytes):  # Parquet from some databases leaves its texts unmarked
+    if isinstance(cell, bytes):  # Parquet from some databases leaves its texts unmarked.
         try:
             return cell.decode()
         except UnicodeDecodeError as error:

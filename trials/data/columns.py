@@ -9,47 +9,38 @@ from trials.spec import Role
 
 
 def folded(name: str) -> str:
-    """A column's name without the differences that people do not mean: case, spaces, hyphens."""
+    """Returns a column's name without the differences that people do not mean: case, spaces, hyphens."""
     plain = unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold()
     return re.sub(r"[\s_-]+", "_", plain)
 
 
 def is_answer(role: Role) -> bool:
-    """Whether a role is what the model should give, as against what it is given."""
+    """Says whether a role is what the model should give, as against what it is given."""
     return role.kind in ("class", "number", "tags") or role.name == "target"
 
 
 class ColumnFinder:
     def __init__(self, roles: Sequence[Role], mapped: Mapping[str, str]) -> None:
-        names = [role.name for role in roles]
-        for name in mapped:
-            if name not in names:
-                raise SettingError(
-                    f"data.columns.{name}", f"this task has no role {name!r}. {suggestion(name, names)}"
-                )
         taken = {folded(column) for column in mapped.values()}
         self.roles = {role.name: role for role in roles}
         self._needed = {role.name for role in roles if role.required or role.name in mapped}
-        self._wanted = {
-            name: mapped.get(name, name) for name in names if name in self._needed or name not in taken
-        }
+        names = [name for name in self.roles if name in self._needed or name not in taken]
+        self._wanted = {name: mapped.get(name, name) for name in names}
 
     def count_missing(self, header: Sequence[str]) -> int:
-        """How many of the columns that must exist are not in a header."""
+        """Counts the required columns that a header lacks."""
         present = {folded(name) for name in header}
         return sum(folded(self._wanted[role]) not in present for role in self._needed)
 
     def find(self, header: Sequence[str], place: str) -> dict[str, str]:
-        """Role -> the column as the header spells it."""
+        """Returns each role's column, as the header spells it."""
         found = {}
         for role, wanted in self._wanted.items():
             matches = [name for name in header if name == wanted]
             matches = matches or [name for name in header if folded(name) == folded(wanted)]
             if len(matches) > 1:
-                raise SettingError(
-                    f"data.columns.{role}",
-                    f"{place}: {len(matches)} columns are named {wanted!r}. Rename all but one.",
-                )
+                problem = f"{len(matches)} columns are named {wanted!r}. Rename all but one."
+                raise SettingError(f"data.columns.{role}", f"{place}: {problem}")
             if matches:
                 found[role] = matches[0]
             elif role in self._needed:
@@ -60,9 +51,5 @@ class ColumnFinder:
         others = {folded(column) for other, column in self._wanted.items() if other != role}
         choices = [name.strip() for name in header if name.strip() and folded(name) not in others]
         wanted, key = self._wanted[role], f"data.columns.{role}"
-        if not choices:
-            return SettingError(key, f"{place}: no column named {wanted!r}. Add one.")
-        return SettingError(
-            key,
-            f"{place}: no column named {wanted!r}. Set {key} to the right one. {suggestion(wanted, choices)}",
-        )
+        fix = f"Set {key} to the right one. {suggestion(wanted, choices)}" if choices else "Add one."
+        return SettingError(key, f"{place}: no column named {wanted!r}. {fix}")

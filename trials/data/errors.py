@@ -4,15 +4,11 @@ MAX_EXCERPT_LENGTH = 60
 
 
 class CellError(Exception):
-    """A bad value. Its message follows the name of the column, and the catcher adds the place."""
+    """Says what is wrong with a value. The catcher puts the place and the column's name before it."""
 
 
 def excerpt(value: object) -> str:
-    """A value as a message shows it: quoted, on one line and short."""
-    if isinstance(value, str):
-        return repr(_shortened(value))
-    return _shortened(repr(value))
-
-
-def _shortened(shown: str) -> str:
-    return shown if len(shown) <= MAX_EXCERPT_LENGTH else f"{shown[:MAX_EXCERPT_LENGTH]}..."
+    """Returns a value as a message shows it: quoted, on one line and short."""
+    text = value if isinstance(value, str) else repr(value)
+    short = text if len(text) <= MAX_EXCERPT_LENGTH else f"{text[:MAX_EXCERPT_LENGTH]}..."
+    return repr(short) if isinstance(value, str) else short

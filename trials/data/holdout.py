@@ -14,7 +14,7 @@ HASH_BYTES = 8
 
 
 class InputHasher:
-    """A seeded hash of a row's input texts. It never depends on other rows, or on the answer."""
+    """Gives a seeded hash of a row's input texts. It never depends on other rows, or on the answer."""
 
     def __init__(self, roles: Sequence[Role], seed: int | str) -> None:
         self._prefix = f"{seed}\0"
@@ -34,7 +34,7 @@ def is_held_out(input_hash: int, fraction: float) -> bool:
 
 
 def shared_rows(hashes: "array[int]", others: "array[int]") -> np.ndarray:
-    """The indices of the hashes that are also among the others."""
+    """Returns the indices of the hashes that are also among the others."""
     ordered, sought = np.sort(np.asarray(others)), np.asarray(hashes)
     nearest = np.searchsorted(ordered, sought).clip(max=len(ordered) - 1)
     return np.flatnonzero(ordered[nearest] == sought)

@@ -1,8 +1,8 @@
-"""The classes or tags of the training data, and their order."""
+"""Collects the classes or tags of the training data, and puts them in order."""
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from trials.data.cells import as_text
 from trials.data.errors import CellError, excerpt
@@ -12,54 +12,36 @@ NUMBER = re.compile(r"[+-]?\d+(?:\.\d+)?")
 
 
 class Labels:
-    """Numbers labels as they come, since their final order is known only after the last training row."""
-
     def __init__(self) -> None:
-        self.first_places: dict[str, str] = {}  # of the labels that some training row has
-        self._declared: list[str] = []
-        self._provisional_ids: dict[str, int] = {}
+        self.first_places: dict[str, str] = {}  # where each label first occurs in the training rows
+        self._declared: dict[str, None] = {}
 
     def declare(self, names: Iterable[str]) -> None:
         """Takes a ClassLabel's names, which keep their order even if no training row has them."""
-        self._declared = list(dict.fromkeys(as_text(name).strip() for name in names))
-        self._provisional_ids = {name: index for index, name in enumerate(self._declared)}
-
-    def learn(self, label: str, place: str) -> None:
-        if label not in self.first_places:
-            self.first_places[label] = place
-            self._provisional_ids.setdefault(label, len(self._provisional_ids))
+        self._declared = dict.fromkeys(as_text(name).strip() for name in names)
 
     def check(self, label: str) -> None:
-        if label not in self._provisional_ids:
+        if label not in self.first_places and label not in self._declared:
             raise CellError(
                 f"has the label {excerpt(label)}, which the training data lacks. "
                 f"Correct it, or add training rows for it. {suggestion(label, self.names())}"
             )
 
-    def provisional_id(self, label: str) -> int:
-        return self._provisional_ids[label]
-
     def names(self) -> list[str]:
-        return self._declared + sorted(self._provisional_ids.keys() - self._declared, key=_order)
+        return [*self._declared, *sorted(self.first_places.keys() - self._declared, key=_order)]
 
-    def final_ids(self) -> list[int]:
-        """The final id for each provisional one."""
-        final = {name: index for index, name in enumerate(self.names())}
-        return [final[name] for name in self._provisional_ids]
-
-    def lookalike_warnings(self) -> list[str]:
-        """A warning if two labels differ only as slips of typing or export do."""
-        by_look: dict[str, str] = {}
-        pairs = [(label, by_look.setdefault(_look(label), label)) for label in self.first_places]
-        pairs = [(label, earlier) for label, earlier in pairs if label != earlier]
-        if not pairs:
-            return []
-        label, earlier = pairs[0]
-        more = f" There are {len(pairs)} such pairs." if len(pairs) > 1 else ""
-        return [
-            f"{self.first_places[label]}: the label {excerpt(label)} looks like {excerpt(earlier)} "
-            f"({self.first_places[earlier]}), but counts as another. If they are one, spell them alike.{more}"
-        ]
+    def lookalike_warnings(self) -> Iterator[str]:
+        """Yields a warning if two labels differ only as slips of typing or export do."""
+        spellings: dict[str, str] = {}
+        firsts = ((label, spellings.setdefault(_normalized(label), label)) for label in self.first_places)
+        if pairs := [(label, first) for label, first in firsts if label != first]:
+            label, first = pairs[0]
+            more = f" There are {len(pairs)} such pairs." if len(pairs) > 1 else ""
+            yield (
+                f"{self.first_places[label]}: the label {excerpt(label)} looks like {excerpt(first)} "
+                f"({self.first_places[first]}), but counts as another. "
+                f"If they are one, spell them alike.{more}"
+            )
 
 
 def _order(label: str) -> tuple[bool, float, str]:
@@ -67,6 +49,6 @@ def _order(label: str) -> tuple[bool, float, str]:
     return not is_number, float(label) if is_number else 0, label
 
 
-def _look(label: str) -> str:
+def _normalized(label: str) -> str:
     plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return re.sub(r"\.0*$", "", plain)

@@ -10,9 +10,9 @@ import numpy as np
 from trials.data.cells import as_text
 from trials.data.errors import CellError, excerpt
 
-LARGEST = float(np.finfo(np.float32).max)
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MARK_NAMES = {".": "point", ",": "comma"}
-# What may stand between thousands, for each decimal mark.
+# These may stand between thousands, for each decimal mark.
 GROUPING = {".": re.compile(r"[, '\u2019]"), ",": re.compile(r"[. '\u2019]")}
 FORMS = {
     mark: re.compile(
@@ -24,7 +24,7 @@ FORMS = {
 
 
 def find_decimal_mark(cells: Iterable[Any], delimiter: str | None, earlier: str | None = None) -> str | None:
-    """The mark of the first number that reads only one way, else an `earlier` file's. None if in doubt."""
+    """Returns the mark of the first unambiguous number, else an `earlier` file's, or None if in doubt."""
     has_comma = False
     for cell in cells:
         if isinstance(cell, str):
@@ -32,7 +32,7 @@ def find_decimal_mark(cells: Iterable[Any], delimiter: str | None, earlier: str 
             if len(marks) == 1:
                 return marks[0]
             has_comma = has_comma or "," in cell
-    if earlier == ",":  # a point may only have been assumed
+    if earlier == ",":  # A point may only have been assumed.
         return earlier
     # Semicolons come from countries where 1.234 is a whole number.
     return None if has_comma or delimiter == ";" else "."
@@ -41,9 +41,9 @@ def find_decimal_mark(cells: Iterable[Any], delimiter: str | None, earlier: str 
 def as_number(cell: Any, mark: str | None) -> float:
     # A format's own numbers are spelled with a point, whatever the texts beside them use.
     number = _parse(as_text(cell), mark if isinstance(cell, str) else ".")
-    if abs(number) > LARGEST:
+    if abs(number) > MAX_FLOAT32:
         raise CellError(f"is {excerpt(cell)}, which is too large for a 32-bit float. Scale the column down.")
-    return float(np.float32(number)) + 0.0  # the sum turns -0 into 0
+    return float(np.float32(number)) + 0.0  # The sum turns -0 into 0.
 
 
 def _parse(text: str, mark: str | None) -> float:

@@ -1,18 +1,18 @@
-"""What every reader gives: one split's raw rows, each with its place."""
+"""Defines what every reader gives: one split's raw rows, each with its place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trials.errors import SettingError
 
-# The place as a message gives it, such as `train.csv:14`, and one raw cell for each role.
+# It holds the place as a message gives it, such as `train.csv:14`, and one raw cell for each role.
 PlacedRow = tuple[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class Origin:
-    name: str  # a file's path, or a description of a hub data set's or loader's split
+    name: str  # a file's path, or a description of a Hub dataset's or loader's split
     key: str  # the config key that names it
 
     def error(self, problem: str, place: str | None = None) -> SettingError:
@@ -21,8 +21,8 @@ class Origin:
     def line(self, number: int) -> str:
         return f"{self.name}:{number}"
 
-    def row(self, number: int) -> str:
-        return f"{self.name}, row {number}"
+    def numbered(self, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+        return ((f"{self.name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Tokenises a sweep's splits once for each distinct setting, whichever trial needs it first."""
+"""Tokenizes a sweep's splits once for each distinct setting, whichever trial needs it first."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from trials.tasks.base import Task
 
 
 def tokenized_split(splits: Splits, name: str, task: Task) -> Dataset:
-    """A memory-mapped split as the model's inputs. The training split is cut to `data.max_rows`."""
+    """Returns a memory-mapped split as the model's inputs. `data.max_rows` limits the training split."""
     data = dict(task.settings["data"])
     if name != "train":
         data["max_rows"] = None
@@ -37,8 +37,8 @@ def tokenized_split(splits: Splits, name: str, task: Task) -> Dataset:
     return Dataset.from_file(str(path))
 
 
-def _sample(rows: Any, most: int | None, seed: int) -> Any:
-    """A larger sample holds every smaller one, so sweeping its size changes nothing else."""
-    if most is None or most >= len(rows):
+def _sample(rows: Any, max_rows: int | None, seed: int) -> Any:
+    """Samples rows. A larger sample holds every smaller one, so sweeping its size changes nothing else."""
+    if max_rows is None or max_rows >= len(rows):
         return rows
-    return rows.select(numpy.sort(numpy.random.default_rng(seed).permutation(len(rows))[:most]))
+    return rows.select(numpy.sort(numpy.random.default_rng(seed).permutation(len(rows))[:max_rows]))

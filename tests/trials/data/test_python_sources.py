@@ -49,7 +49,7 @@ def reviews(data):
 
 
 @pytest.mark.usefixtures("reviews")
-def test_a_hub_data_set(data, capfd):
+def test_a_hub_dataset(data, capfd):
     capfd.readouterr()
     loaded = data.load_source(hub=HubSource("reviews"))
     assert capfd.readouterr() == ("", "")
@@ -73,7 +73,7 @@ def test_hub_splits_can_be_named(data):
 
 @pytest.mark.usefixtures("reviews")
 def test_a_hub_failure_gives_its_cause(data):
-    with pytest.raises(SettingError, match=r"data set reviews: loading failed.*'nope' not found") as caught:
+    with pytest.raises(SettingError, match=r"dataset reviews: loading failed.*'nope' not found") as caught:
         data.load_source(hub=HubSource("reviews", subset="nope"))
     assert caught.value.key == "data.hub"
 

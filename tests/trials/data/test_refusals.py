@@ -63,8 +63,7 @@ def test_a_bad_file_is_named_with_its_line(data, name, content, place, message):
         ("text,label,label\nx,a,b\n", {}, "data.columns.label", "2 columns are named"),
         ("text,label\nx,a\ny, a\n", {}, "data.columns.label", "at least 2 labels"),
         (GOOD, {"columns": {"text_pair": "other"}}, "data.columns.text_pair", "no column named 'other'"),
-        (GOOD, {"columns": {"lable": "label"}}, "data.columns.lable", "Did you mean label?"),
-        (GOOD, {"encoding": "klingon"}, "data.encoding", "no encoding is named"),
+        (GOOD, {"encoding": "klingon"}, "data.encoding", "no text encoding named"),
         (GOOD, {"delimiter": "::"}, "data.delimiter", "one character"),
     ],
 )

@@ -124,7 +124,7 @@ def test_a_very_long_text_is_whole(data, name, layout):
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7])
-def test_json_may_be_cut_anywhere_by_a_chunk(data, monkeypatch, chunk):
+def test_json_may_be_split_anywhere_by_a_chunk(data, monkeypatch, chunk):
     monkeypatch.setattr(json_file, "CHUNK_CHARACTERS", chunk)
     rows = [{"text": "😀" * size, "label": size % 2 == 0, "more": [None, -1.5e-7]} for size in range(1, 9)]
     loaded = data.load(json.dumps(rows, indent=1), "json")

@@ -1,1 +1,1 @@
-"""One reader for each kind of source. Each gives a `Table` of raw cells."""
+"""Reads each kind of source into a `Table` of raw cells."""

@@ -1,4 +1,4 @@
-"""Reads Parquet files and `datasets` data sets."""
+"""Reads Parquet files and `datasets.Dataset` objects."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trials.data.columns import ColumnFinder
-from trials.data.table import Origin, PlacedRow, Table
+from trials.data.table import Origin, Table
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -20,7 +20,7 @@ def read_parquet(origin: Origin, finder: ColumnFinder) -> Table:
     schema = pq.read_schema(origin.name)
     features: Mapping[str, Any] = {}
     if b"huggingface" in (schema.metadata or {}):
-        from datasets import Features  # slow to import, and most files do without it
+        from datasets import Features  # It is slow to import, and most files do without it.
 
         features = Features.from_arrow_schema(schema)
 
@@ -45,17 +45,14 @@ def _table(
     features: Mapping[str, Any],
     batches: Callable[[list[str]], Iterable[pa.RecordBatch | pa.Table]],
 ) -> Table:
-    def rows() -> Iterator[PlacedRow]:
-        number = 0
+    def rows() -> Iterator[tuple[Any, ...]]:
         for batch in batches(list(dict.fromkeys(columns.values()))):
-            for cells in zip(*(batch[column].to_pylist() for column in columns.values()), strict=True):
-                number += 1
-                yield origin.row(number), cells
+            yield from zip(*(batch[column].to_pylist() for column in columns.values()), strict=True)
 
     names = {role: _class_names(features.get(column)) for role, column in columns.items()}
-    return Table(origin, columns, rows, class_names={role: found for role, found in names.items() if found})
+    return Table(origin, columns, lambda: origin.numbered(rows()), class_names=names)
 
 
 def _class_names(feature: Any) -> list[str]:
-    """The names of a ClassLabel, or of a list of them."""
+    """Returns the names of a ClassLabel, or of a list of them."""
     return list(getattr(getattr(feature, "feature", feature), "names", None) or [])

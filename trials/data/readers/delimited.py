@@ -10,7 +10,7 @@ from trials.data.readers.header import Header, find_header, without_empty_end
 from trials.data.readers.text_file import TextFile
 from trials.data.table import PlacedRow, Table
 
-# Far past any text, but it keeps an unclosed quote from drawing a huge file into memory.
+# This is far past any text, but it keeps an unclosed quote from pulling a huge file into memory.
 MAX_CELL_LENGTH = 50_000_000
 QUOTING_RULE = 'Put a text that holds a separator, quote or line break in quotes, and write its quotes as "".'
 
@@ -19,13 +19,11 @@ def read_delimited(file: TextFile, finder: ColumnFinder, delimiter: str | None, 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
     origin, warnings = file.origin, list(file.warnings)
     header = find_header(file, finder, delimiter, usual)
-    columns = finder.find(header.names, origin.line(header.first_line))
+    place = origin.line(header.first_line)
+    columns = finder.find(header.names, place)
     if header.has_title:
-        warnings.append(
-            f"{origin.line(header.first_line)}: this is the header; the lines above it are not read."
-        )
-    stray_quote = _stray_quote_line(file, header)
-    if stray_quote:
+        warnings.append(f"{place}: this is the header; the lines above it are not read.")
+    if stray_quote := _stray_quote_line(file, header):
         warnings.append(
             f"{origin.line(stray_quote)}: the quotes here do not enclose a field, "
             "so every quote in the file is read as part of the text."
@@ -44,6 +42,10 @@ def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> I
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         strict=True,
     )
+
+    def wrong_width(count: int, place: str) -> Exception:
+        return origin.error(f"the header has {width} fields and this row has {count}. {QUOTING_RULE}", place)
+
     line = header.last_line + 1
     # Where the last column may be empty, one separator too many shifts a row's fields unseen.
     shifted, may_end_empty = None, False
@@ -54,27 +56,22 @@ def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> I
             if not filled:
                 continue
             if len(cells) < width or filled > width:
-                raise origin.error(
-                    f"the header has {width} fields and this row has {len(cells)}. {QUOTING_RULE}", place
-                )
+                raise wrong_width(len(cells), place)
             may_end_empty |= filled < width == len(cells)
             if filled == width < len(cells):
                 shifted = shifted or (len(cells), place)
             if shifted and may_end_empty:
-                message = f"the header has {width} fields and this row has {shifted[0]}. {QUOTING_RULE}"
-                raise origin.error(message, shifted[1])
+                raise wrong_width(*shifted)
             if _repeats(header, cells):
                 raise origin.error("this row repeats the header. Delete it.", place)
             yield place, [cells[index] for index in indices]
     except csv.Error as error:
-        raise origin.error(
-            f"a quote that opens in this row does not close at the end of its field. {QUOTING_RULE}",
-            origin.line(line),
-        ) from error
+        problem = "a quote that opens in this row does not close at the end of its field"
+        raise origin.error(f"{problem}. {QUOTING_RULE}", origin.line(line)) from error
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:
-    """Whether a row is the header again, as joining files leaves. With one column it may be a text."""
+    """Says whether a row is the header again, as joining files leaves. With one column it may be a text."""
     names = header.names
     return (
         len(names) > 1
@@ -84,7 +81,7 @@ def _repeats(header: Header, cells: list[str]) -> bool:
 
 
 def _stray_quote_line(file: TextFile, header: Header) -> int | None:
-    """The first line that shows a TSV file to be written with no quoting, as many corpora are.
+    """Returns the first line that shows a TSV file to be written with no quoting, as many corpora are.
 
     In such a file every line is a whole row. Read with quoting, a text that starts with a quote
     would swallow the rows after it.

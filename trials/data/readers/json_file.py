@@ -15,7 +15,7 @@ from trials.data.table import Origin, Table
 
 CHUNK_CHARACTERS = 1 << 18
 MAX_ROW_LENGTH = 50_000_000
-# A token cut by the end of a chunk is reported at its start, at most this far back.
+# A token split by the end of a chunk is reported at its start, at most this far back.
 MAX_TOKEN_LENGTH = len(r"\ud83d\ude00")
 SPACE = re.compile(r"[\s\ufeff]*")
 # Decimal keeps a label such as 1.10 as it is written.
@@ -48,14 +48,12 @@ def _array_items(scanner: "_Scanner", origin: Origin) -> Iterator[tuple[str, Any
         if not scanner.take(",") and scanner.peek() != "]":
             raise origin.error("not valid JSON: a comma or the closing ] must follow this row.", place)
     if scanner.peek():
-        raise origin.error(
-            "there is more after the array's closing ]. Write one array of objects, or one object a line.",
-            origin.line(scanner.line),
-        )
+        fix = "Write one array of objects, or one object a line."
+        raise origin.error(f"there is more after the array's closing ]. {fix}", origin.line(scanner.line))
 
 
 class _Scanner:
-    """A window on a stream of JSON values, which the standard library can only parse whole."""
+    """Moves a window over a stream of JSON values, which the standard library can only parse whole."""
 
     def __init__(self, stream: TextIO, origin: Origin) -> None:
         self.line = 1
@@ -65,7 +63,7 @@ class _Scanner:
         self._position = 0
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Returns the next character that is not a space, or nothing at the end."""
         while True:
             if space := SPACE.match(self._window, self._position):
                 self._advance(space.end())
@@ -83,18 +81,17 @@ class _Scanner:
                 value, end = DECODER.raw_decode(self._window, self._position)
             except json.JSONDecodeError as error:
                 if len(self._window) - self._position > MAX_ROW_LENGTH:
-                    raise self._origin.error(
-                        f"this row is over {MAX_ROW_LENGTH:,} characters.", place
-                    ) from error
-                if not (_may_be_cut(error) and self._read_more()):
-                    raise self._origin.error(_describe(error), place) from error
-            except (ValueError, ArithmeticError, RecursionError) as error:
-                raise self._origin.error(
-                    "this row is nested too deeply, or has a huge number.", place
-                ) from error
+                    problem = f"this row is over {MAX_ROW_LENGTH:,} characters."
+                elif _may_be_incomplete(error) and self._read_more():
+                    continue
+                else:
+                    problem = _describe(error)
+            except (ValueError, ArithmeticError, RecursionError):
+                problem = "this row is nested too deeply, or has a huge number."
             else:
                 self._advance(end)
                 return value
+            raise self._origin.error(problem, place)
 
     def _advance(self, position: int) -> None:
         self.line += self._window.count("\n", self._position, position)
@@ -107,7 +104,7 @@ class _Scanner:
         return bool(more)
 
 
-def _may_be_cut(error: json.JSONDecodeError) -> bool:
+def _may_be_incomplete(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= MAX_TOKEN_LENGTH
 
 

@@ -1,17 +1,20 @@
-"""Gets the splits of a hub data set, or of the user's loader."""
+"""Reads the splits of a Hub dataset, or of the user's loader."""
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas as pd
 from huggingface_hub import utils as hub_utils
 
 from trials.data.columns import ColumnFinder, is_answer
-from trials.data.readers.objects import read_object
-from trials.data.table import Origin, Table
+from trials.data.readers.arrow import read_dataset
+from trials.data.readers.records import read_records
+from trials.data.table import Origin, PlacedRow, Table
 from trials.errors import InputError, SettingError, suggestion
 from trials.importing import import_object
 from trials.spec import DataSource, HubSource
@@ -23,78 +26,95 @@ SPLIT_NAMES = {
 }
 
 
-def read_hub(hub: HubSource, folder: str, finder: ColumnFinder, warnings: list[str]) -> dict[str, Table]:
-    origin = Origin(f"data set {hub.name}", "data.hub")
-    local = Path(folder, hub.name)
+def read_python_source(source: DataSource, finder: ColumnFinder, warnings: list[str]) -> dict[str, Table]:
+    given = source.hub.splits if source.hub else {}
+    if source.hub:
+        origin, fix = Origin(f"dataset {source.hub.name}", "data.hub"), "Name the splits in data.hub.splits."
+        offered = _load_from_hub(origin, source.hub, source.folder)
+    elif source.loader:
+        origin = Origin(f"loader {source.loader}", "data.loader")
+        fix = "Name the splits train, validation and test."
+        offered = _call_loader(origin, source.loader, source.folder, source.loader_kwargs)
+    else:
+        raise SettingError("data", "there is no training data. Set data.files, data.hub or data.loader.")
+    chosen = dict(given)
+    for split, usual_names in SPLIT_NAMES.items():
+        for name in usual_names:
+            if name in offered and name not in given.values():
+                chosen.setdefault(split, name)
+    if "train" not in chosen:
+        raise origin.error(f"there is no train split among {list(offered)}. {fix}")
+    if not given and (unused := [name for name in offered if name not in chosen.values()]):
+        warnings.append(f"{origin.name}: not used: {', '.join(unused)}. {fix}")
+    tables = {}
+    for split, name in chosen.items():
+        split_origin = Origin(f"{origin.name}, split {name}", origin.key)
+        if split == "test" and _is_unlabelled(split_origin, offered[name], finder):
+            warnings.append(f"{split_origin.name}: it has no labels, so it is left out.")
+        else:
+            tables[split] = _read_split(split_origin, offered[name], finder)
+    return tables
+
+
+def _load_from_hub(origin: Origin, hub: HubSource, folder: str) -> dict[str, Any]:
+    path = str(local) if (local := Path(folder, hub.name)).is_dir() else hub.name
     try:
         with _quiet():
-            offered = datasets.load_dataset(
-                str(local) if local.is_dir() else hub.name, hub.subset, revision=hub.revision
-            )
+            offered = datasets.load_dataset(path, hub.subset, revision=hub.revision)
     except Exception as error:
-        raise origin.error(
-            f"loading failed. Check data.hub.name, data.hub.subset and data.hub.revision. {_cause(error)}"
-        ) from error
+        fix = "Check data.hub.name, data.hub.subset and data.hub.revision."
+        raise origin.error(f"loading failed. {fix} {type(error).__name__}: {error}") from error
     for split, name in hub.splits.items():
         if name not in offered:
-            raise SettingError(
-                f"data.hub.splits.{split}",
-                f"{origin.name}: no split named {name!r}. {suggestion(name, offered)}",
-            )
-    return _tables(origin, offered, hub.splits, "Name the splits in data.hub.splits.", finder, warnings)
+            problem = f"{origin.name}: no split named {name!r}. {suggestion(name, offered)}"
+            raise SettingError(f"data.hub.splits.{split}", problem)
+    return {str(name): data for name, data in offered.items()}
 
 
-def read_loader(
-    reference: str, source: DataSource, finder: ColumnFinder, warnings: list[str]
-) -> dict[str, Table]:
-    origin = Origin(f"loader {reference}", "data.loader")
+def _call_loader(origin: Origin, reference: str, folder: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        loader = import_object(reference, source.folder)
+        loader = import_object(reference, folder)
     except InputError as error:
         raise SettingError(origin.key, str(error)) from error
     try:
         with _quiet():
-            result = loader(**source.loader_kwargs)
+            result = loader(**arguments)
     except (Exception, SystemExit) as error:
-        raise origin.error(_loader_failure(error)) from error
-    offered = result if isinstance(result, Mapping) else {"train": result}
-    return _tables(origin, offered, {}, "Name the splits train, validation and test.", finder, warnings)
+        problem = "it cannot be called with data.loader_kwargs"
+        if frames := traceback.extract_tb(error.__traceback__)[1:]:
+            problem = f"it failed at {frames[0].filename}:{frames[0].lineno}"
+        raise origin.error(f"{problem}. {type(error).__name__}: {error}") from error
+    splits = result if isinstance(result, Mapping) else {"train": result}
+    return {str(name): data for name, data in splits.items()}
 
 
-def _tables(
-    origin: Origin,
-    offered: Mapping[str, Any],
-    given: Mapping[str, str],
-    naming_fix: str,
-    finder: ColumnFinder,
-    warnings: list[str],
-) -> dict[str, Table]:
-    by_name = {str(name): data for name, data in offered.items()}
-    chosen = dict(given)
-    for split, usual_names in SPLIT_NAMES.items():
-        for name in usual_names:
-            if name in by_name and name not in given.values():
-                chosen.setdefault(split, name)
-    if "train" not in chosen:
-        raise origin.error(f"there is no train split among {list(by_name)}. {naming_fix}")
-    unused = [name for name in by_name if name not in chosen.values()]
-    if unused and not given:
-        warnings.append(f"{origin.name}: not used: {', '.join(unused)}. {naming_fix}")
-    tables = {}
-    for split, name in chosen.items():
-        split_origin = Origin(f"{origin.name}, split {name}", origin.key)
-        if split == "test" and _is_unlabelled(split_origin, by_name[name], finder):
-            warnings.append(f"{split_origin.name}: it has no labels, so it is left out.")
-        else:
-            tables[split] = read_object(split_origin, by_name[name], finder)
-    return tables
+def _read_split(origin: Origin, data: Any, finder: ColumnFinder) -> Table:
+    if isinstance(data, datasets.Dataset):
+        return read_dataset(origin, data, finder)
+    if isinstance(data, pd.DataFrame):
+        return _read_frame(origin, data, finder)
+    if isinstance(data, Sequence) and not isinstance(data, str):
+        return read_records(origin, partial(origin.numbered, data), finder)
+    raise origin.error(f"this is a {type(data).__name__}. Return a Dataset, a DataFrame or a list of dicts.")
+
+
+def _read_frame(origin: Origin, frame: pd.DataFrame, finder: ColumnFinder) -> Table:
+    header = [str(name) for name in frame.columns]
+    columns = finder.find(header, origin.name)
+    chosen = frame.iloc[:, [header.index(column) for column in columns.values()]]
+
+    def rows() -> Iterator[PlacedRow]:
+        for place, cells in origin.numbered(chosen.itertuples(index=False, name=None)):
+            yield place, [None if cell is pd.NA else cell for cell in cells]
+
+    return Table(origin, columns, rows)
 
 
 def _is_unlabelled(origin: Origin, data: Any, finder: ColumnFinder) -> bool:
-    """Benchmarks hide their test answers behind -1 or an empty value, or leave the column out."""
+    """Says whether a split hides its answers, as benchmarks do: behind -1, an empty value, or no column."""
     answers = [name for name, role in finder.roles.items() if is_answer(role)]
     try:
-        table = read_object(origin, data, finder)
+        table = _read_split(origin, data, finder)
     except SettingError as error:
         return error.key in [f"data.columns.{name}" for name in answers]
     indices = [index for index, name in enumerate(table.columns) if name in answers]
@@ -105,17 +125,6 @@ def _is_hidden(cell: Any) -> bool:
     if isinstance(cell, list):
         return all(map(_is_hidden, cell))
     return cell is None or (isinstance(cell, int | float | str) and cell in (-1, ""))
-
-
-def _loader_failure(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    if not frames:
-        return f"it cannot be called with data.loader_kwargs. {_cause(error)}"
-    return f"it failed at {frames[0].filename}:{frames[0].lineno}. {_cause(error)}"
-
-
-def _cause(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from trials.data.table import Origin, PlacedRow, Table
 def read_records(
     origin: Origin, records: Callable[[], Iterator[tuple[str, Any]]], finder: ColumnFinder
 ) -> Table:
-    """`records` gives each row with its place. The first row decides which optional roles there are."""
+    """Makes a table of `records`, which gives each place and row. The first decides the optional roles."""
 
     def keys_of(place: str, record: Any) -> tuple[Any, ...]:
         if not isinstance(record, Mapping):
