@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.events import AliasEvent
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from orchestrator.config.dotted_keys import MAX_DEPTH, join
@@ -119,7 +119,7 @@ class _CheckingComposer(Composer):
 
 
 def _compose(text: str) -> list[Any]:
-    yaml = YAML(typ="safe", pure=True)
+    yaml: Any = YAML(typ="safe", pure=True)
     yaml.Composer = _CheckingComposer
     try:
         return list(yaml.compose_all(text))
@@ -157,7 +157,7 @@ class _TreeBuilder:
     lines: dict[str, int] = field(default_factory=dict)
     limits: _Limits = field(default_factory=_Limits)
 
-    def build(self, node: Node, key: str, depth: int) -> Any:
+    def build(self, node: Any, key: str, depth: int) -> Any:
         self.limits.count(node, depth)
         self.lines.setdefault(key, _line(node))
         if isinstance(node, MappingNode):
@@ -171,7 +171,7 @@ class _TreeBuilder:
 
     def _mapping(self, node: MappingNode, key: str, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
-        merged = []
+        merged: list[Any] = []
         for name_node, value in node.value:
             name, line = self.build(name_node, key, depth), _line(name_node)
             if not isinstance(name, Scalar):
