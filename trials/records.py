@@ -1,16 +1,16 @@
-"""Plain data that comes back from a trial."""
+"""Defines the records that a trial sends to the head node. The ledger stores their names and fields."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
-# A failure that is not the trial's own: a lost process, a kill for memory, or storage that cannot be used.
+# A fault is a failure from outside the trial: a lost process, a kill for memory, or unusable storage.
 Fault = Literal["crash", "memory", "storage"]
 
 
 @dataclass(frozen=True)
 class Started:
-    """The Trainer is built. Sent again if the trial starts over with a smaller batch."""
+    """Says that the Trainer is built. It is sent again if the trial starts over with a smaller batch."""
 
     batch_size: int
     seed: int | None
@@ -30,12 +30,12 @@ class Progress:
     settled_batch_size: int | None
     oom_count: int
     exactness: str
-    metrics: dict[str, float] = field(default_factory=dict)  # empty when it only shows that time passes
+    metrics: dict[str, float] = field(default_factory=dict)  # empty in a heartbeat
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The objective, at the last Progress. If it is the best so far, its weights are saved already."""
+    """Gives the score at the last `Progress`. If it is the best so far, its weights are already saved."""
 
     score: float
     compare_at: int | None  # in examples seen, at points that every batch size reaches alike
@@ -46,14 +46,14 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Saving:
-    """A checkpoint comes next. A trial that goes on from it will not send the earlier records again."""
+    """Announces a checkpoint. A trial that resumes from it does not send the earlier records again."""
 
     step: int
 
 
 @dataclass(frozen=True)
 class Measured:
-    """All that the attempt has learned of memory so far."""
+    """Holds all the memory measurements that the attempt has made so far."""
 
     device: str
     findings: dict[str, Any]
@@ -67,21 +67,30 @@ class Timed:
 
 @dataclass(frozen=True)
 class Ended:
+    """Says how an attempt ended. The ledger stores only the outcome and the reason."""
+
     outcome: Outcome
-    reason: str | None = None
+    cause: str | None = None
     fault: Fault | None = None
+    advice: str | None = None  # what the user can change
+    measured_by: str | None = None  # the earlier trial whose collapse made this one's certain
+
+    @property
+    def reason(self) -> str | None:
+        source = f", as trial {self.measured_by} measured" if self.measured_by else ""
+        return self.cause and self.cause + source + (f". {self.advice}" if self.advice else "")
 
 
 @dataclass(frozen=True)
 class Tested:
-    """The winner's metrics on the test split. Empty if there is none."""
+    """Holds the winner's metrics on the test split, which are empty if there is no such split."""
 
     metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Scored:
-    """An array with a row for each test example, as `trials.scoring.aggregate` reads it."""
+    """Holds an array with a row for each test example, as `trials.scoring.aggregate` reads it."""
 
     evidence: Any
 
@@ -90,6 +99,6 @@ Record = Started | Notice | Progress | Evaluated | Saving | Measured | Timed | E
 
 
 def is_awaited(record: Record) -> bool:
-    """Whether the trial then waits until the head node has written it down and decided what follows."""
+    """Returns whether the trial waits until the head node has stored the record and acted on it."""
     may_save_weights = isinstance(record, Progress) and any(key.startswith("eval_") for key in record.metrics)
     return may_save_weights or isinstance(record, Evaluated | Saving)

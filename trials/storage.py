@@ -1,4 +1,4 @@
-"""The files that a sweep's nodes share: under a mounted path, or mirrored in a bucket."""
+"""Stores the files that a sweep's nodes share, under a mounted path or mirrored in a bucket."""
 
 import contextlib
 import shutil
@@ -16,32 +16,32 @@ class StorageFailed(Exception):
 
 @dataclass(frozen=True)
 class Storage:
-    """Without a bucket every node sees `root` itself, and nothing has to travel."""
+    """Mirrors `root` in a bucket. Without a bucket, every node must see `root` itself."""
 
     root: Path = Path()
     bucket: str | None = None
     prefix: str = ""  # the sweep's place in the bucket
 
-    def publish(self, draft: Path, folder: Path) -> None:
-        """Makes the draft the folder, so that a kill at any point leaves the old one or the new one."""
+    def publish(self, temporary: Path, folder: Path) -> None:
+        """Replaces `folder` with `temporary`. A kill at any point leaves either the old or the new one."""
         aside = _set_aside(folder)
         if folder.exists():
             _remove(aside)
             folder.rename(aside)
-        draft.rename(folder)
+        temporary.rename(folder)
         _remove(aside)
         self.send(folder)
 
     def send(self, path: Path) -> None:
         if self.bucket is None:
             return
-        # One object, because a bucket replaces an object atomically, and a folder not.
+        # A folder is stored as one object, because a bucket can replace only an object atomically.
         files, key = self._object(path)
         with files.open_output_stream(key) as stream, tarfile.open(fileobj=stream, mode="w|") as archive:
             archive.add(path, path.name)
 
     def receive(self, path: Path) -> bool:
-        """Puts what was last published at `path` on this node. False if there is nothing."""
+        """Puts what was last published at `path` on this node, and returns whether there was any."""
         if self.bucket is None:
             if not path.exists() and _set_aside(path).exists():
                 _set_aside(path).rename(path)
@@ -50,15 +50,15 @@ class Storage:
         if not files.get_file_info(key).is_file:
             return False
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as draft:
+        with tempfile.TemporaryDirectory(dir=path.parent) as temporary:
             with files.open_input_stream(key) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
-                archive.extractall(draft, filter="data")
+                archive.extractall(temporary, filter="data")
             _remove(path)
-            Path(draft, path.name).rename(path)
+            Path(temporary, path.name).rename(path)
         return True
 
     def discard(self, path: Path) -> None:
-        for each in (path, _set_aside(path), draft_of(path)):
+        for each in (path, _set_aside(path), temporary_path(path)):
             _remove(each)
         if self.bucket is not None:
             files, key = self._object(path)
@@ -70,8 +70,13 @@ class Storage:
         return files, f"{base.rstrip('/')}/{self.prefix}/{path.relative_to(self.root).as_posix()}.tar"
 
 
-def draft_of(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}.draft")
+def temporary_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.draft")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary_path(path).write_text(text)
+    temporary_path(path).replace(path)
 
 
 def _set_aside(folder: Path) -> Path:

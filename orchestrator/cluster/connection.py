@@ -17,7 +17,7 @@ import ray
 import trials
 from orchestrator.cluster import private_ray
 from orchestrator.cluster.resources import Node
-from orchestrator.config.loader import LoadedConfig
+from trials.errors import SettingError
 
 CONNECT_SECONDS = 3
 # Only small records pass through the object store, of which Ray would reserve 30% of the RAM.
@@ -34,9 +34,12 @@ class Cluster:
 
 
 @contextmanager
-def connected(loaded: LoadedConfig) -> Iterator[Cluster]:
-    from_environment = os.environ.pop("RAY_ADDRESS", None)  # Ray would let it win over the config
-    address = loaded.config.ray.address or from_environment or private_ray.cluster_on_this_node() or "local"
+def connected(
+    address: str | None, job: str = "the sweep", opt_out: str = "unset ray.address and RAY_ADDRESS"
+) -> Iterator[Cluster]:
+    """Connects to Ray for the block. Errors name the `job`, and `opt_out` as the way to run locally."""
+    from_environment = os.environ.pop("RAY_ADDRESS", None)  # Ray would prefer it to the config.
+    address = address or from_environment or private_ray.cluster_on_this_node() or "local"
     quiet: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
     try:
         if address == "local":
@@ -47,42 +50,41 @@ def connected(loaded: LoadedConfig) -> Iterator[Cluster]:
                 ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **quiet)
             yield Cluster(None, [])
         else:
-            _attach(loaded, address, quiet)
+            _attach(address, quiet, job, opt_out)
             yield Cluster(address, list(private_ray.nodes_on_demand()))
     finally:
         ray.shutdown()
 
 
 def job_environment() -> dict[str, Any]:
-    """The runtime environment of the `ray job submit` that runs this process, if one does."""
+    """Returns the runtime environment of the `ray job submit` that runs this process, if one does."""
     return json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
 
 
-def _attach(loaded: LoadedConfig, address: str, options: dict[str, Any]) -> None:
+def _attach(address: str, options: dict[str, Any], job: str, opt_out: str) -> None:
     if "://" in address:
-        raise loaded.error(
+        raise SettingError(
             "ray.address",
-            f"{address} is a Ray Client or dashboard address. Run the sweep on the head node with the "
+            f"{address} is a Ray Client or dashboard address. Run {job} on the head node with the "
             "cluster's host:port, or send it there with `ray job submit`",
         )
     # The workers then run the same release as the head node, and need only its dependencies.
-    runtime_env = (
-        {} if job_environment().get("py_modules") else {"py_modules": [str(Path(trials.__file__).parent)]}
-    )
+    package = str(Path(trials.__file__).parent)
+    runtime_env = {} if job_environment().get("py_modules") else {"py_modules": [package]}
     try:
-        if address != "auto":  # Ray would try for minutes
+        if address != "auto":  # Ray would keep trying a dead address for minutes.
             place = urlsplit(f"//{address}")
             socket.create_connection((place.hostname, place.port or 0), CONNECT_SECONDS).close()
         ray.init(address, runtime_env=runtime_env, **options)
     except ray.exceptions.AuthenticationError as error:
-        raise loaded.error(
+        raise SettingError(
             "ray.address",
             f"the cluster at {address} refused the token. Put its token in RAY_AUTH_TOKEN, "
             "or the token file's path in RAY_AUTH_TOKEN_PATH",
         ) from error
     except (OSError, ValueError, RuntimeError) as error:
-        raise loaded.error(
+        raise SettingError(
             "ray.address",
             f"cannot attach to a Ray cluster at {address} ({' '.join(str(error).split())[:300]}). "
-            "Start it, or unset ray.address and RAY_ADDRESS to run on this machine alone",
+            f"Start it, or {opt_out} to run on this machine alone",
         ) from error

@@ -1,8 +1,9 @@
-"""Gets the user's code and local files to nodes that cannot see them."""
+"""Copies the user's code and local files to nodes that cannot see them."""
 
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.fingerprint import digest
-from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_text
-from trials.tasks import is_custom_trainer
+from trials.errors import SettingError
 from trials.worker import node_checks
 
 MAX_FOLDER_BYTES = 2 * 10**9
@@ -23,11 +23,8 @@ _SKIPPED = ("__pycache__", "node_modules", "mlruns")
 
 
 class FileStager:
-    def __init__(
-        self, loaded: LoadedConfig, store: ArtifactStore, node_ids: Sequence[str], has_unseen_nodes: bool
-    ) -> None:
-        """`node_ids` are the cluster's nodes that may run trials. An embedded Ray has none to ask."""
-        self._loaded = loaded
+    def __init__(self, store: ArtifactStore, node_ids: Sequence[str], has_unseen_nodes: bool) -> None:
+        """Stages files for `node_ids`, the nodes that may run trials. An embedded Ray has none to ask."""
         self._store = store
         self._node_ids = node_ids
         self._has_unseen_nodes = has_unseen_nodes
@@ -35,13 +32,10 @@ class FileStager:
         self._sent: set[str] = set()
 
     def check_storage(self) -> None:
-        problems = [
-            each for each in self._ask_nodes(node_checks.storage_problem, self._store.storage) if each
-        ]
-        if problems:
-            raise self._loaded.error(
-                "storage" if self._loaded.config.storage else "output_dir",
-                f"{redact_text(problems[0])}. Set storage to a folder that every node mounts at the same "
+        for problem in filter(None, self._ask_nodes(node_checks.storage_problem, self._store.storage)):
+            raise SettingError(
+                self._store.config_key,
+                f"{redact_text(problem)}. Set storage to a folder that every node mounts at the same "
                 "path, or to an s3:// URI for which every node has credentials",
             )
 
@@ -50,11 +44,12 @@ class FileStager:
             self._store.storage.send(Path(path))
             self._sent.add(path)
 
-    def code_folder(self) -> str:
-        return self._reachable(self._loaded.path.parent, self._copy_code)
+    def code_folder(self, folder: Path, outputs: Sequence[Path], only_python: bool) -> str:
+        """Returns where the workers find the config's folder. A copy leaves out the folders in `outputs`."""
+        return self._reachable(folder, partial(_copy_code, outputs=outputs, only_python=only_python))
 
     def local_file(self, path: str) -> str:
-        """Where the workers find a file or a folder of the head node."""
+        """Returns where the workers find a file or a folder of the head node."""
         return self._reachable(Path(path), shutil.copytree if Path(path).is_dir() else shutil.copy)
 
     def clean_nodes(self, seconds: float = NODE_ANSWER_SECONDS) -> None:
@@ -76,44 +71,8 @@ class FileStager:
                 self._places[str(path)] = str(entry / path.name)
         return self._places[str(path)]
 
-    def _copy_code(self, folder: Path, target: Path) -> None:
-        """Git-ignored files go too, unlike in Ray's working_dir, since data often is one."""
-        target.mkdir()
-        files, size = [], 0
-        for path in self._files_under(folder):
-            files.append(path)
-            if (size := size + path.stat().st_size) > MAX_FOLDER_BYTES:
-                raise self._loaded.error(
-                    "task",
-                    f"other nodes cannot see {folder}, and it holds over {MAX_FOLDER_BYTES // 10**9} GB. "
-                    "Give the config and the script a folder of their own, and name the data in data.files",
-                )
-        for path in files:
-            (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, target / path.relative_to(folder))
-
-    def _files_under(self, folder: Path) -> Iterator[Path]:
-        config = self._loaded.config
-        outputs = (
-            config.output_dir,
-            Path(config.storage or config.output_dir),
-            config.output_dir / config.name,
-        )
-        for outer, inner, names in os.walk(folder):
-            inner[:] = [
-                name
-                for name in inner
-                if not (name.startswith(".") or name in _SKIPPED or Path(outer, name) in outputs)
-                and not Path(outer, name, "pyvenv.cfg").exists()
-            ]
-            # A built-in task's data is read on the head node.
-            wanted = (name for name in names if is_custom_trainer(config.task) or name.endswith(".py"))
-            yield from filter(
-                Path.is_file, (Path(outer, name) for name in wanted if not name.startswith("."))
-            )
-
-    def _ask_nodes(self, question: Any, subject: Any, seconds: float = NODE_ANSWER_SECONDS) -> Iterator[Any]:
-        """The answers of the nodes that give one. A trial checks its storage again where it lands."""
+    def _ask_nodes(self, question: Any, subject: Any, seconds: float = NODE_ANSWER_SECONDS) -> list[Any]:
+        """Returns the answers that arrive in time. A trial checks its storage again on its own node."""
         task = ray.remote(num_cpus=0, max_retries=0)(question)
         asked = [
             task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(subject)
@@ -124,10 +83,38 @@ class FileStager:
             try:
                 answers.append(ray.get(answer))
             except ray.exceptions.RayTaskError as error:
-                raise self._loaded.error(
-                    "ray.address",
-                    f"a node cannot run trials: {error.cause!r}. Install this project on every node",
-                ) from None
+                problem = f"a node cannot run trials: {error.cause!r}. Install this project on every node"
+                raise SettingError("ray.address", problem) from None
             except RayError:
                 continue
-        return iter(answers)
+        return answers
+
+
+def _copy_code(folder: Path, target: Path, outputs: Sequence[Path], only_python: bool) -> None:
+    """Copies git-ignored files too, unlike Ray's `working_dir`, because data files often are ignored."""
+    target.mkdir()
+    files, size = [], 0
+    for path in _files_under(folder, outputs):
+        if only_python and path.suffix != ".py":
+            continue
+        files.append(path)
+        if (size := size + path.stat().st_size) > MAX_FOLDER_BYTES:
+            raise SettingError(
+                "task",
+                f"other nodes cannot see {folder}, and it holds over {MAX_FOLDER_BYTES // 10**9} GB. "
+                "Give the config and the script a folder of their own, and name the data in data.files",
+            )
+    for path in files:
+        (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target / path.relative_to(folder))
+
+
+def _files_under(folder: Path, outputs: Sequence[Path]) -> Iterator[Path]:
+    for outer, inner, names in os.walk(folder):
+        inner[:] = [
+            name
+            for name in inner
+            if not (name.startswith(".") or name in _SKIPPED or Path(outer, name) in outputs)
+            and not Path(outer, name, "pyvenv.cfg").exists()
+        ]
+        yield from filter(Path.is_file, (Path(outer, name) for name in names if not name.startswith(".")))

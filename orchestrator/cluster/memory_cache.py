@@ -1,4 +1,4 @@
-"""What trials have learned of memory, so that later ones need not run out of it to learn the same."""
+"""Caches memory measurements, so that later trials need not repeat the same out-of-memory errors."""
 
 import contextlib
 import json
@@ -11,49 +11,37 @@ from filelock import FileLock
 
 from orchestrator.config.fingerprint import digest, values_affecting
 from trials.batching.memory.measurements import merge
+from trials.records import Ended
 from trials.spec import Affects, MemoryHint, TrialSpec
+from trials.storage import write_atomically
 
 FORMAT = 1
 MAX_SETTINGS = 2000
-# Of a rate that ends so, memory depends only on whether it is zero.
-_ONLY_ON_OR_OFF = (
-    "dropout",
-    "dropout_prob",
-    "dropout_rate",
-    "pdrop",
-    "label_smoothing_factor",
-    "max_grad_norm",
-)
+# Memory depends only on whether a key with one of these endings is zero.
+_SWITCHES = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "label_smoothing_factor", "max_grad_norm")
 
 
 def memory_key(spec: TrialSpec, settings: dict[str, Any]) -> str:
-    """The same for trials whose rows need the same memory and have the same room on a given device."""
+    """Returns a key that trials share if they need the same memory and have the same limits."""
     relevant = {
-        key: bool(value) if key.endswith(_ONLY_ON_OR_OFF) else value
+        key: bool(value) if key.endswith(_SWITCHES) else value
         for key, value in values_affecting(Affects.MEMORY, settings, spec.task).items()
     }
     memory = spec.memory
-    room = [
-        memory.limit_bytes,
-        memory.max_micro_batch,
-        memory.on_oom,
-        memory.allow_inexact,
-        spec.gpus,
-        spec.workers,
-    ]
-    return digest([spec.task, relevant, spec.splits and spec.splits.fingerprint, room])
+    options = [memory.limit_bytes, memory.max_micro_batch, memory.on_oom, memory.allow_inexact]
+    limits = [*options, spec.gpus, spec.workers]
+    return digest([spec.task, relevant, spec.splits and spec.splits.fingerprint, limits])
 
 
 @dataclass(frozen=True)
 class Collapse:
-    trial_id: str
     batch_size: int | None
     settled: int
-    reason: str
+    ended: Ended
 
 
 class MemoryCache:
-    """Only what this run of the sweep has measured is trusted. The file's entries are hints."""
+    """Trusts only what this run of the sweep has measured, and takes the file's entries as hints."""
 
     def __init__(self, output_dir: Path) -> None:
         self._path = output_dir / "memory-book.json"
@@ -63,49 +51,44 @@ class MemoryCache:
         self._largest_trained: dict[tuple[str, int], int] = {}
 
     def known(self, key: str) -> dict[str, MemoryHint]:
-        """By device."""
-        hints = {device: MemoryHint(each, False) for device, each in self._hints.get(key, {}).items()}
-        return hints | {
-            device: MemoryHint(each, True) for device, each in self._measured.get(key, {}).items()
-        }
+        """Returns the cached measurements, keyed by device name."""
+        hints, measured = self._hints.get(key, {}), self._measured.get(key, {})
+        return {device: MemoryHint(each, device in measured) for device, each in (hints | measured).items()}
 
-    def note_findings(self, key: str, device: str, findings: dict[str, Any]) -> None:
+    def add_measurements(self, key: str, device: str, findings: dict[str, Any]) -> None:
         by_device = self._measured.setdefault(key, {})
         by_device[device] = merge(by_device[device], findings) if device in by_device else findings
 
-    def note_collapse(self, key: str, tier: int, collapse: Collapse) -> None:
+    def add_collapse(self, key: str, tier: int, collapse: Collapse) -> None:
         self._collapses.setdefault((key, tier), collapse)
 
-    def note_training(self, key: str, tier: int, settled: int) -> None:
+    def add_training(self, key: str, tier: int, settled: int) -> None:
         self._largest_trained[key, tier] = max(settled, self._largest_trained.get((key, tier), 0))
 
     def certain_collapse(self, key: str, tier: int, spec: TrialSpec) -> Collapse | None:
         collapse, floor = self._collapses.get((key, tier)), spec.memory.min_batch_size
         # Without a batch size in the settings, it is the script's, which its other trials had too.
         share = math.ceil(spec.settings.get("training.batch_size", floor * spec.workers) / spec.workers)
-        # If the setting has also trained, its collapse had a passing cause.
+        # If the setting has also trained, its collapse had a transient cause.
         trained = self._largest_trained.get((key, tier), 0)
         return collapse if collapse and max(collapse.settled, trained) < min(floor, share) else None
 
     def save(self) -> None:
-        """A book that cannot be written costs later sweeps a few probes, and no more."""
+        """Writes the cache if it can. A failure only costs later sweeps a few probes."""
         with contextlib.suppress(OSError), FileLock(self._path.with_name(".memory-book.lock")):
             if not self._measured or (stored := self._read()) is None:
                 return
             for key, by_device in self._measured.items():
                 stored[key] = stored.pop(key, {}) | by_device
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(
-                json.dumps({"format": FORMAT, "settings": dict(list(stored.items())[-MAX_SETTINGS:])})
-            )
-            draft.replace(self._path)
+            newest = dict(list(stored.items())[-MAX_SETTINGS:])
+            write_atomically(self._path, json.dumps({"format": FORMAT, "settings": newest}))
 
     def _read(self) -> dict[str, dict[str, Any]] | None:
-        """None for a newer release's book, which is left as it is."""
+        """Returns the stored entries, or None for a newer release's file, which is left as it is."""
         try:
-            book = json.loads(self._path.read_text())
-            if book["format"] > FORMAT:
+            content = json.loads(self._path.read_text())
+            if content["format"] > FORMAT:
                 return None
-            return {key: dict(by_device) for key, by_device in book["settings"].items()}
+            return {key: dict(by_device) for key, by_device in content["settings"].items()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return {}

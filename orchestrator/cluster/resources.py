@@ -1,15 +1,16 @@
-"""What each trial asks of the cluster, and how many such requests its nodes can meet."""
+"""Works out what each trial requests of the cluster, and how many such requests its nodes can meet."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.sections import ResourcesConfig
+from trials.errors import SettingError
 from trials.units import parse_bytes
 
 Node = Mapping[str, float]  # Ray's resources
 
-# Ray marks a node's type of GPU with one unit of a resource, of which each request takes a sliver.
+# Ray marks a node's type of GPU with one unit of a resource, of which each request takes a small share.
 ACCELERATOR_SHARE = 0.001
 ROUNDING = 1e-6
 
@@ -24,7 +25,7 @@ class Tier:
 
     @property
     def bundle(self) -> dict[str, float]:
-        """One worker's resources."""
+        """Returns one worker's resources."""
         bundle = {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
         return bundle | (
             {f"accelerator_type:{self.accelerator}": ACCELERATOR_SHARE} if self.accelerator else {}
@@ -32,21 +33,19 @@ class Tier:
 
     def workers_on(self, node: Node) -> int:
         counts = [math.floor(node.get(name, 0) / amount + ROUNDING) for name, amount in self.bundle.items()]
-        if self.gpus:  # a share cannot straddle two GPUs
+        if self.gpus:  # A share cannot span two GPUs.
             counts.append(int(node.get("GPU", 0)) * math.floor(1 / self.gpus + ROUNDING))
         return min(counts)
 
 
-def resolve_tiers(loaded: LoadedConfig, nodes: Sequence[Node]) -> list[Tier]:
-    resources = loaded.config.resources
+def resolve_tiers(resources: ResourcesConfig, limit_bytes: int | None, nodes: Sequence[Node]) -> list[Tier]:
     gpus = float(any(node.get("GPU") for node in nodes)) if resources.gpus is None else resources.gpus
-    tiers = [Tier("resources", resources.cpus, gpus, resources.accelerator, loaded.memory().limit_bytes)]
+    tiers = [Tier("resources", resources.cpus, gpus, resources.accelerator, limit_bytes)]
     for index, each in enumerate(resources.tiers):
+        cpus = each.cpus or tiers[-1].cpus
         gpus = tiers[-1].gpus if each.gpus is None else each.gpus
         limit = parse_bytes(each.memory_limit) if each.memory_limit else None
-        tiers.append(
-            Tier(f"resources.tiers[{index}]", each.cpus or tiers[-1].cpus, gpus, each.accelerator, limit)
-        )
+        tiers.append(Tier(f"resources.tiers[{index}]", cpus, gpus, each.accelerator, limit))
     return tiers
 
 
@@ -54,24 +53,21 @@ def trials_at_once(tier: Tier, workers: int, nodes: Sequence[Node]) -> int:
     return sum(map(tier.workers_on, nodes)) // workers
 
 
-def refuse_impossible(loaded: LoadedConfig, tiers: Sequence[Tier], nodes: Sequence[Node]) -> None:
-    """Ray would leave such a trial pending for ever. `nodes` includes those that an autoscaler may add."""
-    workers = loaded.config.resources.workers
+def refuse_impossible(tiers: Sequence[Tier], workers: int, nodes: Sequence[Node]) -> None:
+    """Refuses a request that `nodes` cannot meet, because Ray would leave its trial pending for ever."""
     for tier in tiers:
         if trials_at_once(tier, workers, nodes):
             continue
         asked = _described(tier.bundle)
-        if room := trials_at_once(tier, 1, nodes):
-            raise loaded.error(
+        if capacity := trials_at_once(tier, 1, nodes):
+            raise SettingError(
                 "resources.workers",
-                f"a trial needs {workers} workers with {asked} each, but the cluster has room for {room}. "
-                f"Lower it to {room}, or add nodes",
+                f"a trial needs {workers} workers with {asked} each, but the cluster has room for "
+                f"{capacity}. Lower it to {capacity}, or add nodes",
             )
         offered = "; ".join(dict.fromkeys(map(_described, nodes)))
-        raise loaded.error(
-            tier.key,
-            f"no node has {asked}. The cluster's nodes have: {offered}. Ask for less, or add such a node",
-        )
+        advice = "Ask for less, or add such a node"
+        raise SettingError(tier.key, f"no node has {asked}. The cluster's nodes have: {offered}. {advice}")
 
 
 def _described(resources: Node) -> str:

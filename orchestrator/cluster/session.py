@@ -1,9 +1,10 @@
-"""A cluster that has been checked and stocked for a config's trials."""
+"""Holds a Ray connection on which a config's resources are validated and its inputs are staged."""
 
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.connection import Cluster, connected, job_environment
@@ -17,6 +18,7 @@ from orchestrator.preflight.inputs import Inputs
 from trials.errors import InputError, SettingError
 from trials.records import Ended, Record
 from trials.spec import TRAINING_JOBS, Assignment
+from trials.tasks import is_custom_trainer
 
 RECOUNT_SECONDS = 5
 
@@ -25,49 +27,54 @@ class ClusterSession:
     def __init__(self, loaded: LoadedConfig, cluster: Cluster, inputs: Inputs, store: ArtifactStore) -> None:
         self.address = cluster.address
         self._cluster = cluster
-        self._locate = loaded.error
-        self._resources = loaded.config.resources
+        self._loaded = loaded
+        config, output_dir = loaded.config, loaded.config.output_dir
+        self._resources = config.resources
         nodes = cluster.nodes()
         self._nodes, self._counted_at = list(nodes.values()), time.monotonic()
-        self._tiers = resolve_tiers(loaded, self._possible_nodes())
-        refuse_impossible(loaded, self._tiers, self._possible_nodes())
+        self._tiers = resolve_tiers(config.resources, loaded.memory().limit_bytes, self._possible_nodes())
+        refuse_impossible(self._tiers, config.resources.workers, self._possible_nodes())
         able = [key for key, node in nodes.items() if any(tier.workers_on(node) for tier in self._tiers)]
-        self._shipper = FileStager(loaded, store, able if cluster.address else [], has_unseen_nodes=not able)
-        self._shipper.clean_nodes()  # a driver that was killed has left its copy of the code there
-        self._shipper.check_storage()
-        self._shipper.code_folder()
-        self._assigner = TrialSpecBuilder(loaded, inputs, store, self._shipper, self._tiers)
-        self._recall = MemoryLookup(loaded, self._has_one_kind_of_device)
+        self._stager = FileStager(store, able if cluster.address else [], has_unseen_nodes=not able)
+        self._stager.clean_nodes()  # A killed driver leaves its copy of the code there.
+        self._stager.check_storage()
+        outputs = [output_dir, output_dir / config.name, Path(config.storage or output_dir)]
+        # A built-in task's data is read on the head node, so the workers need only code.
+        code = self._stager.code_folder(loaded.path.parent, outputs, not is_custom_trainer(config.task))
+        self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self._tiers, code)
+        self._memory = MemoryLookup(output_dir, self._has_one_kind_of_device)
 
     def slots(self) -> int:
-        """No more trials are drawn than can run, so that each draw knows every result so far."""
+        """Returns how many trials can run at once. Sampling no more lets each sample use every result."""
         if time.monotonic() - self._counted_at > RECOUNT_SECONDS:
             self._nodes, self._counted_at = list(self._cluster.nodes().values()), time.monotonic()
-        room = trials_at_once(self._tiers[0], self._resources.workers, self._nodes)
-        if self._cluster.on_demand:  # an autoscaler adds nodes only for requests that wait
-            room = self._resources.max_concurrent or room + 1
-        return max(1, min(room, self._resources.max_concurrent or room))
+        capacity = trials_at_once(self._tiers[0], self._resources.workers, self._nodes)
+        if self._cluster.on_demand:  # An autoscaler adds nodes only for requests that wait.
+            capacity = self._resources.max_concurrent or capacity + 1
+        return max(1, min(capacity, self._resources.max_concurrent or capacity))
 
     def bundles(self, attempt: Attempt) -> list[dict[str, float]]:
         return [self._tiers[attempt.trial.tier].bundle] * self._resources.workers
 
     def assign(self, attempt: Attempt) -> Assignment | list[Record]:
-        """Or the attempt's records, if its end is certain without running it."""
+        """Returns the attempt's assignment, or its final records if it need not run."""
         try:
-            spec = self._assigner.spec(attempt.trial)
+            spec = self._specs.spec(attempt.trial)
         except SettingError as error:  # The ledger gets the message that the command would show.
-            return [Ended("failed", str(self._locate(error.key, error.problem)))]
+            return [Ended("failed", str(self._loaded.error(error.key, error.problem)))]
         except InputError as error:
             return [Ended("failed", str(error))]
-        informed = self._recall.with_hints(attempt.trial, spec) if attempt.job in TRAINING_JOBS else spec
-        return informed if isinstance(informed, list) else Assignment(attempt.job, informed)
+        if attempt.job not in TRAINING_JOBS:
+            return Assignment(attempt.job, spec)
+        hinted = self._memory.with_hints(attempt.trial, spec, self._loaded.settings(attempt.trial.params))
+        return hinted if isinstance(hinted, list) else Assignment(attempt.job, hinted)
 
     def record(self, attempt: Attempt, records: Sequence[Record]) -> Sequence[Record]:
-        return self._recall.record(attempt.trial, records) if attempt.job in TRAINING_JOBS else records
+        return self._memory.record(attempt.trial, records) if attempt.job in TRAINING_JOBS else records
 
     def close(self) -> None:
-        self._recall.book.save()
-        self._shipper.clean_nodes(seconds=3)
+        self._memory.cache.save()
+        self._stager.clean_nodes(seconds=3)
 
     def _possible_nodes(self) -> list[Node]:
         return [*self._nodes, *self._cluster.on_demand]
@@ -80,11 +87,10 @@ class ClusterSession:
 
 @contextmanager
 def open_session(loaded: LoadedConfig, inputs: Inputs, store: ArtifactStore) -> Iterator[ClusterSession]:
-    if job_environment().get("working_dir"):  # a second node on this host deletes it, and unpacks it anew
+    if job_environment().get("working_dir"):  # A second node on this host deletes and unpacks it again.
         os.chdir(loaded.config.output_dir)
-    with connected(loaded) as cluster:
-        session = ClusterSession(loaded, cluster, inputs, store)
-        try:
-            yield session
-        finally:
-            session.close()
+    with (
+        connected(loaded.config.ray.address) as cluster,
+        closing(ClusterSession(loaded, cluster, inputs, store)) as session,
+    ):
+        yield session

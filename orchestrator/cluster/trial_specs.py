@@ -21,20 +21,22 @@ class TrialSpecBuilder:
         loaded: LoadedConfig,
         inputs: Inputs,
         store: ArtifactStore,
-        shipper: FileStager,
+        stager: FileStager,
         tiers: list[Tier],
+        code_folder: str,
     ):
+        self._code_folder = code_folder
         self._tiers = tiers
         self._loaded = loaded
         self._inputs = inputs
         self._store = store
-        self._shipper = shipper
+        self._stager = stager
 
     def spec(self, trial: Trial) -> TrialSpec:
         config, tier = self._loaded.config, self._tiers[trial.tier]
         splits = self._inputs.splits(trial.params)
         if splits is not None:
-            self._shipper.send(splits.directory)
+            self._stager.send(splits.directory)
         memory = replace(
             self._loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
         )
@@ -46,7 +48,7 @@ class TrialSpecBuilder:
             metric=config.metric.name,
             goal=config.metric.goal,
             directory=str(self._store.trial(trial.id)),
-            code_folder=self._shipper.code_folder(),
+            code_folder=self._code_folder,
             memory=memory,
             evaluate_every_epoch=scheduler.type != "none",
             evaluate_at_epochs=part_epochs(scheduler),
@@ -67,5 +69,5 @@ class TrialSpecBuilder:
         )
         for key, value in flatten(tree).items():
             if key.startswith(prefixes) and isinstance(value, str) and Path(value).is_absolute():
-                put(tree, key, self._shipper.local_file(value))
+                put(tree, key, self._stager.local_file(value))
         return Settings(tree)

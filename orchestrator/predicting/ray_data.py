@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import pyarrow as pa
 import ray
@@ -15,15 +14,11 @@ import ray
 from orchestrator.cluster import private_ray
 from orchestrator.cluster.connection import connected
 from orchestrator.cluster.resources import Node
-from trials.errors import InputError
+from trials.errors import InputError, SettingError
 from trials.prediction.model_info import model_files
 from trials.prediction.workers import Predicted, RemotePredictor, WorkerSpec
 
 PIECE_BYTES = 16 * 2**20
-_FOR_THIS_COMMAND = {
-    "unset ray.address and RAY_ADDRESS": "give --ray-address local",
-    "Run the sweep": "Run predict",
-}
 
 
 class ClusterFailed(Exception):
@@ -37,15 +32,13 @@ def cluster_address(given: str | None) -> str | None:
 
 @contextmanager
 def attached(address: str) -> Iterator["Devices"]:
-    def error(_key: str, problem: str) -> InputError:
-        for wording, own in _FOR_THIS_COMMAND.items():
-            problem = problem.replace(wording, own)
-        return InputError(f"--ray-address: {problem}")
-
-    # All that attaching reads of a sweep's config.
-    config = SimpleNamespace(config=SimpleNamespace(ray=SimpleNamespace(address=address)), error=error)
-    with connected(cast(Any, config)) as cluster:
-        yield Devices([*cluster.nodes().values(), *cluster.on_demand], address)
+    try:
+        with connected(address, job="predict", opt_out="give --ray-address local") as cluster:
+            yield Devices([*cluster.nodes().values(), *cluster.on_demand], address)
+    except SettingError as error:
+        if error.key != "ray.address":
+            raise
+        raise InputError(f"--ray-address: {error.problem}") from error
 
 
 class Devices:

@@ -71,7 +71,7 @@ def clear_old_sweeps(loaded: LoadedConfig, subject: str, warn: Callable[[str], N
             continue
         try:
             trial_ids = list(read_state(retrain_run.folder.ledger).trials)
-            ArtifactStore(loaded, retrain_run.folder, warn).discard_weights(trial_ids)
+            ArtifactStore(retrain_run.folder, loaded.config.storage, 0, warn).discard_weights(trial_ids)
             for trial_id in trial_ids:
                 shutil.rmtree(retrain_run.folder.model(trial_id), ignore_errors=True)
             retrain_run.write(content["decision"] or "abandoned", is_cleared=True)

@@ -1,7 +1,7 @@
-"""Decides what follows when a trial's attempt ends."""
+"""Decides whether a trial is retried when one of its attempts ends."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.ledger.state import Trial
 from trials.records import Ended
@@ -18,7 +18,7 @@ class Retry:
 
 
 def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> Retry | Ended:
-    """Another attempt, or the trial's own ending."""
+    """Returns how to retry the trial, or else its final outcome."""
     if ended.fault == "storage":
         return Ended("interrupted", ended.reason, "storage")
     if ended.fault == "memory":
@@ -26,23 +26,24 @@ def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> R
         sizes = (trial.max_micro_batch, trial.settled_batch_size, trial.batch_size)
         rows = min((size for size in sizes if size), default=0)
         if rows > 1:
-            reason = f"{ended.reason}. It restarts with passes of at most {rows // 2} rows"
+            reason = f"{ended.reason}. It restarts with micro-batches of at most {rows // 2} rows"
             return Retry(reason, trial.tier, trial.restarts, rows // 2)
         if rows == 1:
-            ended = Ended("collapsed", f"{ended.reason}, even with passes of one row. Use a larger node")
+            cause = f"{ended.reason}, even with micro-batches of one row"
+            ended = Ended("collapsed", cause, advice="Use a larger node")
     if ended.fault is not None:
         if trial.restarts >= max_restarts:
             return Ended("failed", f"{ended.reason}, after {trial.restarts} restarts (recovery.max_restarts)")
         reason = f"{ended.reason}. Restart {trial.restarts + 1} of at most {max_restarts}"
         return Retry(reason, trial.tier, trial.restarts + 1, trial.max_micro_batch)
     if ended.outcome == "collapsed" and trial.tier + 1 < tiers:
-        finding = (ended.reason or "").partition(". ")[0]
-        return Retry(f"{finding}. It moves up to tier {trial.tier + 1}", trial.tier + 1, trial.restarts, None)
+        moved = replace(ended, advice=f"It moves up to tier {trial.tier + 1}")
+        return Retry(str(moved.reason), trial.tier + 1, trial.restarts, None)
     return ended
 
 
 def shared_error(trials: Iterable[Trial]) -> str | None:
-    """The error with which the sweep's first few trials have all failed, if no trial has got a score."""
+    """Returns the error with which the sweep's first few trials all failed, if no trial has a score."""
     reasons = []
     for trial in trials:
         if trial.score is not None or (trial.is_finished and trial.outcome != "failed"):

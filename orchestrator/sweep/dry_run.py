@@ -1,4 +1,4 @@
-"""A dry run: each setting that bears on memory takes a few steps on a real device."""
+"""Runs the dry run behind `plan`: each setting that affects memory takes a few steps on a real device."""
 
 import itertools
 import statistics
@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from orchestrator.cluster.memory_lookup import without_witness
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
-from orchestrator.config.schema.sections import SweepConfig
+from orchestrator.config.schema.sections import ResourcesConfig, SearchConfig
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.report.formatting import short_params
 from orchestrator.report.terminal import Terminal
@@ -27,17 +26,17 @@ _LENGTH_KEYS = ("training.num_train_epochs", "training.max_steps")
 
 
 def settings_to_probe(parameters: Space, catalog: Catalog) -> list[Params]:
-    """Each combination of what bears on memory or time, a range by its bounds. If too many, the corners."""
+    """Returns each combination of the keys that affect memory or time, or if too many, the corners.
+
+    A range counts as its two bounds.
+    """
     deciding = {key for space in parameters.values() for key in space.when}
     reduced = {
         key: Choice(extremes(space)[: None if key in deciding or is_probed(key, catalog) else 1], space.when)
         for key, space in parameters.items()
     }
-    return list(
-        grid(reduced)
-        if grid_size(reduced) <= MAX_SETTINGS
-        else itertools.islice(corners(reduced, MAX_SETTINGS), MAX_SETTINGS)
-    )
+    settings = grid(reduced) if grid_size(reduced) <= MAX_SETTINGS else corners(reduced, MAX_SETTINGS)
+    return list(itertools.islice(settings, MAX_SETTINGS))
 
 
 def is_probed(key: str, catalog: Catalog) -> bool:
@@ -58,15 +57,21 @@ class Finding:
 
 
 class DryRunController:
-    def __init__(self, loaded: LoadedConfig, terminal: Terminal) -> None:
-        settings = settings_to_probe(loaded.config.parameters, loaded.catalog)
-        self._config = loaded.config
+    def __init__(
+        self,
+        parameters: Space,
+        catalog: Catalog,
+        resources: ResourcesConfig,
+        max_restarts: int,
+        terminal: Terminal,
+    ) -> None:
+        self._resources = resources
+        self._max_restarts = max_restarts
         self._terminal = terminal
+        settings = settings_to_probe(parameters, catalog)
         self._queue = deque(Trial(f"{number:03}", params) for number, params in enumerate(settings, start=1))
         self.findings = {
-            trial.id: Finding(
-                {key: each for key, each in trial.params.items() if is_probed(key, loaded.catalog)}
-            )
+            trial.id: Finding({key: each for key, each in trial.params.items() if is_probed(key, catalog)})
             for trial in self._queue
         }
         self._shrunk: set[str] = set()
@@ -97,24 +102,16 @@ class DryRunController:
         return True
 
     def _end(self, trial: Trial, finding: Finding, ended: Ended) -> None:
-        config = self._config
-        decision = retry_or_end(trial, ended, 1 + len(config.resources.tiers), config.recovery.max_restarts)
+        decision = retry_or_end(trial, ended, 1 + len(self._resources.tiers), self._max_restarts)
         if isinstance(decision, Retry):
-            self._queue.append(
-                replace(
-                    trial,
-                    tier=decision.tier,
-                    restarts=decision.restarts,
-                    max_micro_batch=decision.max_micro_batch,
-                )
-            )
+            trial.tier, trial.restarts = decision.tier, decision.restarts
+            trial.max_micro_batch = decision.max_micro_batch
+            self._queue.append(trial)
             return
         finding.tier = trial.tier
-        finding.reason = decision.reason and without_witness(decision.reason)  # a plan has no trials
+        finding.reason = replace(decision, measured_by=None).reason  # A plan shows no trial ids.
         if decision.outcome == "completed":
-            is_whole = (finding.settled_batch_size or 0) * config.resources.workers >= (
-                finding.batch_size or 0
-            )
+            is_whole = (trial.settled_batch_size or 0) * self._resources.workers >= (trial.batch_size or 0)
             finding.outcome = "shrinks" if trial.id in self._shrunk else "fits" if is_whole else "splits"
         elif decision.outcome == "collapsed":
             finding.outcome = "collapses"
@@ -122,14 +119,15 @@ class DryRunController:
 
 
 def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dict[str, Any]:
-    config = loaded.config
-    planner = DryRunController(loaded, terminal)
-    with scratch_session(loaded, terminal, list(planner.findings)) as session:
-        terminal.say(f"Probing {len(planner.findings)} settings")
-        run_to_the_end(planner, session, signals, terminal)
+    config, search = loaded.config, loaded.config.search
+    controller = DryRunController(
+        config.parameters, loaded.catalog, config.resources, config.recovery.max_restarts, terminal
+    )
+    with scratch_session(loaded, terminal, list(controller.findings)) as session:
+        terminal.say(f"Probing {len(controller.findings)} settings")
+        run_to_the_end(controller, session, signals, terminal)
         slots = session.slots()
-    findings, search = list(planner.findings.values()), config.search
-    trials = trial_limit(config)
+    findings, trials = list(controller.findings.values()), trial_limit(search, config.parameters)
     return {
         "format": FORMAT,
         "name": config.name,
@@ -141,16 +139,15 @@ def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dic
     }
 
 
-def trial_limit(config: SweepConfig) -> int:
-    search = config.search
-    searched = int(min(search.max_trials, grid_size(config.parameters)))
+def trial_limit(search: SearchConfig, parameters: Space) -> int:
+    searched = int(min(search.max_trials, grid_size(parameters)))
     return searched + min(search.finalists, searched) * (search.finalist_seeds - 1)
 
 
 def expected_seconds(
     findings: Sequence[Finding], trials: int, slots: int, max_minutes: float | None
 ) -> float | None:
-    """Of the training steps, if each setting is drawn equally often and no trial is stopped early."""
+    """Estimates the training time, if each setting is sampled equally often and no trial stops early."""
     if any(each.seconds is None and each.outcome in ("fits", "splits", "shrinks") for each in findings):
         return None
     seconds = [each.seconds or 0 for each in findings]

@@ -1,4 +1,4 @@
-"""Work on the cluster that is no sweep, and leaves no files."""
+"""Opens a temporary cluster session, for `plan` and for scoring. It has no ledger and leaves no files."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,9 @@ def scratch_session(
     loaded: LoadedConfig, terminal: Terminal, trial_ids: Sequence[str], is_checked: bool = False
 ) -> Iterator[ClusterSession]:
     with ExitStack() as stack:
-        # It has no ledger, so nothing takes it for a sweep.
-        folder = SweepFolder.create(loaded.config.output_dir, loaded.config.name)
-        store = ArtifactStore(loaded, folder, terminal.warn)
+        config = loaded.config
+        folder = SweepFolder.create(config.output_dir, config.name)  # Without a ledger, it is not listed.
+        store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
         stack.callback(_remove, store, folder, trial_ids)
         store.open()
         inputs = Inputs(loaded, store.inputs)

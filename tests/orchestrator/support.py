@@ -37,7 +37,7 @@ def collapse():
     return [
         Started(10, 42, {}),
         progress(0, settled=2),
-        Ended("collapsed", "only 2 rows fit. Raise the limit"),
+        Ended("collapsed", "only 2 rows fit", advice="Raise the limit"),
     ]
 
 
@@ -49,7 +49,8 @@ class Play:
         self.state = self.ledger.state
         first = self.state.first_settings if self.state.config else first_settings(loaded)
         self.ledger.append(SweepStarted(loaded.resolved(), inputs or {}, first, 400))
-        self.controller = SweepController(loaded, self.ledger, ArtifactStore(loaded, self.folder, print))
+        store = ArtifactStore(self.folder, loaded.config.storage, loaded.config.keep_models, print)
+        self.controller = SweepController(loaded, self.ledger, store)
         self.launched = []
 
     def run(self, records_of, max_records=None):

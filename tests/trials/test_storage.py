@@ -3,15 +3,15 @@ import signal
 import pytest
 
 from tests.end_to_end.cluster import S3_ENVIRONMENT, bucket
-from trials.storage import Storage, draft_of
+from trials.storage import Storage, temporary_path
 from trials.worker.process import outcome_of_exit
 
 
 def publish(storage, text):
     folder = storage.root / "trials" / "001" / "model"
-    draft_of(folder).mkdir(parents=True)
-    (draft_of(folder) / text).write_text(text)
-    storage.publish(draft_of(folder), folder)
+    temporary_path(folder).mkdir(parents=True)
+    (temporary_path(folder) / text).write_text(text)
+    storage.publish(temporary_path(folder), folder)
     return folder
 
 

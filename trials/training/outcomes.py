@@ -19,9 +19,9 @@ def ending(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
     if isinstance(error, SystemExit):
         return Ended("failed", f"the script called sys.exit({error.code!r}){_place(error, spec)}")
     if isinstance(error, BatchCollapsed):
-        return Ended("collapsed", f"{error.finding}. {_remedies(error, spec)}. Cause: {error.cause}")
+        return Ended("collapsed", error.finding, advice=f"{_remedies(error, spec)}. Cause: {error.cause}")
     if isinstance(error, Diverged):
-        return Ended("diverged", f"{error}. Try a lower training.learning_rate")
+        return Ended("diverged", str(error), advice="Try a lower training.learning_rate")
     if isinstance(error, InputError | CannotSplit):
         return Ended("failed", str(error))
     if isinstance(error, StorageFailed):

@@ -24,9 +24,9 @@ def spec_of(loaded, params):
     return TrialSpec("script:build", loaded.settings(params), None, "loss", "minimize", "", "", MemorySpec(4))
 
 
-def informed(recall, loaded, number, params=None):
+def hinted(lookup, loaded, number, params=None):
     trial = Trial(f"{number:03}", params or {})
-    return trial, recall.with_hints(trial, spec_of(loaded, trial.params))
+    return trial, lookup.with_hints(trial, spec_of(loaded, trial.params), loaded.settings(trial.params))
 
 
 @pytest.mark.parametrize(
@@ -51,47 +51,47 @@ def test_another_limit_or_share_is_another_key(loaded):
     assert len({memory_key(each, {}) for each in specs}) == 3
 
 
-def test_a_measured_collapse_prunes_its_like_without_a_device_unless_the_batch_fits(loaded):
-    recall = MemoryLookup(loaded, lambda tier: True)
-    first, _ = informed(recall, loaded, 1)
-    recall.record(first, collapse())
-    _, records = informed(recall, loaded, 2, {"training.learning_rate": 0.1, "training.batch_size": 64})
+def test_a_measured_collapse_prunes_similar_trials_without_a_device_unless_the_batch_fits(loaded):
+    lookup = MemoryLookup(loaded.config.output_dir, lambda tier: True)
+    first, _ = hinted(lookup, loaded, 1)
+    lookup.record(first, collapse())
+    _, records = hinted(lookup, loaded, 2, {"training.learning_rate": 0.1, "training.batch_size": 64})
     assert (records[0].batch_size, records[1].settled_batch_size) == (64, 2)
     assert records[-1].reason == "only 2 rows fit, as trial 001 measured. Raise the limit"
     for number, params in enumerate([{"training.batch_size": 2}, {"model.dropout": 0}], start=3):
-        assert isinstance(informed(recall, loaded, number, params)[1], TrialSpec)
+        assert isinstance(hinted(lookup, loaded, number, params)[1], TrialSpec)
 
 
 @pytest.mark.parametrize(("is_uniform", "examples_seen"), [(False, 0), (True, 500)])
 def test_a_collapse_on_one_kind_of_device_or_late_in_training_prunes_nothing(
     loaded, is_uniform, examples_seen
 ):
-    recall = MemoryLookup(loaded, lambda tier: is_uniform)
-    recall.record(informed(recall, loaded, 1)[0], [progress(examples_seen, settled=2), collapse()[-1]])
-    assert isinstance(informed(recall, loaded, 2)[1], TrialSpec)
+    lookup = MemoryLookup(loaded.config.output_dir, lambda tier: is_uniform)
+    lookup.record(hinted(lookup, loaded, 1)[0], [progress(examples_seen, settled=2), collapse()[-1]])
+    assert isinstance(hinted(lookup, loaded, 2)[1], TrialSpec)
 
 
-def test_this_sweep_trusts_its_findings_and_the_next_takes_them_as_hints(loaded):
-    recall = MemoryLookup(loaded, lambda tier: True)
-    assert recall.record(informed(recall, loaded, 1)[0], [Measured("T4", FINDINGS)]) == []
-    assert informed(recall, loaded, 2)[1].memory.known == {"T4": MemoryHint(FINDINGS, True)}
-    recall.record(Trial("002", {}), collapse())
-    recall.book.save()
-    later = MemoryLookup(loaded, lambda tier: True)
-    assert informed(later, loaded, 1)[1].memory.known == {"T4": MemoryHint(FINDINGS, False)}
+def test_this_sweep_trusts_its_measurements_and_the_next_takes_them_as_hints(loaded):
+    lookup = MemoryLookup(loaded.config.output_dir, lambda tier: True)
+    assert lookup.record(hinted(lookup, loaded, 1)[0], [Measured("T4", FINDINGS)]) == []
+    assert hinted(lookup, loaded, 2)[1].memory.known == {"T4": MemoryHint(FINDINGS, True)}
+    lookup.record(Trial("002", {}), collapse())
+    lookup.cache.save()
+    later = MemoryLookup(loaded.config.output_dir, lambda tier: True)
+    assert hinted(later, loaded, 1)[1].memory.known == {"T4": MemoryHint(FINDINGS, False)}
 
 
 @pytest.mark.parametrize(
     ("content", "is_replaced"), [("{torn", True), ("[]", True), ('{"format": 2}', False)]
 )
-def test_a_book_that_cannot_be_read_stops_nothing_and_a_newer_one_is_left_alone(
+def test_a_cache_that_cannot_be_read_stops_nothing_and_a_newer_one_is_left_alone(
     tmp_path, content, is_replaced
 ):
     path = tmp_path / "memory-book.json"
     path.write_text(content)
-    book = MemoryCache(tmp_path)
-    book.note_findings("key", "cpu", FINDINGS)
-    book.save()
+    cache = MemoryCache(tmp_path)
+    cache.add_measurements("key", "cpu", FINDINGS)
+    cache.save()
     assert (json.loads(path.read_text())["format"] == 1) == is_replaced
 
 
@@ -116,7 +116,7 @@ def test_the_expected_time_counts_collapses_as_free():
 
 
 def test_a_collapse_of_a_setting_that_has_trained_prunes_nothing(loaded):
-    recall = MemoryLookup(loaded, lambda tier: True)
-    recall.record(informed(recall, loaded, 1)[0], [progress(500, settled=8)])
-    recall.record(informed(recall, loaded, 2)[0], collapse())
-    assert isinstance(informed(recall, loaded, 3)[1], TrialSpec)
+    lookup = MemoryLookup(loaded.config.output_dir, lambda tier: True)
+    lookup.record(hinted(lookup, loaded, 1)[0], [progress(500, settled=8)])
+    lookup.record(hinted(lookup, loaded, 2)[0], collapse())
+    assert isinstance(hinted(lookup, loaded, 3)[1], TrialSpec)

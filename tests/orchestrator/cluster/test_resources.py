@@ -1,10 +1,16 @@
+import re
+
 import pytest
 
 from orchestrator.cluster.resources import refuse_impossible, resolve_tiers, trials_at_once
 from tests.orchestrator.support import configured
-from trials.errors import InputError
+from trials.errors import SettingError
 
 HEAD, T4 = {"CPU": 4}, {"CPU": 16, "GPU": 2, "accelerator_type:T4": 1}
+
+
+def tiers_of(loaded, nodes):
+    return resolve_tiers(loaded.config.resources, loaded.memory().limit_bytes, nodes)
 
 
 @pytest.mark.parametrize(
@@ -20,7 +26,7 @@ HEAD, T4 = {"CPU": 4}, {"CPU": 16, "GPU": 2, "accelerator_type:T4": 1}
 )
 def test_how_many_trials_a_cluster_holds(tmp_path, resources, nodes, at_once):
     loaded = configured(tmp_path, {}, resources=resources)
-    assert trials_at_once(resolve_tiers(loaded, nodes)[0], loaded.config.resources.workers, nodes) == at_once
+    assert trials_at_once(tiers_of(loaded, nodes)[0], loaded.config.resources.workers, nodes) == at_once
 
 
 @pytest.mark.parametrize(
@@ -38,15 +44,16 @@ def test_a_request_that_no_node_meets_is_refused_unless_an_autoscaler_can_add_on
     tmp_path, resources, message
 ):
     loaded = configured(tmp_path, {}, resources=resources)
-    tiers = resolve_tiers(loaded, [HEAD, T4])
-    with pytest.raises(InputError, match=message):
-        refuse_impossible(loaded, tiers, [HEAD, T4])
-    refuse_impossible(loaded, tiers, [HEAD, T4, {"CPU": 64, "GPU": 8, "accelerator_type:A100": 1}])
+    tiers, workers = tiers_of(loaded, [HEAD, T4]), loaded.config.resources.workers
+    with pytest.raises(SettingError) as raised:
+        refuse_impossible(tiers, workers, [HEAD, T4])
+    assert re.search(message, str(loaded.error(raised.value.key, raised.value.problem)))
+    refuse_impossible(tiers, workers, [HEAD, T4, {"CPU": 64, "GPU": 8, "accelerator_type:A100": 1}])
 
 
 def test_a_tier_inherits_the_amounts_but_not_the_limit_or_the_accelerator(tmp_path):
     resources = {"cpus": 2, "gpus": 0.5, "accelerator": "T4", "tiers": [{"gpus": 1}, {"memory_limit": "2GB"}]}
-    tiers = resolve_tiers(configured(tmp_path, {}, resources=resources, memory={"limit": "1GB"}), [T4])
+    tiers = tiers_of(configured(tmp_path, {}, resources=resources, memory={"limit": "1GB"}), [T4])
     assert [(each.cpus, each.gpus, each.accelerator, each.limit_bytes) for each in tiers] == [
         (2, 0.5, "T4", 10**9),
         (2, 1, None, None),

@@ -84,7 +84,8 @@ def test_a_warm_start_takes_no_point_from_a_grid(tmp_path):
 
 def test_a_plan_counts_no_more_trials_than_the_space_has(tmp_path):
     loaded = configured(tmp_path, {"x": {"min": 1, "max": 4}}, search={"finalists": 2})
-    assert trial_limit(loaded.config) == len(Play(loaded).run(by_x).results()) == 4 + 2 * 2
+    limit = trial_limit(loaded.config.search, loaded.config.parameters)
+    assert limit == len(Play(loaded).run(by_x).results()) == 4 + 2 * 2
 
 
 def noisy(spread):

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from trials.batching.private_transformers import load_saved_model
 from trials.spec import TrialSpec
-from trials.storage import StorageFailed, draft_of
+from trials.storage import StorageFailed, temporary_path
 from trials.tasks.lora import merged_copy
 
 WEIGHTS_FILE = "model.safetensors"
@@ -26,7 +26,7 @@ _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os er
 
 def save_best(trainer: Any, spec: TrialSpec, score: float) -> None:
     """The score is kept beside the weights, so that the two agree wherever a kill lands."""
-    draft = draft_of(spec.model_dir)
+    draft = temporary_path(spec.model_dir)
     merges_lora = spec.splits is not None and bool(spec.settings.get("model.lora"))
     model = merged_copy(trainer.model) if merges_lora else trainer.model
     shutil.rmtree(draft, ignore_errors=True)
