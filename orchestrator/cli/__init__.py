@@ -1,1 +1,1 @@
-"""The commands. Each does its heavy imports itself, so that --help is quick."""
+"""Defines the commands. Each does its own heavy imports, so that --help is quick."""

@@ -1,4 +1,4 @@
-"""The command line."""
+"""Registers the commands with Typer."""
 
 import typer
 

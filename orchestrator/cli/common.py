@@ -10,22 +10,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from orchestrator.signals import Interrupted, Signals
 from trials.errors import InputError, SettingError
+from trials.storage import StorageFailed
 
 if TYPE_CHECKING:
     from orchestrator.config.loader import LoadedConfig
     from orchestrator.ledger.sweep_dir import SweepFolder
     from orchestrator.report.terminal import Terminal
-    from orchestrator.signals import Signals
+
+
+def option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, **more)
+
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The sweep's YAML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config. Repeatable."),
-]
-AsJson = Annotated[
-    bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")
-]
+Overrides = Annotated[list[str] | None, option("--set", "KEY=VALUE", "Override a config key. Repeatable.")]
+AsJson = Annotated[bool, option("--json", None, "Print only one JSON object on standard output.")]
 
 _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -43,12 +44,10 @@ class Status(IntEnum):
 
 
 @contextmanager
-def command(next_step: str = "go on with `sweep --resume`") -> Iterator[tuple["Terminal", "Signals"]]:
+def command(next_step: str = "go on with `sweep --resume`") -> Iterator[tuple["Terminal", Signals]]:
     """Sets up a command, and turns errors that the user can act on into a message and an exit status."""
     from orchestrator.ledger.sweep_dir import Locked
     from orchestrator.report.terminal import Terminal
-    from orchestrator.signals import Interrupted, Signals
-    from trials.storage import StorageFailed
 
     gc.set_threshold(100_000)  # By default, collections take a third of the time of the imports below.
     for name, value in _QUIET.items():

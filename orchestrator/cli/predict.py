@@ -1,34 +1,29 @@
-"""The command for batch inference."""
+"""Defines `predict`, the command for batch inference."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import Status, command
+from orchestrator.cli.common import Status, command, option
 from trials.errors import InputError
 from trials.units import parse_bytes
 
-
-def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, **more)
-
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a hub name or models:/name@alias.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub name or models:/name@alias.")]
 Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A CSV, TSV, JSON, JSON Lines or Parquet file.")]
-Output = Annotated[Path, _option("--output", "FILE", "Ends in .jsonl, .json, .csv, .tsv or .parquet.")]
-Task = Annotated[str | None, _option("--task", "NAME", "A built-in task. By default, the model's own.")]
-Columns = Annotated[list[str] | None, _option("--column", "ROLE=NAME", "A role's column. Repeatable.")]
-Keep = Annotated[list[str] | None, _option("--keep", "NAME", "Copy a column to the output. Repeatable.")]
-Limit = Annotated[str | None, _option("--memory-limit", "SIZE", "For each device, such as 2GB.")]
-MaxLength = Annotated[int | None, _option("--max-length", "TOKENS", "Cut longer texts.", min=2)]
-Prefix = Annotated[str | None, _option("--prefix", "TEXT", "Put before each text.")]
-NewTokens = Annotated[int | None, _option("--max-new-tokens", "TOKENS", "Of a generated text.", min=1)]
-Beams = Annotated[int | None, _option("--num-beams", "COUNT", "For beam search.", min=1)]
-Encoding = Annotated[str | None, _option("--encoding", "NAME", "The input's, if it is not detected.")]
-Delimiter = Annotated[str | None, _option("--delimiter", "CHARACTER", "The input's, if it is not detected.")]
-TrackingUri = Annotated[str | None, _option("--tracking-uri", "URI", "By default, MLFLOW_TRACKING_URI.")]
-RayAddress = Annotated[str | None, _option("--ray-address", "HOST:PORT", "A cluster, or local for none.")]
+Output = Annotated[Path, option("--output", "FILE", "Ends in .jsonl, .json, .csv, .tsv or .parquet.")]
+Task = Annotated[str | None, option("--task", "NAME", "A built-in task. By default, the model's own.")]
+Columns = Annotated[list[str] | None, option("--column", "ROLE=NAME", "A role's column. Repeatable.")]
+Keep = Annotated[list[str] | None, option("--keep", "NAME", "Copy a column to the output. Repeatable.")]
+Limit = Annotated[str | None, option("--memory-limit", "SIZE", "For each device, such as 2GB.")]
+MaxLength = Annotated[int | None, option("--max-length", "TOKENS", "Truncate longer texts.", min=2)]
+Prefix = Annotated[str | None, option("--prefix", "TEXT", "Put before each text.")]
+NewTokens = Annotated[int | None, option("--max-new-tokens", "TOKENS", "Of a generated text.", min=1)]
+Beams = Annotated[int | None, option("--num-beams", "COUNT", "For beam search.", min=1)]
+Encoding = Annotated[str | None, option("--encoding", "NAME", "The input's, if it is not detected.")]
+Delimiter = Annotated[str | None, option("--delimiter", "CHARACTER", "The input's, if it is not detected.")]
+TrackingUri = Annotated[str | None, option("--tracking-uri", "URI", "By default, MLFLOW_TRACKING_URI.")]
+RayAddress = Annotated[str | None, option("--ray-address", "HOST:PORT", "A cluster, or local for none.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Discard an interrupted job's rows.")]
 
 
@@ -58,13 +53,13 @@ def predict(
         from orchestrator.predicting.job import PredictRequest, Unfinished, run_job
         from trials.prediction.model_info import InferenceOptions
 
-        usage = InferenceOptions(task, max_length, prefix, max_new_tokens, num_beams)
-        reading = ReadOptions(mapped, keep or (), encoding, delimiter)
-        order = PredictRequest(
-            model, input_file, output, usage, reading, limit, tracking_uri, ray_address, restart
+        options = InferenceOptions(task, max_length, prefix, max_new_tokens, num_beams)
+        read_options = ReadOptions(mapped, keep or (), encoding, delimiter)
+        request = PredictRequest(
+            model, input_file, output, options, read_options, limit, tracking_uri, ray_address, restart
         )
         try:
-            failed = run_job(order, terminal, signals)
+            failed = run_job(request, terminal, signals)
         except Unfinished as error:
             terminal.say(str(error))
             raise typer.Exit(Status.FAILURE) from None

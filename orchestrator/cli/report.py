@@ -4,19 +4,12 @@ import contextlib
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from orchestrator.cli.common import Config, Overrides, command, latest_sweep, open_config, option
+from orchestrator.signals import Interrupted
+from trials.errors import InputError, SettingError
 
-from orchestrator.cli.common import Config, Overrides, command, latest_sweep, open_config
-from trials.errors import InputError
-
-Output = Annotated[
-    Path | None,
-    typer.Option("--output", metavar="FILE", help="By default report.html in the sweep's folder."),
-]
-Port = Annotated[
-    int,
-    typer.Option("--port", metavar="N", min=0, max=65535, help="The port on 127.0.0.1. 0 takes a free one."),
-]
+Output = Annotated[Path | None, option("--output", "FILE", "By default report.html in the sweep's folder.")]
+Port = Annotated[int, option("--port", "N", "The port on 127.0.0.1. 0 takes a free one.", min=0, max=65535)]
 
 
 def report(config: Config, overrides: Overrides = None, output: Output = None) -> None:
@@ -33,32 +26,41 @@ def report(config: Config, overrides: Overrides = None, output: Output = None) -
                 path.parent.mkdir(parents=True)
             path.write_text(text, encoding="utf-8")
         except OSError as error:
-            raise InputError(
-                f"cannot write {path}: {error.strerror}. Name another file with --output"
-            ) from None
+            problem = f"cannot write {path}: {error.strerror}. Name another file with --output"
+            raise InputError(problem) from None
         terminal.result(str(path))
 
 
 def ui(config: Config, overrides: Overrides = None, port: Port = 5000) -> None:
     """Serve the MLflow UI on the config's store, on loopback."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
+        from orchestrator.config.uris import redact_uri
+        from orchestrator.ledger.event_log import read_state
+        from orchestrator.ledger.sweep_dir import SweepFolder
         from orchestrator.report.formatting import experiment_url, is_server
-        from orchestrator.signals import Interrupted
         from orchestrator.tracking import ui as mlflow_ui
+        from orchestrator.tracking.connection import artifact_root, database_file
 
-        if is_server(uri := loaded.config.mlflow.tracking_uri):
+        mlflow, output_dir = loaded.config.mlflow, loaded.config.output_dir
+        if is_server(uri := mlflow.tracking_uri):
+            # The latest ledger has the experiment's id, so no call to the server is needed.
+            folders = SweepFolder.newest_first(output_dir, loaded.config.name)
+            state = read_state(folders[0].ledger) if folders else None
+            is_there = state and state.config["mlflow"] == loaded.resolved()["mlflow"]
             terminal.say("The runs are on a tracking server, which has a UI of its own:")
-            terminal.result(experiment_url(uri, mlflow_ui.latest_experiment_id(loaded)))
+            terminal.result(experiment_url(uri, state.experiment_id if state and is_there else None))
             return
-        mlflow_ui.check_store(loaded)
+        if (artifacts := artifact_root(uri, output_dir)) is None:
+            problem = f"{redact_uri(uri)} is no database that can be served from here"
+            raise SettingError("mlflow.tracking_uri", f"{problem}. Open that service's own UI")
+        if (database := database_file(uri)) is not None and not database.exists():
+            raise InputError(f"{loaded.path}: there is no MLflow store at {database} yet. Run `sweep` first")
         with mlflow_ui.listen(port) as listener:
-            experiment = mlflow_ui.find_experiment(loaded)
-            application = mlflow_ui.application(loaded)
+            experiment = mlflow_ui.find_experiment(mlflow)
+            application = mlflow_ui.application(uri, artifacts)
             if experiment is None:
-                terminal.warn(
-                    f"the store has no experiment {loaded.config.mlflow.experiment}. Run `sweep` or `sync`"
-                )
-            with contextlib.suppress(Interrupted):  # the usual way for a server to end
+                terminal.warn(f"the store has no experiment {mlflow.experiment}. Run `sweep` or `sync`")
+            with contextlib.suppress(Interrupted):  # This is the usual way for a server to end.
                 terminal.say("MLflow is at this address, until you press Ctrl-C:")
                 terminal.result(mlflow_ui.address(listener, experiment))
                 mlflow_ui.serve(application, listener)

@@ -4,17 +4,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.common import AsJson, Config, Overrides, Status, command, open_config, show
+from orchestrator.cli.common import AsJson, Config, Overrides, Status, command, open_config, option, show
 from trials.errors import SettingError
 
 if TYPE_CHECKING:
-    from orchestrator.report.terminal import Terminal
-    from orchestrator.retraining.decision_log import Result
-    from orchestrator.retraining.registry import Registry
+    from orchestrator.retraining.decision import Result
 
-Force = Annotated[
-    bool, typer.Option("--force", help="Run even if nothing has changed since the last attempt.")
-]
+Force = Annotated[bool, option("--force", None, "Run even if nothing has changed since the last attempt.")]
 
 
 def retrain(
@@ -23,48 +19,45 @@ def retrain(
     """Sweep, compare the winner with the champion, and promote it if it is better."""
     with command(next_step="run it again") as (terminal, signals), open_config(config, overrides) as loaded:
         from orchestrator.retraining.job import Retrainer, with_held_out_data
-        from orchestrator.retraining.lock import model_lock, model_name
-        from orchestrator.retraining.registry import open_registry
+        from orchestrator.retraining.lock import locked_registry, model_name
         from trials.worker import fork_server
 
         loaded = with_held_out_data(loaded)
-        name = model_name(loaded)
+        rules, uri = loaded.config.retrain, loaded.config.mlflow.tracking_uri
+        name = model_name(rules, loaded.config.name)
         with (
             fork_server.opened(),
-            model_lock(loaded, name) as scratch,
-            open_registry(loaded, name, scratch) as registry,
+            locked_registry(name, rules.alias, uri, loaded.config.output_dir) as registry,
         ):
-            result, trouble = Retrainer(loaded, registry, terminal, signals).run(scratch, force)
-        _show(terminal, registry, result, as_json)
-    if trouble == "interrupted" and signals.received:
+            result, failure = Retrainer(loaded, registry, terminal, signals).run(force)
+        show(terminal, _lines(result, registry.subject), result.as_data(), as_json)
+    if failure == "interrupted" and signals.received:
         raise typer.Exit(128 + signals.received)
-    if trouble:
-        raise typer.Exit(Status.NO_MODEL if trouble == "no model" else Status.FAILURE)
+    if failure:
+        raise typer.Exit(Status.NO_MODEL if failure == "no model" else Status.FAILURE)
 
 
 def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Move the alias back to the previous champion."""
     with (
-        command(next_step="run it again") as (terminal, _),
+        command("run it again") as (terminal, _),
         open_config(config, overrides, locations_only=True) as loaded,
     ):
-        from orchestrator.retraining.lock import model_lock, model_name
-        from orchestrator.retraining.registry import open_registry
+        from orchestrator.retraining.lock import locked_registry, model_name
         from orchestrator.retraining.rollback import roll_back
         from orchestrator.tracking.connection import database_file
 
-        name, database = model_name(loaded), database_file(loaded.config.mlflow.tracking_uri)
+        rules, mlflow, output_dir = loaded.config.retrain, loaded.config.mlflow, loaded.config.output_dir
+        name, database = model_name(rules, loaded.config.name), database_file(mlflow.tracking_uri)
         if database and not database.exists():
-            raise SettingError(
-                "mlflow.tracking_uri", f"there is no registry at {database}. Run `retrain` first"
-            )
-        with model_lock(loaded, name) as scratch, open_registry(loaded, name, scratch) as registry:
-            result = roll_back(loaded, registry)
-        _show(terminal, registry, result, as_json)
+            problem = f"there is no registry at {database}. Run `retrain` first"
+            raise SettingError("mlflow.tracking_uri", problem)
+        with locked_registry(name, rules.alias, mlflow.tracking_uri, output_dir) as registry:
+            result = roll_back(registry, mlflow.experiment, output_dir)
+        show(terminal, _lines(result, registry.subject), result.as_data(), as_json)
 
 
-def _show(terminal: "Terminal", registry: "Registry", result: "Result", as_json: bool) -> None:
-    standing = f"is version {result.version}" if result.version else "does not exist yet"
+def _lines(result: "Result", subject: str) -> list[str]:
     decision = result.decision.replace("_", " ").capitalize()
-    lines = [f"{decision}: {result.reason}.", f"models:/{registry.name}@{registry.alias} {standing}."]
-    show(terminal, lines, result.as_data(), as_json)
+    alias_state = f"is version {result.version}" if result.version else "does not exist yet"
+    return [f"{decision}: {result.reason}.", f"models:/{subject} {alias_state}."]

@@ -46,6 +46,10 @@ class SweepFolder:
         return f"{self.path.parent.name}/{self.path.name}"
 
     @property
+    def output_dir(self) -> Path:
+        return self.path.parents[1]
+
+    @property
     def ledger(self) -> Path:
         return self.path / "ledger.jsonl"
 

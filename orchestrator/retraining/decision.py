@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import numpy
 
 from orchestrator.config.schema.sections import RetrainConfig
 from trials.spec import Goal
 
+FORMAT = 1
 RESAMPLES = 2000
 ROUNDING = 1e-12  # 0.91 - 0.90 must reach 0.01
 
@@ -17,7 +19,7 @@ Formula = Callable[[numpy.ndarray], float]
 
 @dataclass(frozen=True)
 class Comparison:
-    """A gain is positive where the challenger is better, whatever the metric's direction."""
+    """Holds both models' scores. The gain is positive if the challenger is better, whatever the goal."""
 
     metric: str
     rows: int
@@ -28,6 +30,22 @@ class Comparison:
     gain_high: float | None = None
 
 
+@dataclass(frozen=True)
+class Result:
+    decision: Literal["promoted", "kept", "skipped", "rolled_back"]
+    reason: str
+    version: int | None  # the champion's, afterwards
+    sweep: dict[str, Any] | None = None
+    comparison: Comparison | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        found = self.comparison and {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in asdict(self.comparison).items()
+        }
+        return {"format": FORMAT} | asdict(self) | {"comparison": found}
+
+
 def compare(
     metric: str,
     goal: Goal,
@@ -36,12 +54,12 @@ def compare(
     champion: numpy.ndarray | None,
     confidence: float,
 ) -> Comparison:
-    """The interval is a paired percentile bootstrap: each resample is scored for both models."""
+    """Scores both models, and gives the gain an interval by a paired percentile bootstrap."""
     count = len(challenger)
     if champion is None:
         return Comparison(metric, count, formula(challenger))
-    sign, draw = 1 if goal == "maximize" else -1, numpy.random.default_rng(0)
-    resamples = (draw.integers(count, size=count) for _ in range(RESAMPLES))
+    sign, rng = 1 if goal == "maximize" else -1, numpy.random.default_rng(0)
+    resamples = (rng.integers(count, size=count) for _ in range(RESAMPLES))
     gains = [sign * (formula(challenger[rows]) - formula(champion[rows])) for rows in resamples]
     low, high = numpy.quantile(gains, [(1 - confidence) / 2, (1 + confidence) / 2]).tolist()
     new, old = formula(challenger), formula(champion)
@@ -49,7 +67,7 @@ def compare(
 
 
 def decide(rules: RetrainConfig, goal: Goal, found: Comparison) -> tuple[bool, str]:
-    """Whether to promote, and why."""
+    """Returns whether to promote the challenger, and why."""
     scored = f"the challenger's {found.metric} is {found.challenger:.4g} on {found.rows:,} held-out rows"
     if not math.isfinite(found.challenger):
         return False, scored

@@ -1,7 +1,6 @@
-"""One run of `retrain`. Each step can be repeated, so the next run finishes what a killed one began."""
+"""Runs `retrain` once. Each step can be repeated, so the next run finishes what a killed one began."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config.loader import LoadedConfig
@@ -12,18 +11,15 @@ from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import Inputs
 from orchestrator.report.terminal import Terminal
-from orchestrator.retraining.decision import Comparison, decide
-from orchestrator.retraining.decision_log import DecisionLog, Result
-from orchestrator.retraining.packaging import WEIGHTS, DoesNotLoad
-from orchestrator.retraining.registry import CannotDownload, Registry, Version
-from orchestrator.retraining.retrain_runs import (
-    RetrainRun,
-    attempt_fingerprint,
-    clear_old_sweeps,
-    unfinished_run,
-)
+from orchestrator.retraining.decision import Comparison, Result, decide
+from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
 from orchestrator.signals import Signals
+from orchestrator.sweep import resume
+from orchestrator.tracking.models.decision_log import DecisionLog
+from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad
+from orchestrator.tracking.models.registry import CannotDownload, Registry, Version
 from orchestrator.tracking.sync import sync_sweeps
+from trials.errors import SettingError
 from trials.storage import StorageFailed
 
 TEST_FRACTION = 0.1
@@ -31,15 +27,16 @@ FailureKind = Literal["interrupted", "no model", "failure"] | None
 
 
 def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
+    """Returns the config with a test split, on which the two models are compared."""
     config = loaded.config
     if not isinstance(config.data, DataConfig):
-        raise loaded.error(
+        raise SettingError(
             "task",
-            "retrain needs a built-in task: it cannot fingerprint or serve what your own Trainer builds. "
+            "retrain needs a built-in task: it cannot fingerprint or serve what a custom Trainer builds. "
             "Schedule `sweep` instead, and take the model from its summary",
         )
     if "data.test_fraction" in config.parameters:
-        raise loaded.error("data.test_fraction", "every trial must hold out the same rows. Give one value")
+        raise SettingError("data.test_fraction", "every trial must hold out the same rows. Give one value")
     data = config.data.model_copy(update={"test_fraction": config.data.test_fraction or TEST_FRACTION})
     return replace(loaded, config=config.model_copy(update={"data": data}))
 
@@ -52,85 +49,80 @@ class Retrainer:
         self._registry = registry
         self._terminal = terminal
         self._signals = signals
-        self._subject = f"{registry.name}@{registry.alias}"
-        self._history = DecisionLog(loaded, registry)
+        self._log = DecisionLog(registry, loaded.config.mlflow.experiment, loaded.config.output_dir)
         self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
 
-    def run(self, scratch: Path, force: bool) -> tuple[Result, FailureKind]:
-        loaded, terminal = self._loaded, self._terminal
-        checked = Inputs(loaded, scratch / "data")
-        inputs = checked.check()
+    def run(self, force: bool) -> tuple[Result, FailureKind]:
+        loaded, config, registry = self._loaded, self._loaded.config, self._registry
+        checked = Inputs(loaded, registry.scratch / "data")
+        inputs, resolved = checked.check(), loaded.resolved()
         if any(each.is_test_split_off for each in checked.all_splits()):
-            self._test_fraction = loaded.resolved()["data"]["test_fraction"]
-        sync_sweeps(loaded, terminal.warn)  # closes the runs of a night that was killed
-        retrain_run = unfinished_run(loaded, self._subject, inputs)
-        self._registry.settle(None if retrain_run is None else retrain_run.folder.id)
-        is_known = self._history.last_attempt(self._champion_number()) == attempt_fingerprint(
-            loaded.resolved(), inputs
-        )
-        if retrain_run is None and is_known and not force:
+            self._test_fraction = resolved["data"]["test_fraction"]
+        sync_sweeps(loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
+        run = next(newest_runs(config.output_dir, config.name, registry.subject), None)
+        if run and not (run.decision or resume.differences(read_state(run.folder.ledger), resolved, inputs)):
+            registry.reconcile(run.folder.id)
+            self._terminal.say(f"Resuming {run.folder.id}, which reached no decision.")
+            return self._attempt(run)
+        registry.reconcile()
+        champion = registry.champion_number()
+        if not force and self._log.last_attempt(champion) == attempt_fingerprint(resolved, inputs):
             reason = "the data, the config and the base model are those of the last finished attempt"
-            result = Result("skipped", reason, self._champion_number())
-            self._history.record(result)
+            result = Result("skipped", reason, champion)
+            self._log.record(result.as_data())
             return result, None
-        if retrain_run is None:
-            retrain_run = RetrainRun(
-                SweepFolder.create(loaded.config.output_dir, loaded.config.name), self._subject
-            )
-            retrain_run.write()
-        else:
-            terminal.say(f"Taking up {retrain_run.folder.id}, which reached no decision.")
-        return self._attempt(retrain_run)
+        run = RetrainRun(SweepFolder.create(config.output_dir, config.name), registry.subject)
+        run.write()
+        return self._attempt(run)
 
-    def _attempt(self, retrain_run: RetrainRun) -> tuple[Result, FailureKind]:
+    def _attempt(self, run: RetrainRun) -> tuple[Result, FailureKind]:
+        # These import Ray, which a skipped run does not need.
         from orchestrator.retraining.scoring import CHALLENGER, CannotScore
         from orchestrator.sweep.driver import run_sweep
 
-        champion = self._registry.champion()
+        config, champion = self._loaded.config, self._registry.champion()
         first = [params] if champion and (params := champion.value("params")) else []
-        summary = run_sweep(self._loaded, self._terminal, self._signals, retrain_run.folder, first)
+        summary = run_sweep(self._loaded, self._terminal, self._signals, run.folder, first)
         if summary["status"] == "interrupted":
             reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
             return Result("kept", reason, champion.number if champion else None, summary), "interrupted"
-        state = read_state(retrain_run.folder.ledger)
-        trouble: FailureKind = None
+        state = read_state(run.folder.ledger)
+        failure: FailureKind = None
         is_promoted, is_over, comparison = False, True, None
         try:
             if winner := state.winner():
-                is_promoted, reason, comparison = self._challenge(retrain_run, state, winner)
+                is_promoted, reason, comparison = self._challenge(run.folder, state, winner)
             else:
-                reason, trouble = (
-                    f"no trial gave a usable model: see {retrain_run.folder.summary}",
-                    "no model",
-                )
+                reason, failure = f"no trial gave a usable model: see {run.folder.summary}", "no model"
         except CannotScore as error:
             # Unless the challenger is at fault, the next run needs only to score again.
-            reason, trouble, is_over = str(error), "failure", error.who == CHALLENGER
+            reason, failure, is_over = str(error), "failure", error.who == CHALLENGER
         decision: Any = "promoted" if is_promoted else "kept"
-        result = Result(decision, reason, self._champion_number(), summary, comparison)
-        # An attempt in trouble is not finished: the next night tries again, and does not skip in silence.
-        attempt = "unfinished" if trouble else attempt_fingerprint(state.config, state.inputs)
-        self._history.record(result, attempt, has_failed=trouble is not None)
+        result = Result(decision, reason, self._registry.champion_number(), summary, comparison)
+        # A failed attempt gets no fingerprint, so that the next run tries again instead of skipping.
+        attempt = "unfinished" if failure else attempt_fingerprint(state.config, state.inputs)
+        self._log.record(result.as_data(), attempt, has_failed=failure is not None)
         if is_over:
-            retrain_run.write(decision)
-            clear_old_sweeps(self._loaded, self._subject, self._terminal.warn)
-        return result, trouble
+            replace(run, decision=decision).write()
+            runs = list(newest_runs(config.output_dir, config.name, run.subject))
+            clear_weights(runs[config.retrain.keep_sweeps :], config.storage, self._terminal.warn)
+        return result, failure
 
     def _challenge(
-        self, retrain_run: RetrainRun, state: SweepState, winner: Trial
+        self, folder: SweepFolder, state: SweepState, winner: Trial
     ) -> tuple[bool, str, Comparison]:
         from orchestrator.retraining.scoring import CHALLENGER, CannotScore
 
         loaded, registry = self._loaded, self._registry
         if winner.run_id is None:
             raise StorageFailed("MLflow lacks the sweep's runs, so its winner cannot be registered")
-        champion, version = registry.champion(), registry.made_by(retrain_run.folder.id)
+        champion, version = registry.champion(), registry.made_by(folder.id)
         previous = champion.number if champion else None
         if version and version.status == "pending" and self._is_outdated(version, previous):
             registry.delete(version)
             version = None
         if version is None:
-            comparison = self._compare(retrain_run, winner, champion)
+            comparison = self._compare(folder, winner, champion)
             is_better, reason = decide(loaded.config.retrain, state.goal, comparison)
             if champion and self._test_fraction and not champion.value("test_fraction"):
                 reason += "; the champion may have trained on these rows, so its score may be too good"
@@ -147,9 +139,7 @@ class Retrainer:
                 "comparison": vars(comparison),
                 "reason": reason,
             }
-            version = registry.register(
-                retrain_run.folder.model(winner.id), winner.run_id, retrain_run.folder.id, facts, reason
-            )
+            version = registry.register(folder.model(winner.id), winner.run_id, folder.id, facts, reason)
         if version.status == "pending":
             try:
                 registry.move_alias(version, away_from=champion)
@@ -161,14 +151,14 @@ class Retrainer:
         return True, version.value("reason"), Comparison(**version.value("comparison"))
 
     def _is_outdated(self, version: Version, champion: int | None) -> bool:
-        """Whether it was chosen over another champion, or by other rules, than today's."""
+        """Returns whether the version was chosen over another champion, or by other rules, than today's."""
         rules = self._loaded.resolved()["retrain"]
         return (version.value("previous_version"), version.value("rules")) != (champion, rules)
 
-    def _compare(self, retrain_run: RetrainRun, winner: Trial, champion: Version | None) -> Comparison:
+    def _compare(self, folder: SweepFolder, winner: Trial, champion: Version | None) -> Comparison:
         from orchestrator.retraining.scoring import CHALLENGER, CHAMPION, CannotScore, compare_on_cluster
 
-        folders, params = {CHALLENGER: retrain_run.folder.model(winner.id)}, dict(winner.params)
+        folders, params = {CHALLENGER: folder.model(winner.id)}, dict(winner.params)
         if champion is not None:
             try:
                 folders[CHAMPION] = self._registry.download(champion) / WEIGHTS
@@ -179,7 +169,3 @@ class Retrainer:
                 params["data.test_fraction"] = min(self._test_fraction, champion.value("test_fraction"))
         self._terminal.say(f"Scoring the {' and the '.join(folders)} on the held-out data")
         return compare_on_cluster(self._loaded, winner, params, folders, self._terminal, self._signals)
-
-    def _champion_number(self) -> int | None:
-        champion = self._registry.champion()
-        return champion.number if champion else None

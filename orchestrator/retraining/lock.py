@@ -7,24 +7,26 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.field_types import registered_name
+from orchestrator.config.schema.sections import RetrainConfig
 from orchestrator.ledger.sweep_dir import Locked
 from orchestrator.tracking.connection import database_file
+from orchestrator.tracking.models.registry import Registry, open_registry
+from trials.errors import SettingError
 
 
-def model_name(loaded: LoadedConfig) -> str:
+def model_name(rules: RetrainConfig, sweep_name: str) -> str:
     try:
-        return registered_name(loaded.config.retrain.model or loaded.config.name)
+        return registered_name(rules.model or sweep_name)
     except ValueError as error:
-        raise loaded.error("retrain.model", str(error)) from None
+        raise SettingError("retrain.model", str(error)) from None
 
 
 @contextmanager
-def model_lock(loaded: LoadedConfig, name: str) -> Iterator[Path]:
-    """Gives an empty folder for the job's own use. The kernel frees the lock when its holder dies."""
-    database = database_file(loaded.config.mlflow.tracking_uri)
-    place = database.parent if database else loaded.config.output_dir
+def locked_registry(name: str, alias: str, tracking_uri: str, output_dir: Path) -> Iterator[Registry]:
+    """Opens the registry under the model's lock, which the kernel frees if its holder dies."""
+    database = database_file(tracking_uri)
+    place = database.parent if database else output_dir
     lock, scratch = FileLock(place / f".retrain-{name}.lock"), place / f".retrain-{name}.files"
     try:
         lock.acquire(timeout=0)
@@ -33,7 +35,8 @@ def model_lock(loaded: LoadedConfig, name: str) -> Iterator[Path]:
     try:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
-        yield scratch
+        with open_registry(tracking_uri, name, alias, scratch) as registry:
+            yield registry
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         lock.release()

@@ -1,19 +1,19 @@
-"""The sweeps that `retrain` has made: which one is unfinished, and which may lose their weights."""
+"""Keeps track of the sweeps that `retrain` has made, and deletes the weights of old ones."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.fingerprint import digest, values_affecting
-from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.sweep import resume
 from trials.errors import InputError
 from trials.spec import Affects
+from trials.storage import write_atomically
 
 FORMAT = 1
 FILE = "retrain.json"
@@ -23,27 +23,26 @@ FILE = "retrain.json"
 class RetrainRun:
     folder: SweepFolder
     subject: str  # the registered model and its alias
+    decision: str | None = None
+    is_cleared: bool = False  # whether its weights are deleted
 
-    def read(self) -> dict[str, Any] | None:
-        path = self.folder.path / FILE
+    @classmethod
+    def read(cls, folder: SweepFolder) -> "RetrainRun | None":
+        """Returns None for a sweep that `retrain` did not make."""
+        path = folder.path / FILE
         try:
             content = json.loads(path.read_bytes())
-            is_newer, is_ours = content["format"] > FORMAT, content["model"] == self.subject
+            if content["format"] <= FORMAT:
+                return cls(folder, content["model"], content["decision"], content["is_cleared"])
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged. Delete it, and its sweep will be left alone") from None
-        if is_newer:
-            raise InputError(
-                f"{path} has format {content['format']}, from a newer release. Upgrade to open it"
-            )
-        return content if is_ours else None
+        raise InputError(f"{path} has format {content['format']}, from a newer release. Upgrade to open it")
 
-    def write(self, decision: str | None = None, is_cleared: bool = False) -> None:
-        draft = self.folder.path / f"{FILE}.draft"
-        content = {"format": FORMAT, "model": self.subject, "decision": decision, "is_cleared": is_cleared}
-        draft.write_text(json.dumps(content) + "\n")
-        draft.replace(self.folder.path / FILE)
+    def write(self) -> None:
+        content = {"model": self.subject, "decision": self.decision, "is_cleared": self.is_cleared}
+        write_atomically(self.folder.path / FILE, json.dumps({"format": FORMAT} | content) + "\n")
 
 
 def attempt_fingerprint(config: dict[str, Any], inputs: dict[str, str]) -> str:
@@ -52,35 +51,22 @@ def attempt_fingerprint(config: dict[str, Any], inputs: dict[str, str]) -> str:
     return digest([{key: value for key, value in values.items() if value is not None}, inputs])
 
 
-def unfinished_run(loaded: LoadedConfig, subject: str, inputs: dict[str, str]) -> RetrainRun | None:
-    """The latest, if it reached no decision and can go on with today's inputs."""
-    retrain_run, content = next(_newest_first(loaded, subject), (None, {}))
-    if retrain_run is None or content["decision"] is not None:
-        return None
-    return (
-        None
-        if resume.differences(read_state(retrain_run.folder.ledger), loaded.resolved(), inputs)
-        else retrain_run
-    )
+def newest_runs(output_dir: Path, name: str, subject: str) -> Iterator[RetrainRun]:
+    for folder in SweepFolder.newest_first(output_dir, name):
+        if (run := RetrainRun.read(folder)) and run.subject == subject:
+            yield run
 
 
-def clear_old_sweeps(loaded: LoadedConfig, subject: str, warn: Callable[[str], None]) -> None:
-    """Registered models are copies in MLflow's own store, so none of them is touched."""
-    for retrain_run, content in list(_newest_first(loaded, subject))[loaded.config.retrain.keep_sweeps :]:
-        if content["is_cleared"] or retrain_run.folder.is_in_use():
+def clear_weights(runs: Iterable[RetrainRun], storage: str | None, warn: Callable[[str], None]) -> None:
+    """Deletes the weights of these runs' sweeps. Registered models are copies in MLflow, and stay."""
+    for run in runs:
+        if run.is_cleared or run.folder.is_in_use():
             continue
         try:
-            trial_ids = list(read_state(retrain_run.folder.ledger).trials)
-            ArtifactStore(retrain_run.folder, loaded.config.storage, 0, warn).discard_weights(trial_ids)
+            trial_ids = list(read_state(run.folder.ledger).trials)
+            ArtifactStore(run.folder, storage, keep_models=0, warn=warn).discard_weights(trial_ids)
             for trial_id in trial_ids:
-                shutil.rmtree(retrain_run.folder.model(trial_id), ignore_errors=True)
-            retrain_run.write(content["decision"] or "abandoned", is_cleared=True)
+                shutil.rmtree(run.folder.model(trial_id), ignore_errors=True)
+            replace(run, decision=run.decision or "abandoned", is_cleared=True).write()
         except (OSError, InputError) as error:
-            warn(f"cannot clear the weights of {retrain_run.folder.path}: {error}")
-
-
-def _newest_first(loaded: LoadedConfig, subject: str) -> Iterator[tuple[RetrainRun, dict[str, Any]]]:
-    for folder in SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name):
-        retrain_run = RetrainRun(folder, subject)
-        if (content := retrain_run.read()) is not None:
-            yield retrain_run, content
+            warn(f"cannot clear the weights of {run.folder.path}: {error}")

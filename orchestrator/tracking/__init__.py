@@ -1,1 +1,1 @@
-"""The one writer to MLflow."""
+"""Makes every call to MLflow: for sweeps' runs, for registered models, and to serve the UI."""

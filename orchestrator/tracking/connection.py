@@ -11,14 +11,15 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
-from orchestrator.config.uris import redact_text
+from orchestrator.config.uris import redact_text, redact_uri
+from trials.errors import SettingError
 
 SQLITE = "sqlite:///"
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 WEIGHTS_TIMEOUT_SECONDS = 900
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # one call to a server that is down would take four minutes
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # With retries, a call to a dead server takes four minutes.
     _TIMEOUT: "20",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -38,9 +39,30 @@ def open_client(uri: str) -> Any:
     return MlflowClient(uri, registry_uri=uri)
 
 
+def ensure_experiment(client: Any, name: str, output_dir: Path) -> Any:
+    """Returns the experiment, which may be deleted. It is created if it does not exist."""
+    if experiment := client.get_experiment_by_name(name):
+        return experiment
+    root = artifact_root(client.tracking_uri, output_dir)
+    tags = {"mlflow.experimentKind": "custom_model_development"}
+    # Another job may have created it in the meantime.
+    unless_error("RESOURCE_ALREADY_EXISTS", client.create_experiment, name, root, tags)
+    return client.get_experiment_by_name(name)
+
+
+def unless_error(code: str, call: Any, *arguments: Any) -> Any:
+    """Returns the call's result, or None if MLflow answers with the error `code`."""
+    try:
+        return call(*arguments)
+    except Exception as error:
+        if getattr(error, "error_code", None) != code:
+            raise
+        return None
+
+
 @contextmanager
 def long_timeout() -> Iterator[None]:
-    """For moving weights: a server replies only once it has stored them."""
+    """Raises the request timeout for moving weights, since a server replies only once it has them."""
     before = os.environ[_TIMEOUT]
     os.environ[_TIMEOUT] = str(max(int(before), WEIGHTS_TIMEOUT_SECONDS))
     try:
@@ -50,18 +72,18 @@ def long_timeout() -> Iterator[None]:
 
 
 def _create_database(path: Path) -> None:
-    """MLflow's migrations leave a database unusable if two run at once, or if one is killed."""
+    """Migrates a temporary file, since concurrent or killed migrations leave a database unusable."""
     from mlflow import MlflowClient
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        MlflowClient(f"{SQLITE}{draft}", registry_uri=f"{SQLITE}{draft}").search_experiments()
+        MlflowClient(f"{SQLITE}{temporary}", registry_uri=f"{SQLITE}{temporary}").search_experiments()
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
-                draft.rename(path)
+                temporary.rename(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def database_file(uri: str) -> Path | None:
@@ -69,14 +91,19 @@ def database_file(uri: str) -> Path | None:
 
 
 def artifact_root(uri: str, output_dir: Path) -> str | None:
-    """A server has a place of its own. Without one, MLflow would use the current directory."""
+    """Returns where a database's artifacts go, in place of the current directory. A server has its own."""
     if not uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
         return None
     database = database_file(uri)
     return ((database.parent if database else output_dir) / "mlflow-artifacts").as_uri()
 
 
+def unusable_store(error: Exception, uri: str) -> SettingError:
+    return SettingError("mlflow.tracking_uri", f"cannot use {redact_uri(uri)}: {described(error, uri)}")
+
+
 def described(error: Exception, uri: str) -> str:
+    """Returns the error's text on one short line, without the URI's password."""
     text = redact_text(" ".join(str(error).split()))
     password = uri.partition("://")[2].rpartition("@")[0].partition(":")[2]
     for secret in filter(None, (password, unquote(password))):
@@ -85,13 +112,10 @@ def described(error: Exception, uri: str) -> str:
 
 
 def _with_credentials_moved(uri: str) -> str:
-    """MLflow quotes a server's URI in its errors, and copies it into artifact addresses."""
+    """Moves credentials to the environment, since MLflow copies the URI into errors and addresses."""
     if not uri.startswith(("http://", "https://")) or "@" not in uri:
         return uri
     credentials, _, rest = uri.partition("://")[2].rpartition("@")
     user, _, password = credentials.partition(":")
-    os.environ["MLFLOW_TRACKING_USERNAME"], os.environ["MLFLOW_TRACKING_PASSWORD"] = (
-        unquote(user),
-        unquote(password),
-    )
+    os.environ.update(MLFLOW_TRACKING_USERNAME=unquote(user), MLFLOW_TRACKING_PASSWORD=unquote(password))
     return f"{urlsplit(uri).scheme}://{rest}"

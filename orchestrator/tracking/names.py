@@ -1,4 +1,4 @@
-"""Names that MLflow accepts and that people can read."""
+"""Makes keys and run names that MLflow accepts and that people can read."""
 
 import re
 from collections.abc import Iterable

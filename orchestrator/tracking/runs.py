@@ -7,24 +7,25 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.sections import MlflowConfig
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import SweepLinked, TrialLinked
 from orchestrator.ledger.summary import as_json, summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.formatting import ranking_markdown
 from orchestrator.report.page.document import FILE_NAME, report_html
-from orchestrator.tracking.connection import artifact_root, described, open_client
+from orchestrator.tracking.connection import described, ensure_experiment, open_client
 from orchestrator.tracking.names import run_name
 from orchestrator.tracking.run_updates import PARENT, RunChange
 from orchestrator.tracking.saved_view import VIEW_TAG, saved_view
+from trials.errors import SettingError
 
 KEY_TAG = "sweep.run_key"
 
 
 class Runs:
-    def __init__(self, loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger) -> None:
-        self._loaded = loaded
+    def __init__(self, mlflow: MlflowConfig, folder: SweepFolder, ledger: Ledger) -> None:
+        self._mlflow = mlflow
         self._folder = folder
         self._ledger = ledger
         self._client: Any = None
@@ -32,29 +33,15 @@ class Runs:
         self._experiment_id: str | None = None
 
     def connect(self) -> None:
-        from mlflow.exceptions import MlflowException
-
-        config = self._loaded.config
-        self._client = self._client or open_client(config.mlflow.tracking_uri)
+        self._client = self._client or open_client(self._mlflow.tracking_uri)
         if self._experiment_id is not None:
             return
-        name = config.mlflow.experiment
-        experiment = self._client.get_experiment_by_name(name)
-        if experiment is None:
-            root = artifact_root(config.mlflow.tracking_uri, config.output_dir)
-            try:
-                self._client.create_experiment(
-                    name, root, {"mlflow.experimentKind": "custom_model_development"}
-                )
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another sweep was quicker
-                    raise
-            experiment = self._client.get_experiment_by_name(name)
+        experiment = ensure_experiment(self._client, self._mlflow.experiment, self._folder.output_dir)
         if experiment.lifecycle_stage == "deleted":
-            raise self._loaded.error(
+            raise SettingError(
                 "mlflow.experiment",
-                f"the experiment {name} is deleted, and MLflow keeps its name. Choose another, or restore it "
-                f"with `mlflow experiments restore -x {experiment.experiment_id}`",
+                f"the experiment {experiment.name} is deleted, and MLflow keeps its name. Choose another, "
+                f"or restore it with `mlflow experiments restore -x {experiment.experiment_id}`",
             )
         self._experiment_id = experiment.experiment_id
 
@@ -72,7 +59,7 @@ class Runs:
         )
         if run == PARENT and change.status:
             self._describe_sweep(run_id, has_ended=change.status != "RUNNING")
-            with contextlib.suppress(MlflowException):  # a server may let us add runs, but no more
+            with contextlib.suppress(MlflowException):  # A server may allow runs but not this tag.
                 view = saved_view(self._ledger.state.config, change.time)
                 client.set_experiment_tag(self._experiment_id, VIEW_TAG, view)
         if change.status == "RUNNING":
@@ -83,11 +70,11 @@ class Runs:
                 self._attach_report(run_id)
 
     def _attach_report(self, run_id: str) -> None:
-        """No record waits for it. If the server is down, the tag fails too, and all is tried again."""
+        """Attaches the report, or a tag that says why not. If the server is down, the tag fails too."""
         try:
             self._client.log_text(run_id, report_html(self._ledger.state, self._folder), FILE_NAME)
         except Exception as error:
-            reason = described(error, self._loaded.config.mlflow.tracking_uri)
+            reason = described(error, self._mlflow.tracking_uri)
             self._client.set_tag(run_id, "report", f"not attached: {reason}")
         else:
             self._client.set_tag(run_id, "report", FILE_NAME)
@@ -117,16 +104,13 @@ class Runs:
         return str(trial.run_id)
 
     def _find_or_create(self, run: str, name: str, tags: dict[str, str], created_at: dict[str, int]) -> str:
-        """A run may exist although its creation timed out, or although the driver died before noting it."""
+        """Returns the run's id. The run may exist if its creation timed out, or if the driver then died."""
         key = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._folder.id}/{created_at[PARENT]}/{run}").hex
         # A search takes longer with every run in the experiment, so it is made only where there is doubt.
         is_in_doubt = run in self._in_doubt
         self._in_doubt.add(run)
         query = f"tags.`{KEY_TAG}` = '{key}'"
-        found = self._client.search_runs([self._experiment_id], query, max_results=1) if is_in_doubt else []
-        made = (
-            found[0]
-            if found
-            else self._client.create_run(self._experiment_id, created_at[run], tags | {KEY_TAG: key}, name)
-        )
+        if is_in_doubt and (found := self._client.search_runs([self._experiment_id], query, max_results=1)):
+            return found[0].info.run_id
+        made = self._client.create_run(self._experiment_id, created_at[run], tags | {KEY_TAG: key}, name)
         return made.info.run_id

@@ -1,4 +1,4 @@
-"""A saved view for MLflow's UI, whose own first view shows no metric, param or tag.
+"""Builds a saved view for MLflow's UI, whose default view shows no metric, param or tag.
 
 The format is that of the UI's Views menu, which has no API. The test of `ui` opens it in a browser.
 """

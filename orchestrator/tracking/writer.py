@@ -32,7 +32,7 @@ class Writer:
         self._uri = loaded.config.mlflow.tracking_uri
         self._folder = folder
         self._warn = warn
-        self._runs = Runs(loaded, folder, ledger)
+        self._runs = Runs(loaded.config.mlflow, folder, ledger)
         self._translator = RunUpdateBuilder()
         self._offset = 0
         self._is_down = False

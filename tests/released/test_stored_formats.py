@@ -9,8 +9,8 @@ from orchestrator.cluster.memory_cache import MemoryCache
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.retraining.packaging import WEIGHTS
 from orchestrator.retraining.retrain_runs import RetrainRun
+from orchestrator.tracking.models.packaging import WEIGHTS
 from tests.support import STORED, command, each_sample
 from tests.trials.training.support import gap, make_spec, parts, run
 from trials.prediction.model_info import InferenceOptions, inference_options

@@ -50,9 +50,9 @@ def test_for_a_loss_lower_is_better_and_the_floor_is_a_ceiling():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_interval_is_that_of_the_paired_differences(seed):
-    draw = numpy.random.default_rng(seed)
-    champion = draw.normal(0, 5, 800)
-    differences = draw.normal(0.1, 0.5, 800)
+    rng = numpy.random.default_rng(seed)
+    champion = rng.normal(0, 5, 800)
+    differences = rng.normal(0.1, 0.5, 800)
     comparison = compare("x", "maximize", numpy.mean, champion + differences, champion, 0.9)
     half = 1.645 * differences.std() / math.sqrt(800)
     assert comparison.gain == pytest.approx(differences.mean())

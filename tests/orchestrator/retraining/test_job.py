@@ -1,4 +1,4 @@
-"""The job's turns on a real registry, with a ready-made model and scores in place of training."""
+"""Runs `retrain` and `rollback` on a real registry, with a ready-made model and made-up scores."""
 
 import itertools
 import json
@@ -17,8 +17,7 @@ from orchestrator.preflight.inputs import Inputs
 from orchestrator.retraining import scoring
 from orchestrator.retraining.decision import Comparison
 from orchestrator.retraining.job import Retrainer, with_held_out_data
-from orchestrator.retraining.lock import model_lock, model_name
-from orchestrator.retraining.registry import open_registry
+from orchestrator.retraining.lock import locked_registry, model_name
 from orchestrator.retraining.rollback import roll_back
 from orchestrator.signals import Signals
 from orchestrator.sweep import driver
@@ -49,7 +48,11 @@ def ready_made(tmp_path_factory):
     return folder
 
 
-class Nights:
+def registry_of(loaded):
+    return locked_registry("x", "champion", loaded.config.mlflow.tracking_uri, loaded.config.output_dir)
+
+
+class Project:
     def __init__(self, folder, monkeypatch):
         self.folder, self.sweeps, self.started_with, self.held_out = folder, 0, None, None
         self.records, self.gain, self.damage = training([0.5]), 0.1, None
@@ -66,14 +69,14 @@ class Nights:
 
     def retrain(self, *overrides, force=False):
         loaded = with_held_out_data(load_config(self.folder / "x.yaml", overrides))
-        with model_lock(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as self.registry:
-            result, self.trouble = Retrainer(loaded, self.registry, Quiet(), Signals()).run(scratch, force)
+        with registry_of(loaded) as self.registry:
+            result, self.failure = Retrainer(loaded, self.registry, Quiet(), Signals()).run(force)
         return result.decision, result.version
 
     def rollback(self):
         loaded = load_config(self.folder / "x.yaml", locations_only=True)
-        with model_lock(loaded, "x") as scratch, open_registry(loaded, "x", scratch) as registry:
-            return roll_back(loaded, registry).version
+        with registry_of(loaded) as registry:
+            return roll_back(registry, "x", loaded.config.output_dir).version
 
     def versions(self):
         found = self.registry.client.search_model_versions("name='x'")
@@ -98,87 +101,87 @@ class Nights:
 
 
 @pytest.fixture
-def nights(tmp_path, ready_made, monkeypatch):
+def project(tmp_path, ready_made, monkeypatch):
     with mock.patch.dict(os.environ):  # MLflow keeps its store's address there
-        yield Nights(shutil.copytree(ready_made, tmp_path / "project"), monkeypatch)
+        yield Project(shutil.copytree(ready_made, tmp_path / "project"), monkeypatch)
         mlflow.set_tracking_uri(None)
         mlflow.set_registry_uri(None)
 
 
-def killed_at(monkeypatch, nights, method):
+def killed_at(monkeypatch, project, method):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(f"mlflow.MlflowClient.{method}", mock.Mock(side_effect=Killed))
-        nights.retrain(force=True)
+        project.retrain(force=True)
 
 
-def test_a_rollback_stands_until_something_changes(nights):
-    assert nights.retrain() == ("promoted", 1) and nights.started_with == []
+def test_a_rollback_stands_until_something_changes(project):
+    assert project.retrain() == ("promoted", 1) and project.started_with == []
     with pytest.raises(InputError, match="stays on version 1: it replaced no earlier champion"):
-        nights.rollback()
-    assert nights.retrain("data.test_fraction=0.3") == ("promoted", 2)
-    assert (nights.started_with, nights.held_out) == ([{"training.seed": 7}], 0.1)
-    assert nights.rollback() == 1
-    shutil.copy(nights.folder / "train.jsonl", nights.folder / "renamed.jsonl")
-    assert nights.retrain("data.test_fraction=0.3", "data.files=renamed.jsonl") == ("skipped", 1)
-    assert nights.retrain("data.test_fraction=0.3", force=True) == ("promoted", 3)
-    assert nights.rollback() == 1
-    assert nights.versions() == {1: "promoted", 2: "rolled_back", 3: "rolled_back"}
-    (nights.folder / "model" / "notes.txt").write_text("a new base model")
-    nights.gain = -0.1
-    assert nights.retrain("data.test_fraction=0.3") == ("kept", 1)
+        project.rollback()
+    assert project.retrain("data.test_fraction=0.3") == ("promoted", 2)
+    assert (project.started_with, project.held_out) == ([{"training.seed": 7}], 0.1)
+    assert project.rollback() == 1
+    shutil.copy(project.folder / "train.jsonl", project.folder / "renamed.jsonl")
+    assert project.retrain("data.test_fraction=0.3", "data.files=renamed.jsonl") == ("skipped", 1)
+    assert project.retrain("data.test_fraction=0.3", force=True) == ("promoted", 3)
+    assert project.rollback() == 1
+    assert project.versions() == {1: "promoted", 2: "rolled_back", 3: "rolled_back"}
+    (project.folder / "model" / "notes.txt").write_text("a new base model")
+    project.gain = -0.1
+    assert project.retrain("data.test_fraction=0.3") == ("kept", 1)
 
 
-def test_a_version_that_never_got_the_alias_is_deleted_when_the_data_has_changed(nights, monkeypatch):
-    nights.retrain()
-    killed_at(monkeypatch, nights, "set_registered_model_alias")
-    assert nights.versions() == {1: "promoted", 2: "pending"}
-    nights.change_data()
-    nights.gain = -0.1
-    assert nights.retrain() == ("kept", 1)
-    assert nights.versions() == {1: "promoted"}
+def test_a_version_that_never_got_the_alias_is_deleted_when_the_data_has_changed(project, monkeypatch):
+    project.retrain()
+    killed_at(monkeypatch, project, "set_registered_model_alias")
+    assert project.versions() == {1: "promoted", 2: "pending"}
+    project.change_data()
+    project.gain = -0.1
+    assert project.retrain() == ("kept", 1)
+    assert project.versions() == {1: "promoted"}
 
 
-def test_a_kill_after_the_alias_moved_is_recorded_later_and_undoes_no_rollback(nights, monkeypatch):
-    nights.retrain()
-    killed_at(monkeypatch, nights, "set_model_version_tag")
-    assert nights.rollback() == 1
-    assert nights.retrain() == ("promoted", 1)
-    assert (nights.sweeps, nights.versions()) == (2, {1: "promoted", 2: "rolled_back"})
-    assert nights.retrain() == ("skipped", 1)
+def test_a_kill_after_the_alias_moved_is_recorded_later_and_undoes_no_rollback(project, monkeypatch):
+    project.retrain()
+    killed_at(monkeypatch, project, "set_model_version_tag")
+    assert project.rollback() == 1
+    assert project.retrain() == ("promoted", 1)
+    assert (project.sweeps, project.versions()) == (2, {1: "promoted", 2: "rolled_back"})
+    assert project.retrain() == ("skipped", 1)
 
 
-def test_trouble_keeps_the_champion_and_is_tried_again(nights):
-    nights.retrain()
-    nights.change_data()
-    nights.damage = "model.safetensors"
-    assert (nights.retrain(), nights.trouble) == (("kept", 1), "failure")
-    nights.damage, nights.records = None, collapse()
-    assert (nights.retrain(), nights.trouble) == (("kept", 1), "no model")
-    assert (nights.sweeps, nights.versions()) == (3, {1: "promoted"})
+def test_a_failure_keeps_the_champion_and_is_tried_again(project):
+    project.retrain()
+    project.change_data()
+    project.damage = "model.safetensors"
+    assert (project.retrain(), project.failure) == (("kept", 1), "failure")
+    project.damage, project.records = None, collapse()
+    assert (project.retrain(), project.failure) == (("kept", 1), "no model")
+    assert (project.sweeps, project.versions()) == (3, {1: "promoted"})
 
 
-def test_old_sweeps_lose_their_weights_but_registered_models_do_not(nights):
+def test_old_sweeps_lose_their_weights_but_registered_models_do_not(project):
     for _ in range(3):
-        nights.retrain("retrain.keep_sweeps=1", force=True)
-    sweeps = sorted((nights.folder / "sweeps" / "x").glob("2*"))
+        project.retrain("retrain.keep_sweeps=1", force=True)
+    sweeps = sorted((project.folder / "sweeps" / "x").glob("2*"))
     assert [any(each.rglob("*.safetensors")) for each in sweeps] == [False, False, True]
     assert all((each / "summary.json").exists() for each in sweeps)
-    assert nights.rollback() == 2
-    run_id = nights.registry.client.get_model_version("x", "1").run_id
-    next((nights.folder / "sweeps").rglob(f"{run_id}/**/model.safetensors")).unlink()
+    assert project.rollback() == 2
+    run_id = project.registry.client.get_model_version("x", "1").run_id
+    next((project.folder / "sweeps").rglob(f"{run_id}/**/model.safetensors")).unlink()
     with pytest.raises(InputError, match="stays on version 2: version 1 does not load"):
-        nights.rollback()
+        project.rollback()
 
 
-def test_two_configs_of_one_registry_share_the_lock(nights):
-    uri = f"mlflow.tracking_uri=sqlite:///{nights.folder}/sweeps/mlflow.db"
-    with model_lock(load_config(nights.folder / "x.yaml"), "x"), pytest.raises(Locked):
-        nights.retrain("output_dir=elsewhere", uri)
+def test_two_configs_of_one_registry_share_the_lock(project):
+    uri = f"mlflow.tracking_uri=sqlite:///{project.folder}/sweeps/mlflow.db"
+    with registry_of(load_config(project.folder / "x.yaml")), pytest.raises(Locked):
+        project.retrain("output_dir=elsewhere", uri)
 
 
-def test_a_registry_that_is_down_is_reported_without_its_password(nights):
+def test_a_registry_that_is_down_is_reported_without_its_password(project):
     with pytest.raises(StorageFailed, match="cannot use MLflow") as raised:
-        nights.retrain(f"mlflow.tracking_uri=http://me:hunter2@127.0.0.1:{free_port()}")
+        project.retrain(f"mlflow.tracking_uri=http://me:hunter2@127.0.0.1:{free_port()}")
     assert "hunter2" not in str(raised.value)
 
 
@@ -191,43 +194,44 @@ def test_a_registry_that_is_down_is_reported_without_its_password(nights):
         ("task=mine:build", "retrain needs a built-in task"),
     ],
 )
-def test_refusals(nights, override, message):
+def test_refusals(project, override, message):
     with pytest.raises(InputError, match=message):
-        model_name(with_held_out_data(load_config(nights.folder / "x.yaml", [override])))
+        config = with_held_out_data(load_config(project.folder / "x.yaml", [override])).config
+        model_name(config.retrain, config.name)
 
 
-def test_a_store_that_is_down_for_a_night_costs_no_second_sweep(nights, monkeypatch):
-    nights.retrain()
-    nights.change_data()
+def test_a_store_that_is_down_for_one_run_costs_no_second_sweep(project, monkeypatch):
+    project.retrain()
+    project.change_data()
     with monkeypatch.context() as outage:
         outage.setattr(mlflow.artifacts, "download_artifacts", mock.Mock(side_effect=OSError("503")))
-        assert (nights.retrain(), nights.trouble) == (("kept", 1), "failure")
-    assert (nights.retrain(), nights.sweeps) == (("promoted", 2), 2)
+        assert (project.retrain(), project.failure) == (("kept", 1), "failure")
+    assert (project.retrain(), project.sweeps) == (("promoted", 2), 2)
 
 
-def test_it_skips_neither_after_a_failed_forced_night_nor_when_the_model_was_deleted(nights):
+def test_it_skips_neither_after_a_failed_forced_run_nor_when_the_model_was_deleted(project):
     scaled = "search.learning_rate_scaling=sqrt", "parameters.training.learning_rate=[1e-3]"
-    assert nights.retrain(*scaled) == ("promoted", 1)
-    nights.registry.client.delete_registered_model("x")
-    assert nights.retrain(*scaled) == ("promoted", 1)
-    nights.records = collapse()
-    nights.retrain(*scaled, force=True)
-    assert nights.retrain(*scaled) == ("kept", 1)
+    assert project.retrain(*scaled) == ("promoted", 1)
+    project.registry.client.delete_registered_model("x")
+    assert project.retrain(*scaled) == ("promoted", 1)
+    project.records = collapse()
+    project.retrain(*scaled, force=True)
+    assert project.retrain(*scaled) == ("kept", 1)
 
 
-def test_a_champion_that_may_have_seen_the_held_out_rows_is_pointed_out(nights):
-    nights.retrain("data.files={train: train.jsonl, test: train.jsonl}")
-    nights.retrain()
-    assert "the champion may have trained on" in nights.registry.champion().value("reason")
+def test_a_champion_that_may_have_seen_the_held_out_rows_is_pointed_out(project):
+    project.retrain("data.files={train: train.jsonl, test: train.jsonl}")
+    project.retrain()
+    assert "the champion may have trained on" in project.registry.champion().value("reason")
 
 
 @each_sample("registered")
-def test_versions_of_an_earlier_release_are_challenged_and_rolled_back_to(nights, stored):
-    client = open_client(f"sqlite:///{nights.folder}/sweeps/mlflow.db")
+def test_versions_of_an_earlier_release_are_challenged_and_rolled_back_to(project, stored):
+    client = open_client(f"sqlite:///{project.folder}/sweeps/mlflow.db")
     client.create_registered_model("x")
     for tags in json.loads((stored / "tags.json").read_text()):
         client.create_model_version("x", (stored / "package").as_uri(), tags=tags)
     client.set_registered_model_alias("x", "champion", "2")
-    assert nights.retrain("data.test_fraction=0.3") == ("promoted", 3)
-    assert (nights.started_with, nights.held_out) == ([{"training.seed": 7}], 0.1)
-    assert [nights.rollback(), nights.rollback()] == [2, 1]
+    assert project.retrain("data.test_fraction=0.3") == ("promoted", 3)
+    assert (project.started_with, project.held_out) == ([{"training.seed": 7}], 0.1)
+    assert [project.rollback(), project.rollback()] == [2, 1]

@@ -9,7 +9,7 @@ import numpy
 import pandas
 import pytest
 
-from orchestrator.retraining.packaging import DoesNotLoad, package, smoke_test
+from orchestrator.tracking.models.packaging import DoesNotLoad, package, smoke_test
 from tests.trials.tasks.support import MODEL_OF, make_rows, make_spec
 from trials import records
 from trials.data.loading import open_split

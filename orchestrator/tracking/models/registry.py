@@ -1,6 +1,6 @@
-"""One model's versions in MLflow's registry. Whatever is killed, the alias is on a version that loads.
+"""Manages one model's versions in MLflow's registry. After any kill, the alias is on a version that loads.
 
-A version is `pending` from its making until the alias has moved to it. `settle` finishes or undoes that.
+A new version is `pending` until the alias has moved to it. `reconcile` finishes or undoes that.
 """
 
 import json
@@ -11,18 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_uri
-from orchestrator.retraining.packaging import DoesNotLoad, package, smoke_test
-from orchestrator.tracking.connection import described, long_timeout, open_client
+from orchestrator.tracking.connection import described, long_timeout, open_client, unless_error
+from orchestrator.tracking.models.packaging import DoesNotLoad, package, smoke_test
 from trials.errors import InputError
 from trials.storage import StorageFailed
 
 FORMAT = 1
+_MISSING = "RESOURCE_DOES_NOT_EXIST"
 
 
 class CannotDownload(DoesNotLoad):
-    """The artifact store may only be down."""
+    """Says that a version's files did not arrive, which may only mean that the artifact store is down."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ class Version:
         return self.tags.get("retrain.status")
 
     def value(self, name: str) -> Any:
-        """None if the version lacks it, as one that was registered by hand does."""
+        """Returns a stored value, or None if the version lacks it, as one registered by hand does."""
         return json.loads(self.tags.get(f"retrain.{name}", "null"))
 
 
 @contextmanager
-def open_registry(loaded: LoadedConfig, name: str, scratch: Path) -> Iterator["Registry"]:
-    uri = loaded.config.mlflow.tracking_uri
+def open_registry(uri: str, name: str, alias: str, scratch: Path) -> Iterator["Registry"]:
+    """Opens the registry, and turns the errors of MLflow and its backends into `StorageFailed`."""
     try:
-        yield Registry(open_client(uri), name, loaded.config.retrain.alias, scratch)
+        yield Registry(open_client(uri), name, alias, scratch)
     except Exception as error:
         if not type(error).__module__.startswith(("mlflow", "sqlalchemy", "sqlite3", "requests")):
             raise
@@ -58,21 +58,26 @@ class Registry:
         mlflow.set_tracking_uri(client.tracking_uri)
         mlflow.set_registry_uri(client.tracking_uri)
         self.client, self.name, self.alias = client, name, alias
-        self._scratch = scratch
+        self.subject = f"{name}@{alias}"
+        self.scratch = scratch  # an empty folder for the job's own use
 
     def champion(self) -> Version | None:
+        number = self.champion_number()
+        return None if number is None else self.version(number)
+
+    def champion_number(self) -> int | None:
         number = self._aliases().get(self.alias)
-        return None if number is None else self.version(int(number))
+        return None if number is None else int(number)
 
     def version(self, number: int) -> Version | None:
-        found = _unless_missing(self.client.get_model_version, self.name, str(number))
+        found = unless_error(_MISSING, self.client.get_model_version, self.name, str(number))
         return found and self._read(found)
 
     def made_by(self, sweep: str) -> Version | None:
         return next((each for each in self._versions() if each.tags.get("retrain.sweep") == sweep), None)
 
-    def settle(self, resumed_sweep: str | None = None) -> None:
-        """Clears up after a job that was killed. The sweep that is taken up again keeps its version."""
+    def reconcile(self, resumed_sweep: str | None = None) -> None:
+        """Finishes or deletes the versions that a killed job left pending, except that of `resumed_sweep`."""
         aliased = {int(number) for number in self._aliases().values()}
         for version in self._versions():
             if version.status == "pending" and version.number in aliased:
@@ -81,12 +86,12 @@ class Registry:
                 self.delete(version)
 
     def register(self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], reason: str) -> Version:
-        folder = self._scratch / "package"
+        folder = self.scratch / "package"
         package(weights, folder)
         with long_timeout():
             self.client.log_artifacts(run_id, str(folder), "model")
         shutil.rmtree(folder)
-        if _unless_missing(self.client.get_registered_model, self.name) is None:
+        if unless_error(_MISSING, self.client.get_registered_model, self.name) is None:
             self.client.create_registered_model(self.name)
         tags = {f"retrain.{key}": json.dumps(value) for key, value in ({"format": FORMAT} | facts).items()}
         tags |= {"retrain.status": "pending", "retrain.sweep": sweep}
@@ -96,21 +101,20 @@ class Registry:
     def download(self, version: Version) -> Path:
         import mlflow
 
-        target = self._scratch / f"version-{version.number}"
+        target = self.scratch / f"version-{version.number}"
         target.mkdir(exist_ok=True)
         try:
             with long_timeout():
                 uri = f"models:/{self.name}/{version.number}"
                 return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(target)))
         except Exception as error:
-            self.version(version.number)  # raises if it is MLflow that is down
+            self.version(version.number)  # This raises if MLflow itself is down.
             raise CannotDownload(described(error, self.client.tracking_uri)) from error
 
     def move_alias(self, version: Version, away_from: Version | None) -> None:
-        """Only to a version that has just been loaded from the registry, and has answered."""
+        """Moves the alias, once the version has been loaded from the registry and has made a prediction."""
         smoke_test(self.download(version))
-        now = self.champion()
-        if (now and now.number) != (away_from and away_from.number):
+        if self.champion_number() != (away_from and away_from.number):
             raise StorageFailed(f"someone moved the alias {self.alias} of {self.name} while this job ran")
         self.client.set_registered_model_alias(self.name, self.alias, str(version.number))
         self.mark(version, "promoted")
@@ -122,30 +126,17 @@ class Registry:
         self.client.delete_model_version(self.name, str(version.number))
 
     def _aliases(self) -> dict[str, Any]:
-        model = _unless_missing(self.client.get_registered_model, self.name)
+        model = unless_error(_MISSING, self.client.get_registered_model, self.name)
         return {} if model is None else model.aliases
 
     def _versions(self) -> list[Version]:
-        """The latest ones, among which any unfinished business is."""
-        newest_first = ["version_number DESC"]
-        return [
-            self._read(each)
-            for each in self.client.search_model_versions(f"name='{self.name}'", 50, newest_first)
-        ]
+        """Returns the latest versions, which include any that are pending."""
+        found = self.client.search_model_versions(f"name='{self.name}'", 50, ["version_number DESC"])
+        return [self._read(each) for each in found]
 
     def _read(self, found: Any) -> Version:
         version = Version(int(found.version), found.tags)
         if (version.value("format") or 0) > FORMAT:
-            raise InputError(
-                f"version {version.number} of {self.name} is from a newer release. Upgrade to use it"
-            )
+            problem = f"version {version.number} of {self.name} is from a newer release"
+            raise InputError(f"{problem}. Upgrade to use it")
         return version
-
-
-def _unless_missing(look_up: Any, *arguments: str) -> Any:
-    try:
-        return look_up(*arguments)
-    except Exception as error:
-        if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST":
-            return None
-        raise

@@ -1,0 +1,1 @@
+"""Stores, loads and promotes registered models, and records each decision about them."""
