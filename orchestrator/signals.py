@@ -12,7 +12,7 @@ class Interrupted(BaseException):
 
 
 class Signals:
-    """A signal raises `Interrupted` at once, except where there is something to save first."""
+    """Raises `Interrupted` when a signal comes, or only records it inside a `deferred` block."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
@@ -24,7 +24,7 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        self.install()  # ray.init has put in a handler of its own
+        self.install()  # ray.init has installed a handler of its own.
         self._is_deferred = True
         try:
             yield

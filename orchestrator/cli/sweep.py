@@ -71,7 +71,7 @@ def status(config: Config, overrides: Overrides = None, as_json: AsJson = False)
 def sync(config: Config, overrides: Overrides = None) -> None:
     """Send MLflow the records that the config's sweeps could not deliver."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
-        from orchestrator.tracking.sync import sync_sweeps
+        from orchestrator.sweep.sync import sync_sweeps
 
         if not sync_sweeps(loaded, terminal.warn):
             raise typer.Exit(Status.FAILURE)

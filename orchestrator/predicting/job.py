@@ -111,7 +111,7 @@ class _Run:
         if address is None:
             self._terminal.say(f"{start} this machine")
             return map(ChunkPredictor(job.folder, job, "local"), chunks)
-        stack.enter_context(self._terminal.noise_to(Path(os.devnull)))  # Ray keeps logs of its own
+        stack.enter_context(self._terminal.redirected_to(Path(os.devnull)))  # Ray keeps its own logs.
         devices = stack.enter_context(attached(address))
         self._signals.install()  # ray.init has put in a handler of its own
         self._terminal.say(

@@ -1,1 +1,1 @@
-"""What people read of a sweep."""
+"""Shows a sweep in the terminal and as an HTML report."""

@@ -1,20 +1,12 @@
-"""The lines that end a sweep, and that `status` prints."""
+"""Formats the lines that end a sweep, and that `status` prints."""
 
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.config.uris import without_secrets
-from orchestrator.report.formatting import (
-    Summary,
-    aligned,
-    experiment_url,
-    is_server,
-    number,
-    outcome_counts,
-    ranking_rows,
-    short_params,
-)
+from orchestrator.report import formatting
+from orchestrator.report.formatting import Summary, experiment_url, is_server, number, short_params
 from trials.spec import LOG
 
 MAX_ROWS = 20
@@ -24,15 +16,18 @@ PROGRAM = "python -m orchestrator"
 def closing_lines(
     summary: Summary, config: Path | str = "CONFIG", overrides: Sequence[str] = ()
 ) -> list[str]:
-    arguments = shlex.join(
-        [str(config), *(word for each in overrides for word in ("--set", _without_secret(each)))]
-    )
-    header, rows = ranking_rows(summary)
-    lines = ["", f"Sweep {summary['name']} {summary['status']}: {outcome_counts(summary)}."]
+    flags = [word for each in overrides for word in ("--set", _without_secret(each))]
+    arguments = shlex.join([str(config), *flags])
+    header, rows = formatting.ranking_rows(summary)
+    lines = ["", f"Sweep {summary['name']} {summary['status']}: {formatting.outcome_counts(summary)}."]
     lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
-    lines += ["", *aligned([header, *rows[:MAX_ROWS]])]
+    lines += ["", *formatting.aligned([header, *rows[:MAX_ROWS]])]
     lines += [f"... and {len(rows) - MAX_ROWS} more"] if len(rows) > MAX_ROWS else []
-    lines += ["", "batch: examples per optimizer step. settled: rows per pass that fit on one device.", ""]
+    lines += [
+        "",
+        "batch: examples per optimizer step. settled: rows per micro-batch that fit on one device.",
+        "",
+    ]
     return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary, arguments)]
 
 
@@ -49,10 +44,8 @@ def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
         score = f"{summary['metric']['name']} {number(best['score'])}"
         score += "" if best["mean_score"] is None else f" (mean over seeds {number(best['mean_score'])})"
         pointers = [("Best", f"trial {best['trial_id']}, {score}  {short_params(best['params'])}".rstrip())]
-        if best["test_metrics"]:
-            pointers.append(
-                ("Test", ", ".join(f"{key} {number(each)}" for key, each in best["test_metrics"].items()))
-            )
+        if tested := best["test_metrics"]:
+            pointers.append(("Test", ", ".join(f"{key} {number(each)}" for key, each in tested.items())))
         pointers += [("Note", caveat) for caveat in best["caveats"]]
         pointers += [("Model", best["model_dir"])] if is_over else []
     if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
@@ -63,6 +56,6 @@ def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
         ("Report", f"{PROGRAM} report {arguments}"),
         ("MLflow", experiment_url(uri, experiment_id) if is_server(uri) else f"{PROGRAM} ui {arguments}"),
     ]
-    return pointers + (
-        [("Resume", "run the sweep again with --resume")] if summary["status"] == "interrupted" else []
-    )
+    if summary["status"] == "interrupted":
+        pointers.append(("Resume", "run the sweep again with --resume"))
+    return pointers

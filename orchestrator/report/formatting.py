@@ -1,4 +1,4 @@
-"""The words and numbers that every view of a sweep shares."""
+"""Formats the values and tables that every view of a sweep shares."""
 
 import json
 import math
@@ -28,7 +28,7 @@ def short_params(params: dict[str, Any]) -> str:
 
 
 def param_names(keys: Collection[str]) -> dict[str, str]:
-    """Each key goes by its last part, unless two would then read the same."""
+    """Shortens each key to its last part, unless two would then be the same."""
     uses = Counter(key.rpartition(".")[2] for key in keys)
     return {key: last if uses[last := key.rpartition(".")[2]] == 1 else key for key in keys}
 
@@ -40,7 +40,7 @@ def param_value(value: Any) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from data or code must not steer the terminal."""
+    """Escapes control characters, so that text from data or code cannot steer the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
 
@@ -50,7 +50,7 @@ def aligned(table: list[list[str]]) -> list[str]:
 
 
 def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
-    """The header, and a row for each trial: those that can win come first. Reruns show only in the mean."""
+    """Returns the header, and a row for each trial in rank order. Reruns show only in the mean."""
     trials = [trial for trial in summary["trials"] if trial["repeat_of"] is None]
     scores = {"score": summary["metric"]["name"]}
     scores |= {"mean_score": "mean"} if any(trial["mean_score"] is not None for trial in trials) else {}
@@ -69,8 +69,12 @@ def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
+def outcome_name(outcome: str | None) -> str:
+    return (outcome or "running").replace("_", " ")
+
+
 def outcome_counts(summary: Summary) -> str:
-    counts = Counter((trial["outcome"] or "running").replace("_", " ") for trial in summary["trials"])
+    counts = Counter(outcome_name(trial["outcome"]) for trial in summary["trials"])
     return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no trials"
 
 
@@ -84,7 +88,7 @@ def ranking_markdown(summary: Summary) -> str:
 
 def _markdown_row(cells: list[str]) -> str:
     escaped = (re.sub(r"[\\`*_\[\]<>|!&~]", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
-    return f"| {' &emsp;| '.join(escaped)} |\n"  # MLflow leaves no room between cells
+    return f"| {' &emsp;| '.join(escaped)} |\n"  # MLflow puts no space between cells.
 
 
 def is_server(tracking_uri: str) -> bool:
@@ -92,11 +96,8 @@ def is_server(tracking_uri: str) -> bool:
 
 
 def experiment_url(server: str, experiment_id: str | None) -> str:
-    """Without the credentials and options that the server's URI may hold."""
+    """Returns the experiment's page, without any credentials and options of the server's URI."""
     server = re.sub(r"//.*@", "//", server).partition("?")[0].rstrip("/")
     # Without the tab and the workflow, MLflow opens its page for tracing, which shows no run.
-    return (
-        f"{server}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
-        if experiment_id
-        else server
-    )
+    page = f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+    return server + page if experiment_id else server

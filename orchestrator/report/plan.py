@@ -1,39 +1,28 @@
-"""What `plan` prints."""
+"""Formats what `plan` prints."""
 
 from typing import Any
 
 from orchestrator.report.formatting import aligned, number, short_params
 
+_SIZES = ("batch_size", "settled_batch_size", "peak_memory_mb", "examples_per_second")
+
 
 def plan_lines(plan: dict[str, Any]) -> list[str]:
     table = [["outcome", "batch", "settled", "peak MB", "examples/s", "a trial", "setting"]]
+    reasons = []
     for each in plan["settings"]:
-        sizes = (
-            each[name]
-            for name in ("batch_size", "settled_batch_size", "peak_memory_mb", "examples_per_second")
-        )
         outcome = each["outcome"] + (f" on tier {each['tier']}" if each["tier"] else "")
+        sizes = [each[name] for name in _SIZES]
         shown = [number(round(size) if size and size >= 100 else size) for size in sizes]
         table.append([outcome, *shown, _duration(each["seconds"]), short_params(each["params"])])
-    reasons = [
-        f"{short_params(each['params']) or 'It'}: {each['reason']}"
-        for each in plan["settings"]
-        if each["reason"]
-    ]
-    pruning = ", or less with early stopping" if plan["scheduler"] in ("asha", "median") else ""
-    seconds = plan["expected_seconds"]
-    time = (
-        "a time that is not known"
-        if seconds is None
-        else f"about {_duration(seconds)} of training steps{pruning}"
-    )
-    return [
-        "",
-        *aligned(table),
-        "",
-        *reasons,
-        f"{plan['trials']} trials, {plan['trials_at_once']} at once: {time}.",
-    ]
+        if each["reason"]:
+            reasons.append(f"{short_params(each['params']) or 'It'}: {each['reason']}")
+    time = "a time that is not known"
+    if plan["expected_seconds"] is not None:
+        pruning = ", or less with early stopping" if plan["scheduler"] in ("asha", "median") else ""
+        time = f"about {_duration(plan['expected_seconds'])} of training steps{pruning}"
+    total = f"{plan['trials']} trials, {plan['trials_at_once']} at once: {time}."
+    return ["", *aligned(table), "", *reasons, total]
 
 
 def _duration(seconds: float | None) -> str:

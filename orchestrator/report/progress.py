@@ -1,4 +1,4 @@
-"""Shows a running sweep: as a live table, or as one line for each thing that happens."""
+"""Shows a running sweep: as a live table, or as one line for each event."""
 
 from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
@@ -15,37 +15,29 @@ LINES_AROUND_THE_TABLE = 6
 
 
 def live_table(state: SweepState, height: int) -> RenderableType:
-    """The running trials, and then as many of the best and the latest as the window holds."""
+    """Shows the running trials, and then as many of the best and the latest as the window holds."""
     trials = list(state.trials.values())
     running = [trial for trial in trials if trial.outcome is None]
     finished = [trial for trial in trials if trial.is_finished]
     shown = {each.id: each for each in [*running, *state.ranking()[:3], *reversed(finished)]}
     table = Table(box=None, header_style="bold", pad_edge=False)
-    for name in (
-        "trial",
-        "progress",
-        state.config["metric"]["name"],
-        "batch",
-        "settled",
-        "state",
-        "parameters",
-    ):
+    metric = state.config["metric"]["name"]
+    for name in ("trial", "progress", metric, "batch", "settled", "state", "parameters"):
         table.add_column(Text(name), no_wrap=name != "parameters", overflow="ellipsis")
-    for trial in sorted(
-        list(shown.values())[: max(3, height - LINES_AROUND_THE_TABLE)], key=lambda each: int(each.id)
-    ):
+    fitting = list(shown.values())[: max(3, height - LINES_AROUND_THE_TABLE)]
+    for trial in sorted(fitting, key=lambda each: int(each.id)):
         table.add_row(
             trial.id,
             ProgressBar(1, trial.fraction_done, width=12),
             *map(number, (trial.score, trial.batch_size, trial.settled_batch_size)),
-            Text(_doing(trial), _STYLES.get(trial.outcome or "", "")),
+            Text(_activity(trial), _STYLES.get(trial.outcome or "", "")),
             Text(printable(short_params(trial.params)), no_wrap=True),
         )
     searched = sum(trial.repeat_of is None for trial in finished)
     return Group(table, Text(f"{searched} of {state.config['search']['max_trials']} trials finished"))
 
 
-def _doing(trial: Trial) -> str:
+def _activity(trial: Trial) -> str:
     if trial.outcome:
         return trial.outcome
     if not trial.is_running:
@@ -53,8 +45,8 @@ def _doing(trial: Trial) -> str:
     return "starting" if trial.settled_batch_size is None else "training"
 
 
-class Lines:
-    """A live table shows the routine, so beside one only the exceptions get a line."""
+class EventLines:
+    """Describes events in one line each. Routine events are left out where a live table shows them."""
 
     def __init__(self, state: SweepState, with_routine: bool) -> None:
         self._state = state
@@ -65,26 +57,19 @@ class Lines:
         if not isinstance(event, events.TrialEvent):
             return None
         trial = self._state.trials[event.trial]
-        text = _exception(trial, event) or (self._routine(trial, event) if self._with_routine else None)
+        text = _unusual(trial, event) or (self._routine(trial, event) if self._with_routine else None)
         return text and f"trial {trial.id}: {text}"
 
     def _routine(self, trial: Trial, event: events.Event) -> str | None:
-        metric = self._state.config["metric"]["name"]
+        metric, settled = self._state.config["metric"]["name"], trial.settled_batch_size
         match event:
             case events.TrialLaunched():
-                verb = (
-                    f"reruns trial {trial.repeat_of}"
-                    if trial.repeat_of
-                    else "goes on"
-                    if trial.rounds
-                    else "starts"
-                )
+                verb = "goes on" if trial.rounds else "starts"
+                verb = f"reruns trial {trial.repeat_of}" if trial.repeat_of else verb
                 return f"{verb} with {short_params(trial.params) or 'the fixed settings'}"
-            case events.Reported(record=Progress()) if trial.settled_batch_size != self._settled.get(
-                trial.id
-            ):
-                self._settled[trial.id] = trial.settled_batch_size
-                return f"batch {number(trial.batch_size)} requested, {trial.settled_batch_size} settled"
+            case events.Reported(record=Progress()) if settled != self._settled.get(trial.id):
+                self._settled[trial.id] = settled
+                return f"batch {number(trial.batch_size)} requested, {settled} settled"
             case events.Reported(record=Evaluated() as evaluated):
                 done = f"{trial.examples_seen:,} examples ({trial.fraction_done:.0%})"
                 return f"{metric} {number(evaluated.score)} after {done}"
@@ -93,7 +78,7 @@ class Lines:
         return None
 
 
-def _exception(trial: Trial, event: events.Event) -> str | None:
+def _unusual(trial: Trial, event: events.Event) -> str | None:
     match event:
         case events.Reported(record=Notice() as notice):
             return notice.text

@@ -1,4 +1,4 @@
-"""The command's own hold on standard output and error, out of the reach of libraries and users' code."""
+"""Writes the command's output through descriptors that libraries and users' code cannot reach."""
 
 import contextlib
 import os
@@ -6,25 +6,21 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
 
+from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import Event
 from orchestrator.report.formatting import printable, trial_limit
-from orchestrator.report.progress import Lines, live_table
-
-if TYPE_CHECKING:
-    from orchestrator.ledger.event_log import Ledger
-    from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.report.progress import EventLines, live_table
 
 
 class Terminal:
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         self._err = os.fdopen(os.dup(2), "w", errors="backslashreplace")
-        os.dup2(2, 1)  # a stray print must not spoil the JSON
+        os.dup2(2, 1)  # A stray print must not spoil the JSON.
         self._console = Console(file=self._err, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
     def result(self, text: str) -> None:
@@ -43,8 +39,8 @@ class Terminal:
         self.say(f"warning: {text}")
 
     @contextlib.contextmanager
-    def noise_to(self, path: Path) -> Iterator[None]:
-        """Ray writes from C++ and from other processes too, so the descriptors themselves are turned."""
+    def redirected_to(self, path: Path) -> Iterator[None]:
+        """Redirects descriptors 1 and 2 to a file, since Ray also writes from C++ and other processes."""
         with path.open("a") as log:
             _point_output_at(log.fileno())
         try:
@@ -53,12 +49,13 @@ class Terminal:
             _point_output_at(self._err.fileno())
 
     @contextlib.contextmanager
-    def following(self, ledger: "Ledger", folder: "SweepFolder", address: str | None) -> Iterator[None]:
+    def following(self, ledger: Ledger, sweep_id: str, address: str | None) -> Iterator[None]:
+        """Shows the ledger's events as they are appended."""
         state, console = ledger.state, self._console
         is_live = console.is_terminal and not console.is_dumb_terminal
-        lines = Lines(state, with_routine=not is_live)
+        lines = EventLines(state, with_routine=not is_live)
         where = f"the Ray cluster at {address}" if address else "this machine"
-        self.say(f"Sweep {folder.id}: {trial_limit(state.config['search']['max_trials'])} on {where}")
+        self.say(f"Sweep {sweep_id}: {trial_limit(state.config['search']['max_trials'])} on {where}")
 
         def show(event: Event) -> None:
             if line := lines.of(event):

@@ -15,10 +15,10 @@ from orchestrator.retraining.decision import Comparison, Result, decide
 from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
+from orchestrator.sweep.sync import sync_sweeps
 from orchestrator.tracking.models.decision_log import DecisionLog
 from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad
 from orchestrator.tracking.models.registry import CannotDownload, Registry, Version
-from orchestrator.tracking.sync import sync_sweeps
 from trials.errors import SettingError
 from trials.storage import StorageFailed
 

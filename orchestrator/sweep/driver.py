@@ -59,7 +59,7 @@ def _run(
     start_with: Sequence[Params],
 ) -> None:
     config, state = loaded.config, ledger.state
-    writer = Writer(loaded, folder, ledger, terminal.warn)
+    writer = Writer(config.mlflow, folder, ledger, terminal.warn, loaded.path)
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
     with closing(store), ExitStack() as stack:
         store.open()
@@ -69,7 +69,7 @@ def _run(
             terminal.warn(warning)
         if state.config:
             resume.refuse_changes(loaded, folder, state, fingerprints)
-        stack.enter_context(terminal.noise_to(folder.driver_log))
+        stack.enter_context(terminal.redirected_to(folder.driver_log))
         writer.connect()
         if state.status in ("completed", "failed") and not resume.is_extended(state, loaded):
             terminal.say("The latest sweep has ended. Raise search.max_trials to extend it.")
@@ -83,7 +83,7 @@ def _run(
         ledger.append(SweepStarted(loaded.resolved(), fingerprints, first, rows))
         writer.start()
         stack.callback(writer.finish, is_hurried=lambda: signals.received is not None)
-        with terminal.following(ledger, folder, session.address):
+        with terminal.following(ledger, folder.id, session.address):
             _run_trials(SweepController(loaded, ledger, store), session, signals, terminal)
         if not signals.received:
             store.download(state)

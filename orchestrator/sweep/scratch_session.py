@@ -30,7 +30,7 @@ def scratch_session(
             inputs.check()
             for warning in inputs.warnings:
                 terminal.warn(warning)
-        stack.enter_context(terminal.noise_to(folder.driver_log))
+        stack.enter_context(terminal.redirected_to(folder.driver_log))
         yield stack.enter_context(open_session(loaded, inputs, store))
 
 

@@ -1,4 +1,4 @@
-"""Turns the ledger's events into changes to MLflow runs. It makes no call itself."""
+"""Turns the ledger's events into changes to MLflow runs. It calls nothing itself."""
 
 import json
 import math
@@ -21,7 +21,7 @@ MAX_VALUE_LENGTH = 5000
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # MLflow's UI cannot sort by a tag, so a final outcome is also a metric: its place here.
 OUTCOME_ORDER = ("completed", "stopped_early", "collapsed", "diverged", "failed")
-# These say how things stand now, so a restarted trial logs them even while it repeats old steps.
+# These describe the present, so a restarted trial logs them even while it repeats old steps.
 _SIZES = ("batch_size", "settled_batch_size", "oom_count", "peak_memory_mb")
 
 
@@ -38,7 +38,7 @@ class RunChange:
 class _StepCounter:
     """Keeps a run's steps from going backwards."""
 
-    offset: int = 0  # the examples of starts that were given up for a smaller batch
+    offset: int = 0  # the examples seen before the trial started over with a smaller batch
     reached: int = 0
     shrinks: int = 0
     logged: dict[str, int] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class RunUpdateBuilder:
         self.state = SweepState()
         self.pending: dict[str, RunChange] = {}
         self.created_at: dict[str, int] = {}
-        self._axes: dict[str, _StepCounter] = defaultdict(_StepCounter)
+        self._steps: dict[str, _StepCounter] = defaultdict(_StepCounter)
         self._metric_keys, self._param_keys = Keys(), Keys()
 
     def take(self, event: events.Event) -> None:
@@ -68,12 +68,11 @@ class RunUpdateBuilder:
     def _take_for_sweep(self, event: events.Event, change: RunChange) -> None:
         state = self.state
         if isinstance(event, events.SweepStarted):
-            # A param can never be rewritten, so only what a resume must keep is one.
+            # A param can never be rewritten, so only keys that a resume cannot change are params.
             of_sweep = {name: each for name, each in state.config.items() if name not in SWEEPABLE_SECTIONS}
             change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
-            change.tags |= {
-                f"{name.replace(' ', '_')}_fingerprint": value for name, value in state.inputs.items()
-            }
+            for name, fingerprint in state.inputs.items():
+                change.tags[f"{name.replace(' ', '_')}_fingerprint"] = fingerprint
             change.tags |= {"outcome": "running", "reason": ""}
             change.status = "RUNNING"
         elif isinstance(event, events.SweepEnded):
@@ -84,15 +83,14 @@ class RunUpdateBuilder:
                 for finalist in state.finalists():
                     theirs = self.pending.setdefault(finalist.id, RunChange())
                     theirs.time = change.time
-                    self._log(theirs, {"mean_score": finalist.mean_score}, self._axes[finalist.id].reached)
-                tested = {f"test_{name}": value for name, value in (winner.test_metrics or {}).items()}
+                    self._log(theirs, {"mean_score": finalist.mean_score}, self._steps[finalist.id].reached)
                 step = sum(trial.examples_seen for trial in state.trials.values())
-                step = self._axes[PARENT].reached = max(step, self._axes[PARENT].reached)
-                self._log(change, {"best_score": winner.score, **tested}, step)
+                step = self._steps[PARENT].reached = max(step, self._steps[PARENT].reached)
+                self._log(change, {"best_score": winner.score, **_test_metrics(winner.test_metrics)}, step)
 
     def _take_for_trial(self, event: events.TrialEvent, change: RunChange) -> None:
         trial = self.state.trials[event.trial]
-        axis, config = self._axes[trial.id], self.state.config
+        steps, config = self._steps[trial.id], self.state.config
         match event:
             case events.TrialCreated():
                 memory = {f"memory.{key}": config["memory"][key] for key in ("min_batch_size", "on_oom")}
@@ -104,29 +102,26 @@ class RunUpdateBuilder:
                     change.tags["repeat_of"] = trial.repeat_of
             case events.TrialMutated():
                 numbers = {key: value for key, value in trial.params.items() if type(value) in (int, float)}
-                self._log(change, {**numbers, "donor": int(event.donor)}, axis.reached)
+                self._log(change, {**numbers, "donor": int(event.donor)}, steps.reached)
                 change.tags["current_params"] = _text(trial.params)
             case events.TrialLaunched():
                 change.status = "RUNNING"
-                change.tags |= {
-                    "outcome": "running",
-                    "reason": "",
-                    "memory.limit": str(config["memory"]["limit"] or ""),
-                }
+                change.tags |= {"outcome": "running", "reason": ""}
+                change.tags["memory.limit"] = str(config["memory"]["limit"] or "")
             case events.Reported(record=Started() as started):
                 change.tags |= started.facts | ({} if started.seed is None else {"seed": str(started.seed)})
-                if trial.shrinks != axis.shrinks:
-                    axis.offset, axis.shrinks = axis.reached, trial.shrinks
+                if trial.shrinks != steps.shrinks:
+                    steps.offset, steps.shrinks = steps.reached, trial.shrinks
             case events.Reported(record=Progress() as progress):
-                step = axis.offset + trial.examples_seen
+                step = steps.offset + trial.examples_seen
                 fresh = {
                     name: value
                     for name, value in progress.metrics.items()
-                    if name in _SIZES or (step >= axis.reached and step > axis.logged.get(name, -1))
+                    if name in _SIZES or (step >= steps.reached and step > steps.logged.get(name, -1))
                 }
-                axis.reached = max(axis.reached, step)
-                axis.logged |= dict.fromkeys(fresh, axis.reached)
-                self._log(change, fresh, axis.reached)
+                steps.reached = max(steps.reached, step)
+                steps.logged |= dict.fromkeys(fresh, steps.reached)
+                self._log(change, fresh, steps.reached)
                 change.tags["exactness"] = progress.exactness
             case events.Reported(record=Notice() as notice):
                 change.tags["notice"] = _text(notice.text)
@@ -136,14 +131,12 @@ class RunUpdateBuilder:
             case events.TrialEnded():
                 change.status = _STATUS.get(event.outcome, "KILLED")
                 change.tags |= {"outcome": event.outcome, "reason": _text(event.reason or "")}
-                axis.reached = max(axis.reached, axis.offset + trial.examples_seen)
+                steps.reached = max(steps.reached, steps.offset + trial.examples_seen)
                 last = {name: getattr(trial, name) for name in ("score", *_SIZES[:3], "optimizer_steps")}
                 last["outcome_order"] = OUTCOME_ORDER.index(event.outcome) if trial.is_finished else None
-                self._log(change, last, axis.reached)
+                self._log(change, last, steps.reached)
             case events.Reported(record=Tested() as tested):
-                self._log(
-                    change, {f"test_{name}": value for name, value in tested.metrics.items()}, axis.reached
-                )
+                self._log(change, _test_metrics(tested.metrics), steps.reached)
 
     def _log(self, change: RunChange, metrics: dict[str, Any], step: int) -> None:
         for name, key in self._metric_keys.of(metrics).items():
@@ -164,6 +157,10 @@ def _changes_a_run(event: events.Event) -> bool:
     return not isinstance(
         event, events.SweepLinked | events.TrialLinked | events.TrialPaused | events.RoundStarted
     )
+
+
+def _test_metrics(metrics: dict[str, float] | None) -> dict[str, float]:
+    return {f"test_{name}": value for name, value in (metrics or {}).items()}
 
 
 def _text(value: Any) -> str:

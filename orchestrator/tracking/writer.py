@@ -1,4 +1,4 @@
-"""Follows the ledger in the background and brings MLflow up to date. The ledger is its spool."""
+"""Follows the ledger in the background, and brings MLflow up to date with it."""
 
 import contextlib
 import os
@@ -6,19 +6,21 @@ import shlex
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from orchestrator.config.loader import LoadedConfig
-from orchestrator.config.uris import redact_uri
+from orchestrator.config.schema.sections import MlflowConfig
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.tracking.connection import database_file, described
+from orchestrator.tracking.connection import database_file, described, unusable_store
 from orchestrator.tracking.run_updates import PARENT, RunUpdateBuilder
 from orchestrator.tracking.runs import Runs
 from trials.errors import InputError
 
+Warn = Callable[[str], None]
+
 PAUSE_SECONDS = 2
 CONNECT_SECONDS = 5
-# At the end it goes on for as long as records keep arriving, unless a signal says to hurry.
+# The last delivery continues for as long as records keep arriving, unless a signal has come.
 STALL_SECONDS, HURRIED_SECONDS = 25, 6
 _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
 _REJECTIONS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
@@ -26,14 +28,14 @@ _REJECTIONS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_ST
 
 class Writer:
     def __init__(
-        self, loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, warn: Callable[[str], None]
+        self, mlflow: MlflowConfig, folder: SweepFolder, ledger: Ledger, warn: Warn, config_path: Path
     ):
-        self._loaded = loaded
-        self._uri = loaded.config.mlflow.tracking_uri
+        self._sync_command = shlex.join(["python", "-m", "orchestrator", "sync", str(config_path)])
+        self._uri = mlflow.tracking_uri
         self._folder = folder
         self._warn = warn
-        self._runs = Runs(loaded.config.mlflow, folder, ledger)
-        self._translator = RunUpdateBuilder()
+        self._runs = Runs(mlflow, folder, ledger)
+        self._updates = RunUpdateBuilder()
         self._offset = 0
         self._is_down = False
         self._is_complete = False
@@ -53,24 +55,24 @@ class Writer:
 
         database = database_file(self._uri)
         if database is not None and not database.exists() and os.access(database.parent, os.W_OK):
-            return  # there is nothing to refuse, and making it can overlap with the trials
-        is_local = database is not None
+            return  # There is nothing to refuse, and the database can be created while trials run.
         thread = threading.Thread(target=attempt, daemon=True)
         thread.start()
-        thread.join(None if is_local else CONNECT_SECONDS)
+        thread.join(None if database else CONNECT_SECONDS)
         for error in errors:
             if isinstance(error, InputError):
                 raise error
-            is_unusable = isinstance(error, ImportError) or type(error).__name__.startswith("Unsupported")
-            if is_local or is_unusable or getattr(error, "error_code", None) in _REFUSALS:
-                message = f"cannot use {redact_uri(self._uri)}: {described(error, self._uri)}"
-                raise self._loaded.error("mlflow.tracking_uri", message)
+            from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
+
+            is_unsupported = isinstance(error, ImportError | UnsupportedModelRegistryStoreURIException)
+            if database or is_unsupported or getattr(error, "error_code", None) in _REFUSALS:
+                raise unusable_store(error, self._uri)
 
     def start(self) -> None:
         self._thread.start()
 
     def finish(self, is_hurried: Callable[[], bool] = bool) -> bool:
-        """Delivers what is left, and says whether all of it has arrived."""
+        """Delivers what is left, and returns whether all of it has arrived."""
         began = self._arrived_at = time.monotonic()
         self._closing.set()
         if self._thread.ident is None:
@@ -80,10 +82,8 @@ class Writer:
                 break
             self._thread.join(0.1)
         if not self._is_complete:
-            command = shlex.join(["python", "-m", "orchestrator", "sync", str(self._loaded.path)])
-            self._warn(
-                f"some records have not reached MLflow, and wait in the ledger. Send them with: {command}"
-            )
+            advice = f"Send them with: {self._sync_command}"
+            self._warn(f"some records have not reached MLflow, and wait in the ledger. {advice}")
         return self._is_complete
 
     def _follow(self) -> None:
@@ -94,9 +94,8 @@ class Writer:
                 self._deliver(skip_until=delivered)
             except Exception as error:
                 if not self._is_down:
-                    self._warn(
-                        f"MLflow is down, so records wait in the ledger: {described(error, self._uri)}"
-                    )
+                    cause = described(error, self._uri)
+                    self._warn(f"MLflow is down, so records wait in the ledger: {cause}")
                 self._is_down = True
             else:
                 if self._is_down:
@@ -107,38 +106,34 @@ class Writer:
             self._closing.wait(PAUSE_SECONDS)
 
     def _deliver(self, skip_until: int) -> None:
-        translator = self._translator
-        while True:  # making a run adds an event
-            start = self._offset
-            for event, self._offset in read_events(self._folder.ledger, start):  # noqa: B020
-                translator.take(event)
+        updates = self._updates
+        while True:  # Creating a run adds an event to the ledger.
+            for event, self._offset in read_events(self._folder.ledger, self._offset):  # noqa: B020
+                updates.take(event)
                 if self._offset <= skip_until:
-                    translator.pending.clear()
-            if not translator.pending:
+                    updates.pending.clear()
+            if not updates.pending:
                 break
             self._runs.connect()
             # The parent's summary names the other runs, so it goes last.
-            for run in sorted(translator.pending, key=lambda run: run == PARENT):
+            for run in sorted(updates.pending, key=lambda run: run == PARENT):
                 self._apply(run)
             if not self._closing.is_set():
                 break
-        with contextlib.suppress(OSError):  # without it, records are only sent again
+        with contextlib.suppress(OSError):  # Without this file, records are only sent twice.
             self._folder.delivered.write_text(f"{self._offset}\n")
 
     def _apply(self, run: str) -> None:
         try:
-            self._runs.apply(run, self._translator.pending[run], self._translator.created_at)
+            self._runs.apply(run, self._updates.pending[run], self._updates.created_at)
         except Exception as error:
-            # A run that was deleted in the UI, for one, must not hold back the others for ever.
-            is_linked = (
-                self._translator.state.trials[run] if run else self._translator.state
-            ).run_id is not None
-            if not is_linked or getattr(error, "error_code", None) not in _REJECTIONS:
+            # A run that MLflow rejects for good, such as a deleted one, must not hold back the others.
+            owner = self._updates.state.trials[run] if run else self._updates.state
+            if owner.run_id is None or getattr(error, "error_code", None) not in _REJECTIONS:
                 raise
-            self._warn(
-                f"MLflow rejected records for the run {run or 'of the sweep'}: {described(error, self._uri)}"
-            )
-        del self._translator.pending[run]
+            cause = described(error, self._uri)
+            self._warn(f"MLflow rejected records for the run {run or 'of the sweep'}: {cause}")
+        del self._updates.pending[run]
         self._arrived_at = time.monotonic()
 
 

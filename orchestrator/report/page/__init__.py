@@ -1,1 +1,1 @@
-"""The report: one HTML file that needs no network."""
+"""Builds the report, one HTML file that needs no network."""

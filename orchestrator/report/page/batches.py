@@ -1,4 +1,4 @@
-"""What memory did to each batch size: the rows that fit, the speed and the peak."""
+"""Charts the settled size, the throughput and the peak memory against the batch size."""
 
 import math
 from collections import defaultdict
@@ -6,17 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.ledger.state import SweepState, Trial
-from orchestrator.report.formatting import number
-from orchestrator.report.page.figures import (
-    MUTED,
-    OUTCOME_MARKS,
-    Chart,
-    axis,
-    described,
-    figure,
-    level,
-    outcome_of,
-)
+from orchestrator.report.formatting import number, outcome_name
+from orchestrator.report.page.figures import MUTED, OUTCOME_MARKS, Chart, axis, described, figure, level
 from orchestrator.report.page.history import TrialCurves
 from trials.units import parse_bytes
 
@@ -49,7 +40,7 @@ def _settled(points: list[Point], floor: int, workers: int) -> Chart:
     name, title = "settled", "Requested and settled size"
     if not points:
         return Chart(name, title, "No trial has measured what fits.", None)
-    traces = _traces(points, "rows per pass")
+    traces = _traces(points, "rows per micro-batch")
     for trace in traces:
         trace["y"] = [size or NOTHING_FITS for size in trace["y"]]
     batches = [x for _, x, _ in points]
@@ -64,12 +55,11 @@ def _settled(points: list[Point], floor: int, workers: int) -> Chart:
     }
     sizes = [floor, max(batches) / workers, *(y or NOTHING_FITS for _, _, y in points)]
     ticks = [NOTHING_FITS, *_powers_of_two(max(sizes))]
-    y = axis("settled rows per pass", **_log_scale(sizes, ticks))
-    caption = "Under the dotted line a batch is split into passes. Under the floor too, the trial collapses."
+    y = axis("settled rows per micro-batch", **_log_scale(sizes, ticks))
+    caption = "Under the dotted line a batch is split. Under the floor too, the trial collapses."
     x = _batch_axis("requested batch size", batches)
-    return Chart(
-        name, title, caption, figure([*traces, whole], x, y, shapes=[level(floor, f"floor {floor}")])
-    )
+    shapes = [level(floor, f"floor {floor}")]
+    return Chart(name, title, caption, figure([*traces, whole], x, y, shapes=shapes))
 
 
 def _by_batch(
@@ -77,7 +67,7 @@ def _by_batch(
 ) -> Chart:
     if not points:
         return Chart(name, title, "No trial has measured it.", None)
-    if len(points) > MAX_MARKS:  # rounded, so that near neighbours share a mark
+    if len(points) > MAX_MARKS:  # Rounding lets close points share a mark.
         points = [(trial, x, float(f"{y:.2g}")) for trial, x, y in points]
     top = max(*(y for _, _, y in points), *(shape["y0"] for shape in shapes), 1)
     x, y = _batch_axis("batch size", [x for _, x, _ in points]), axis(unit, range=[0, top * 1.12])
@@ -85,10 +75,10 @@ def _by_batch(
 
 
 def _traces(points: list[Point], unit: str) -> list[dict[str, Any]]:
-    """Trials in one place share a mark, which grows with their number."""
+    """Returns a trace for each outcome. Trials at one point share a mark, which grows with them."""
     places: dict[str, dict[tuple[int, float], list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for trial, x, y in points:
-        places[outcome_of(trial)][x, y].append(trial)
+        places[outcome_name(trial.outcome)][x, y].append(trial)
     return [
         {
             "name": outcome,

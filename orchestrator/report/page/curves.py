@@ -1,4 +1,4 @@
-"""Learning curves, on examples seen so that every batch size shares the axis."""
+"""Charts the learning curves by examples seen, so that every batch size shares the axis."""
 
 import math
 from typing import Any
@@ -52,14 +52,14 @@ def _chart(
 
 
 def _trace(
-    trials: list[Trial], curves: dict[str, Curve], most_points: int, name: str, colour: str, width: float
+    trials: list[Trial], curves: dict[str, Curve], max_points: int, name: str, colour: str, width: float
 ) -> dict[str, Any]:
     points: list[tuple[int | None, float | None, str]] = []
     for trial in trials:
         text = described(trial)
-        for examples, value in _thinned(curves[trial.id], most_points):
+        for examples, value in _thinned(curves[trial.id], max_points):
             points.append((examples, value if math.isfinite(value) else None, text))
-        points.append((None, None, ""))  # a gap, so that many trials can share one trace
+        points.append((None, None, ""))  # The gap lets many trials share one trace.
     x, y, texts = zip(*points, strict=True)
     is_sparse = max(len(curves[trial.id]) for trial in trials) <= (MAX_MARKED if len(trials) < 30 else 1)
     return {
@@ -74,8 +74,8 @@ def _trace(
     }
 
 
-def _thinned(items: list[Any], most: int) -> list[Any]:
-    """Evenly spaced, with the first and the last."""
-    if len(items) <= most:
+def _thinned(items: list[Any], limit: int) -> list[Any]:
+    """Returns at most `limit` evenly spaced items, including the first and the last."""
+    if len(items) <= limit:
         return items
-    return [items[round(place * (len(items) - 1) / (most - 1))] for place in range(most)]
+    return [items[round(place * (len(items) - 1) / (limit - 1))] for place in range(limit)]

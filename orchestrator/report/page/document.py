@@ -1,18 +1,16 @@
-"""Puts the report together."""
+"""Renders the report from its template."""
 
 from datetime import UTC, datetime
 from importlib.resources import files
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.report.formatting import number, outcome_counts, param_names, param_value, short_params
+from orchestrator.report import formatting
 from orchestrator.report.page.batches import batch_charts
 from orchestrator.report.page.curves import learning_curves
-from orchestrator.report.page.figures import outcome_of
 from orchestrator.report.page.history import read_histories
 from orchestrator.report.page.importance import importance_chart
 from orchestrator.report.page.winner_config import reproduction
@@ -33,24 +31,20 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
         summary=summary,
         sweep_id=folder.id,
         made_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        counts=outcome_counts(summary),
+        counts=formatting.outcome_counts(summary),
         winner=next(iter(ranking), None),
         ranks=ranks,
         ranked=[*ranking, *(trial for trial in searched if trial.id not in ranks)],
         has_means=any(trial.mean_score is not None for trial in searched),
-        names=param_names(dict.fromkeys(key for trial in searched for key in trial.params)),
+        names=formatting.param_names(dict.fromkeys(key for trial in searched for key in trial.params)),
         histories=histories,
         chart_rows=[curves, batches],
         figures={chart.id: chart.figure for chart in (*curves, *batches) if chart.figure},
-        pruned=[trial for trial in trials if _was_cut_short(trial)],
+        pruned=[trial for trial in trials if trial.outcome not in (None, "completed")],
         reproduction=reproduction(state, ranking[0], histories[ranking[0].id]) if ranking else None,
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
-    return text.encode(errors="backslashreplace").decode()  # an error's text may hold half a character
-
-
-def _was_cut_short(trial: Trial) -> bool:
-    return trial.outcome not in (None, "completed")
+    return text.encode(errors="backslashreplace").decode()  # An error's text may hold a lone surrogate.
 
 
 def _environment() -> Environment:
@@ -62,18 +56,11 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    filters: dict[str, Any] = {
-        "number": number,
-        "count": _count,
-        "value": param_value,
-        "params": short_params,
-        "outcome": outcome_of,
-    }
-    environment.filters |= filters
+    environment.filters.update(number=formatting.number, count=_count, outcome=formatting.outcome_name)
+    environment.filters.update(value=formatting.param_value, params=formatting.short_params)
     return environment
 
 
 def _count(value: float | None) -> str:
-    return (
-        f"{value:,.0f}" if value is not None and (value >= 100 or isinstance(value, int)) else number(value)
-    )
+    is_whole = value is not None and (value >= 100 or isinstance(value, int))
+    return f"{value:,.0f}" if is_whole else formatting.number(value)

@@ -1,4 +1,4 @@
-"""The parts that the charts share. Figures are plain JSON, as Plotly's classes are slow to build."""
+"""Builds what the charts share. Figures are plain JSON, because Plotly's classes are slow to build."""
 
 import html
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from orchestrator.report.formatting import short_params
 Figure = dict[str, Any]
 
 INK, MUTED, GRID, ACCENT, WARNING = "#1c2430", "#667085", "#e9ecf1", "#2563c9", "#c2570c"
-# The shape says it too, for readers who do not tell the colours apart.
+# Each outcome also has a shape, for readers who cannot tell the colours apart.
 OUTCOME_MARKS = {
     "completed": (ACCENT, "circle"),
     "stopped early": ("#8793a5", "diamond"),
@@ -31,13 +31,9 @@ class Chart:
     figure: Figure | None  # None if there is nothing to draw, and then the caption says why
 
 
-def literal(text: str, longest: int = MAX_LABEL_LENGTH) -> str:
-    """Plotly reads tags and entities in every text that it draws."""
-    return html.escape(text if len(text) <= longest else f"{text[: longest - 1]}…", quote=False)
-
-
-def outcome_of(trial: Trial) -> str:
-    return (trial.outcome or "running").replace("_", " ")
+def literal(text: str, max_length: int = MAX_LABEL_LENGTH) -> str:
+    """Shortens and escapes a text, because Plotly reads tags and entities in all that it draws."""
+    return html.escape(text if len(text) <= max_length else f"{text[: max_length - 1]}…", quote=False)
 
 
 def described(trial: Trial) -> str:
@@ -72,7 +68,7 @@ def figure(traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], *
 
 
 def level(y: float, text: str) -> dict[str, Any]:
-    """A labelled line across the chart."""
+    """Returns a labelled horizontal line across the chart."""
     return {
         "type": "line",
         "xref": "paper",

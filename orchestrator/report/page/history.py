@@ -1,4 +1,4 @@
-"""What each trial measured along the way, of which the sweep's state keeps only the latest."""
+"""Reads each trial's curves from the ledger, since the sweep's state keeps only the latest values."""
 
 import math
 import statistics
@@ -41,7 +41,7 @@ class TrialCurves:
                 self.requested_batch_size = event.params.get("training.batch_size", self.requested_batch_size)
                 self._batch_size = None
             case events.Reported(record=Started() as started):
-                if self._batch_size not in (None, started.batch_size):  # it starts over from fresh weights
+                if self._batch_size not in (None, started.batch_size):  # It starts over from fresh weights.
                     self.scores, self.losses, self.speeds, self.peak_memory_mb = [], [], [], None
                 self._batch_size = started.batch_size
                 self.requested_batch_size = self.requested_batch_size or self._batch_size
@@ -57,7 +57,7 @@ class TrialCurves:
     def _extend(self, curve: Curve, value: float | None) -> None:
         if value is None:
             return
-        while curve and curve[-1][0] >= self._examples_seen:  # a restart repeats what followed its checkpoint
+        while curve and curve[-1][0] >= self._examples_seen:  # A restart repeats some steps.
             curve.pop()
         curve.append((self._examples_seen, value))
 

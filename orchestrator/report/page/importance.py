@@ -1,4 +1,4 @@
-"""Which swept keys set the best trials apart, by Optuna's PED-ANOVA."""
+"""Charts which swept keys set the best trials apart, by Optuna's PED-ANOVA."""
 
 import json
 from typing import Any
@@ -18,8 +18,8 @@ def importance_chart(state: SweepState) -> Chart:
     name, title = "importance", "Parameter importance"
     # A mutated trial's score does not come from its last values alone.
     trials = [trial for trial in state.by_own_score() if not trial.is_mutated]
-    if obstacle := _obstacle(trials):
-        return Chart(name, title, obstacle, None)
+    if reason := _why_no_chart(trials):
+        return Chart(name, title, reason, None)
     shares = dict(list(importances(state, trials).items())[:MAX_BARS])
     bars = {
         "type": "bar",
@@ -36,15 +36,14 @@ def importance_chart(state: SweepState) -> Chart:
     }
     labels = [literal(label, 28) for label in param_names(shares).values()]
     x = axis("share", range=[0, 1.12], tickformat=".0%", dtick=0.25)
-    y = axis(
-        "", tickvals=bars["y"], ticktext=labels, autorange="reversed", showgrid=False, ticklabelstandoff=6
-    )
+    ticks = {"tickvals": bars["y"], "ticktext": labels, "ticklabelstandoff": 6}
+    y = axis("", autorange="reversed", showgrid=False, **ticks)
     caption = f"What sets the best of {len(trials):,} scored trials apart, by Optuna's PED-ANOVA."
     caption += " With so few it is a rough guide." if len(trials) < STEADY_TRIALS else ""
     return Chart(name, title, caption, figure([bars], x, y, showlegend=False))
 
 
-def _obstacle(trials: list[Trial]) -> str | None:
+def _why_no_chart(trials: list[Trial]) -> str | None:
     if len(trials) < MIN_TRIALS:
         return (
             f"Too few trials to say. It takes {MIN_TRIALS} that ended with a score and were not mutated, "
@@ -58,7 +57,7 @@ def _obstacle(trials: list[Trial]) -> str | None:
 
 
 def importances(state: SweepState, trials: list[Trial]) -> dict[str, float]:
-    """Shares that add up to 1, the largest first."""
+    """Returns each key's share, largest first. The shares add up to 1."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -66,15 +65,13 @@ def importances(state: SweepState, trials: list[Trial]) -> dict[str, float]:
     distributions = {}
     for key in _varied(trials):
         given = {trial.id: trial.params[key] for trial in trials if key in trial.params}
-        distributions[key], taken = _as_optuna_has_them(state.config["parameters"][key], list(given.values()))
+        distributions[key], taken = _distribution(state.config["parameters"][key], list(given.values()))
         for trial_id, value in zip(given, taken, strict=True):
             values[trial_id][key] = value
     study = optuna.create_study(direction=state.goal)
     for trial in trials:
         own = {key: distributions[key] for key in values[trial.id]}
-        study.add_trial(
-            optuna.trial.create_trial(params=values[trial.id], distributions=own, value=trial.score)
-        )
+        study.add_trial(optuna.create_trial(params=values[trial.id], distributions=own, value=trial.score))
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_best_share(trials))
     return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
@@ -91,12 +88,12 @@ def _varied(trials: list[Trial]) -> list[str]:
     return [key for key, values in seen.items() if len(values) > 1]
 
 
-def _as_optuna_has_them(space: dict[str, Any], values: list[Any]) -> tuple[Any, list[Any]]:
+def _distribution(space: dict[str, Any], values: list[Any]) -> tuple[Any, list[Any]]:
     from optuna.distributions import CategoricalDistribution, FloatDistribution
 
     if "min" in space:
         return FloatDistribution(space["min"], space["max"], log=space["log"]), values
-    identities = list(map(_identity, values))  # Optuna takes no lists or mappings as values
+    identities = list(map(_identity, values))  # Optuna takes no lists or mappings as values.
     return CategoricalDistribution(sorted(set(identities))), identities
 
 

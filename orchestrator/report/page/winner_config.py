@@ -1,4 +1,4 @@
-"""A config of one trial, with the winner's settings."""
+"""Writes a config that runs one trial with the winner's settings."""
 
 import io
 import re
@@ -18,25 +18,16 @@ from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.page.history import TrialCurves
 from trials.tasks import is_custom_trainer
 
-SUFFIX = "-winner"  # under the sweep's own name, the rerun would become its latest sweep
+SUFFIX = "-winner"  # Under the sweep's own name, the rerun would become its latest sweep.
 MAX_NAME_BYTES = 90
 _PLAIN = re.compile(r"(?!(true|false|yes|no|null)$)[a-z_/]([\w./:-]*[\w/])?", re.ASCII | re.IGNORECASE)
-_SECTIONS: dict[str, type[BaseModel]] = {
-    "metric": sections.MetricConfig,
-    "search": sections.SearchConfig,
-    "scheduler": sections.SchedulerConfig,
-    "memory": sections.MemoryConfig,
-    "resources": sections.ResourcesConfig,
-    "recovery": sections.RecoveryConfig,
-    "ray": sections.RayConfig,
-}
 _BUILT_IN_SECTIONS: dict[str, type[BaseModel]] = {"model": sections.ModelConfig, "data": sections.DataConfig}
 
 
 @dataclass(frozen=True)
 class Reproduction:
     yaml: str
-    limits: list[str]  # where a run of it will differ from the winner, or needs a hand
+    limits: list[str]  # where a run of it will differ from the winner, or needs an edit
 
 
 def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Reproduction:
@@ -44,9 +35,8 @@ def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Repr
     config.pop("retrain", None)
     name = config["name"].encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     config["name"] = name + SUFFIX
-    config["search"] = {
-        key: config["search"][key] for key in ("learning_rate_scaling", "reference_batch_size")
-    }
+    scaling = ("learning_rate_scaling", "reference_batch_size")
+    config["search"] = {key: config["search"][key] for key in scaling}
     # A scheduler stops no trial that runs alone, but it decides when the trial is evaluated.
     if config["scheduler"]["type"] == "pbt":
         config["scheduler"]["type"] = "asha"
@@ -58,17 +48,15 @@ def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Repr
     }
     config["parameters"] = pinned | {key: [value] for key, value in escape(winner.params).items()}
     limits = _limits(winner, history)
-    if (
-        winner.batch_size not in (None, history.requested_batch_size)
-        and config["memory"]["on_oom"] == "shrink"
-    ):
+    has_shrunk = winner.batch_size not in (None, history.requested_batch_size)
+    if has_shrunk and config["memory"]["on_oom"] == "shrink":
         _fix_the_shrunk_batch(config, winner, history)
         limits.append(
             f"Trial {winner.id} asked for a batch of {history.requested_batch_size} and shrank to "
             f"{winner.batch_size}, which this config asks for on any hardware."
         )
     for section, _, name in (key.partition(".") for key in config["parameters"]):
-        if section in sections.SWEEPABLE_SECTIONS:  # the value that a parameter overrides would only mislead
+        if section in sections.SWEEPABLE_SECTIONS:  # A value that a parameter overrides would mislead.
             config[section].pop(name, None)
     if hidden := [key for key, value in flatten(config).items() if "***" in str(value)]:
         limits.append(f"Secrets are not stored. Put them back in place of *** in {', '.join(hidden)}.")
@@ -104,16 +92,18 @@ def _fix_the_shrunk_batch(config: dict[str, Any], winner: Trial, history: TrialC
 
 
 def _without_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    typed = _SECTIONS | ({} if is_custom_trainer(config["task"]) else _BUILT_IN_SECTIONS)
+    typed = {} if is_custom_trainer(config["task"]) else dict(_BUILT_IN_SECTIONS)
+    for name, default in sections.SweepConfig.model_construct():
+        # All of `training` stays, because a custom Trainer has other defaults.
+        if isinstance(default, BaseModel) and name in config and name != "training":
+            typed[name] = type(default)
     shortened = config | {name: _changed(config[name], section) for name, section in typed.items()}
     changed = _changed(shortened, sections.SweepConfig)
     return {name: value for name, value in changed.items() if value != {} or name == "parameters"}
 
 
 def _changed(values: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
-    defaults = {
-        name: each.get_default(call_default_factory=True) for name, each in section.model_fields.items()
-    }
+    defaults = dict(section.model_construct())
     return {name: value for name, value in values.items() if name not in defaults or value != defaults[name]}
 
 
@@ -125,13 +115,12 @@ def _as_yaml(config: dict[str, Any]) -> str:
 
 
 def _styled(value: Any) -> Any:
-    """YAML itself would leave text such as 0,5 or yes bare, which a config reads as something else."""
+    """Quotes text such as 0,5 or yes, which ruamel leaves bare and a config reads as another type."""
     if isinstance(value, dict):
         return {_styled(name): _styled(item) for name, item in value.items()}
     if isinstance(value, list):
         items = CommentedSeq(map(_styled, value))
         items.fa.set_flow_style()
         return items
-    return (
-        DoubleQuotedScalarString(value) if isinstance(value, str) and not _PLAIN.fullmatch(value) else value
-    )
+    needs_quotes = isinstance(value, str) and not _PLAIN.fullmatch(value)
+    return DoubleQuotedScalarString(value) if needs_quotes else value

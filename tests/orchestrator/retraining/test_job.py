@@ -22,9 +22,9 @@ from orchestrator.retraining.rollback import roll_back
 from orchestrator.signals import Signals
 from orchestrator.sweep import driver
 from orchestrator.tracking.connection import open_client
-from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import free_port
 from tests.orchestrator.support import Play, collapse, training
+from tests.orchestrator.tracking.support import writer_of
 from tests.support import each_sample
 from tests.trials.tasks.support import make_rows, save_model
 from trials.errors import InputError
@@ -90,7 +90,7 @@ class Project:
         shutil.copytree(self.folder / "model", folder.model("001"), dirs_exist_ok=True)
         if self.damage:
             (folder.model("001") / self.damage).unlink()
-        assert Writer(loaded, folder, play.ledger, print).finish()
+        assert writer_of(play, print).finish()
         play.ledger.close()
         return write_summary(play.state, folder)
 

@@ -15,17 +15,17 @@ import pytest
 from orchestrator.ledger.events import SweepLinked
 from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.saved_view import VIEW_TAG
-from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import Run, is_listening, kill_tree
 from tests.orchestrator.report.support import browser_page
 from tests.orchestrator.support import Play, collapse, configured, training
+from tests.orchestrator.tracking.support import writer_of
 
 
 @pytest.fixture(scope="module")
 def play(tmp_path_factory):
     play = Play(configured(tmp_path_factory.mktemp("ui"), {"x": [0, 0.4, 0.6]}))
     play.run(lambda trial: training([trial.params["x"]]) if trial.params["x"] else collapse())
-    assert Writer(play.loaded, play.folder, play.ledger, pytest.fail).finish()
+    assert writer_of(play).finish()
     return play
 
 
@@ -132,7 +132,7 @@ def test_a_report_that_cannot_be_built_holds_up_no_record(play, tmp_path, monkey
     uri = play.loaded.config.mlflow.tracking_uri
     other = Play(configured(tmp_path, {}, name="other", mlflow={"tracking_uri": uri}))
     other.run(lambda trial: training([0.5]))
-    assert Writer(other.loaded, other.folder, other.ledger, pytest.fail).finish()
+    assert writer_of(other).finish()
     client = open_client(uri)
     parent = client.get_run(other.state.run_id)
     assert (parent.info.status, parent.data.tags["report"]) == ("FINISHED", "not attached: division by zero")

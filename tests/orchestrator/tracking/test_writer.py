@@ -9,12 +9,12 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from orchestrator.ledger.summary import summarise
+from orchestrator.sweep.sync import sync_sweeps
 from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.names import Keys
-from orchestrator.tracking.sync import sync_sweeps
-from orchestrator.tracking.writer import Writer
 from tests.end_to_end.support import Records
 from tests.orchestrator.support import Play, configured, progress, training
+from tests.orchestrator.tracking.support import writer_of
 from trials.errors import InputError
 from trials.records import Ended, Started
 
@@ -36,7 +36,7 @@ def loaded(tmp_path, empty_store):
 
 def delivered(play):
     warnings = []
-    return Writer(play.loaded, play.folder, play.ledger, warnings.append).finish(), warnings
+    return writer_of(play, warnings.append).finish(), warnings
 
 
 def looked_at(play):
@@ -68,11 +68,11 @@ def test_shrinking_twice_and_resuming_rewrites_no_param_and_keeps_the_steps_risi
 
 @pytest.mark.parametrize("seed", range(3))
 def test_errors_before_and_after_any_call_leave_each_record_once(loaded, monkeypatch, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
 
     def flaky(call):
         def maybe_failing(*args, **kwargs):
-            luck = draw.random()
+            luck = rng.random()
             result = call(*args, **kwargs) if luck > 0.2 else None
             if luck < 0.45:
                 raise MlflowException("500: the server fell over")
@@ -108,8 +108,8 @@ def test_odd_names_and_values_arrive_and_secrets_do_not(loaded):
 def test_any_name_gets_its_own_legal_key():
     from mlflow.utils.validation import _validate_metric_name
 
-    draw = random.Random(0)
-    names = {"".join(draw.choices("a_@./ %é,", k=draw.randint(0, 5))) for _ in range(2000)} | {"x" * 999}
+    rng = random.Random(0)
+    names = {"".join(rng.choices("a_@./ %é,", k=rng.randint(0, 5))) for _ in range(2000)} | {"x" * 999}
     keys = Keys().of(names)
     assert len(set(keys.values())) == len(names)
     for key in keys.values():
@@ -130,10 +130,10 @@ def test_a_deleted_experiment_is_refused_with_the_way_back(loaded):
     client, play = open_client(loaded.config.mlflow.tracking_uri), Play(loaded)
     client.delete_experiment(client.create_experiment("x"))
     with pytest.raises(InputError, match="mlflow experiments restore"):
-        Writer(loaded, play.folder, play.ledger, pytest.fail).connect()
+        writer_of(play).connect()
 
 
-def test_catching_up_closes_the_runs_of_a_killed_sweep(loaded):
+def test_sync_closes_the_runs_of_a_killed_sweep(loaded):
     play = Play(loaded).run(lambda trial: training([0.1, 0.2]), max_records=2)
     delivered(play)
     assert sync_sweeps(loaded, pytest.fail)

@@ -1,7 +1,7 @@
 """Delivers the records of sweeps that ended, or died, while MLflow could not be reached."""
 
-import contextlib
 from collections.abc import Callable
+from contextlib import closing, suppress
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import Ledger
@@ -13,13 +13,9 @@ from orchestrator.tracking.writer import Writer, delivered_bytes
 
 
 def sync_sweeps(loaded: LoadedConfig, warn: Callable[[str], None]) -> bool:
-    """Says whether everything has arrived. A running sweep delivers its own records."""
+    """Returns whether everything has arrived. It skips a running sweep, which delivers its own records."""
     for folder in reversed(SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name)):
-        with (
-            contextlib.suppress(Locked),
-            folder.locked(),
-            contextlib.closing(Ledger(folder.ledger)) as ledger,
-        ):
+        with suppress(Locked), folder.locked(), closing(Ledger(folder.ledger)) as ledger:
             if ledger.state.status == "running":
                 for event in closing_events(ledger.state, "interrupted", DRIVER_DIED):
                     ledger.append(event)
@@ -31,7 +27,7 @@ def sync_sweeps(loaded: LoadedConfig, warn: Callable[[str], None]) -> bool:
                 continue
             if stored != now:
                 ledger.append(MlflowMoved(now))
-            writer = Writer(loaded, folder, ledger, warn)
+            writer = Writer(loaded.config.mlflow, folder, ledger, warn, loaded.path)
             writer.connect()
             if not writer.finish():
                 return False
