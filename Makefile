@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := google/bert_uncased_L-2_H-128_A-2
+PYTEST := scripts/loopback $(BIN)/python -m pytest --numprocesses 2
+FAST_TESTS := $(addprefix tests/orchestrator/,config ledger schedulers search sweep) tests/trials/data
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-fast lint bench
 
 install: .venv/installed
 
@@ -16,8 +18,13 @@ install: .venv/installed
 demo: install
 	HF_HUB_OFFLINE=1 $(BIN)/python -m orchestrator sweep configs/quickstart.yaml
 
+# A file's tests share its sweeps, so they stay on one worker. The long end-to-end files are collected first,
+# and keeping that order leaves short files to even out the workers at the end.
 test: install
-	scripts/loopback $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
+
+test-fast: install
+	$(PYTEST) --dist worksteal $(FAST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
