@@ -52,7 +52,7 @@ def check_model(loaded: LoadedConfig, settings: Settings) -> str:
     from transformers import AutoConfig
     from transformers.utils import cached_file
 
-    from trials.tasks.pretrained import load_tokenizer
+    from trials.tasks.models.pretrained import load_tokenizer
 
     name, revision = settings["model.name"], settings.get("model.revision") or "main"
     try:

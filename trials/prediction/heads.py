@@ -40,9 +40,9 @@ class Head(ABC):
         return 0
 
     @classmethod
-    def load(cls, folder: str) -> tuple[Any, dict[str, Any]]:
+    def load(cls, folder: str, **options: Any) -> tuple[Any, dict[str, Any]]:
         """The model, and the report of its loading."""
-        return cls.auto_class.from_pretrained(folder, output_loading_info=True)
+        return cls.auto_class.from_pretrained(folder, output_loading_info=True, **options)
 
     @abstractmethod
     def pieces(self, rows: Columns) -> list[Item]:
@@ -127,9 +127,9 @@ class TaggingHead(Head):
 
 class EmbeddingHead(Head):
     @classmethod
-    def load(cls, folder: str) -> tuple[Any, dict[str, Any]]:
+    def load(cls, folder: str, **options: Any) -> tuple[Any, dict[str, Any]]:
         task = find_task("dual-encoder")(Settings({}), None, [])
-        model, report = task.load_model(folder, output_loading_info=True)
+        model, report = task.load_model(folder, output_loading_info=True, **options)
         return model, {"missing_keys": [key for key in report["missing_keys"] if "pooler." not in key]}
 
     def pieces(self, rows: Columns) -> list[Item]:

@@ -78,6 +78,10 @@ def inference_options(folder: Path, given: InferenceOptions) -> InferenceOptions
     )
 
 
+def trained_with_kernels(folder: Path) -> bool:
+    return (_read_json(folder / "score.json") or {}).get("kernels") is True
+
+
 def model_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if path.suffix in MODEL_SUFFIXES and path.is_file())
 

@@ -30,7 +30,7 @@ from trials.prediction.heads import (
     Result,
     TaggingHead,
 )
-from trials.prediction.model_info import InferenceOptions, inference_options
+from trials.prediction.model_info import InferenceOptions, inference_options, trained_with_kernels
 from trials.units import MB
 
 _HEADS: dict[str | None, type[Head]] = {
@@ -114,7 +114,7 @@ class Predictor:
 def _load(folder: Path, usage: InferenceOptions) -> tuple[Any, Any]:
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        model, report = _HEADS[usage.task].load(str(folder))
+        model, report = _HEADS[usage.task].load(str(folder), use_kernels=trained_with_kernels(folder))
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{folder}: it cannot be loaded as a {usage.task} model: {cause}") from error
@@ -129,7 +129,7 @@ def _load(folder: Path, usage: InferenceOptions) -> tuple[Any, Any]:
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
-    return model.eval(), tokenizer
+    return model, tokenizer
 
 
 def _max_length(model: Any, tokenizer: Any, chosen: int | None) -> int:
@@ -157,7 +157,7 @@ def _on_device(model: Any, limit: int | None) -> Any:
     if limit is not None and device.type not in ("cpu", "cuda"):
         raise InputError(f"--memory-limit: it works on CUDA and on the CPU, not on {device.type}. Remove it")
     try:
-        return model.to(device)
+        return model.train().to(device).eval()  # Kernels are chosen for the device at a change of mode.
     except RuntimeError as error:
         if classify(error) is None:
             raise

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -12,10 +13,11 @@ from transformers import AutoConfig
 from trials.errors import InputError
 from trials.inference.batcher import AdaptiveBatcher, Item
 from trials.inference.errors import RowTooLarge
+from trials.prediction.model_info import trained_with_kernels
 from trials.spec import TrialSpec
 from trials.tasks import find_task
 from trials.tasks.base import IGNORED_LABEL, REFERENCE
-from trials.tasks.pretrained import load_tokenizer
+from trials.tasks.models.pretrained import load_tokenizer
 
 WINDOW_ROWS = 1024
 # A model gives no probability to a label that is newer than it is. An infinite loss would hide all the rest.
@@ -28,7 +30,8 @@ def row_losses(spec: TrialSpec, rows: Any) -> numpy.ndarray:
     known = [name for _, name in sorted((AutoConfig.from_pretrained(folder).id2label or {}).items())]
     own_ids = [known.index(label) if label in known else UNKNOWN_LABEL for label in spec.splits.labels]
     task = find_task(spec.task)(spec.settings, load_tokenizer(spec.settings), known)
-    model = task.load_model(folder).eval().to("cuda" if spec.gpus and torch.cuda.is_available() else "cpu")
+    model = task.load_model(folder, use_kernels=trained_with_kernels(Path(folder)))
+    model.train().to("cuda" if spec.gpus and torch.cuda.is_available() else "cpu").eval()
     work = partial(_losses, model, task.trainer_parts(model)["data_collator"], spec.task)
     passes, evidence = AdaptiveBatcher(model, spec.memory.limit_bytes), numpy.empty((len(rows), 2))
     for start in range(0, len(rows), WINDOW_ROWS):

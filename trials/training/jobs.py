@@ -13,6 +13,7 @@ from trials.batching.memory import oom
 from trials.errors import InputError
 from trials.records import Ended, Notice, Progress, Record, Scored, Started, Tested
 from trials.spec import RankInfo, Settings, TrialSpec
+from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.training.callbacks.best_model import load_weights, receive_model, saved_score
 from trials.training.callbacks.checkpoint import (
     Checkpoint,
@@ -38,8 +39,9 @@ def train(
     is_dry_run: bool = False,
 ) -> Ended:
     training = _Training(spec, send, is_interrupted, rank_info, is_dry_run)
-    while (ended := training.attempt()) is None:
-        gc.collect()  # the last attempt's model and optimizer must be gone before the next are built
+    with default_use_kernels(asks_for_kernels(spec.settings)):
+        while (ended := training.attempt()) is None:
+            gc.collect()  # the last attempt's model and optimizer must be gone before the next are built
     return ended
 
 
@@ -47,7 +49,8 @@ def test(spec: TrialSpec, send: Send) -> Ended:
     try:
         if not receive_model(spec):
             raise InputError(f"the trial's model is missing from {spec.model_dir}")
-        metrics = _test_metrics(spec)
+        with default_use_kernels(asks_for_kernels(spec.settings)):
+            metrics = _test_metrics(spec)
     except (Exception, SystemExit) as error:
         _print_traceback()
         return ending(error, spec)
@@ -70,6 +73,8 @@ def score(spec: TrialSpec, send: Send) -> Ended:
 
 
 def _test_metrics(spec: TrialSpec) -> dict[str, float] | None:
+    if spec.splits is not None and "test" not in spec.splits.rows:
+        return None
     parts = _parts(spec, for_test=True)
     if parts.test_dataset is None:
         return None

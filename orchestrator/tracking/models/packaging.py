@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import trials
+from trials.prediction.model_info import trained_with_kernels
 
 WEIGHTS = Path("artifacts", "model")
 _NEEDED = ("mlflow", "torch", "transformers", "accelerate", "safetensors", "numpy", "pandas", "psutil")
@@ -20,6 +21,7 @@ def package(weights: Path, target: Path) -> None:
     """The inference code goes with it, so that it is served without this project."""
     import mlflow.pyfunc
 
+    needed = (*_NEEDED, "kernels") if trained_with_kernels(weights) else _NEEDED
     shutil.rmtree(target, ignore_errors=True)
     # It warns that it found no signature, which would allow only one kind of input.
     with warnings.catch_warnings(record=True):
@@ -28,7 +30,7 @@ def package(weights: Path, target: Path) -> None:
             python_model=str(Path(__file__).with_name("served_model.py")),
             artifacts={WEIGHTS.name: str(weights)},
             code_paths=[str(Path(trials.__file__).parent)],
-            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _NEEDED],
+            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in needed],
             signature=False,
         )
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import torch
 import transformers
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from orchestrator.config.loader import load_config
 from trials.data.loading import load_splits
-from trials.spec import TrialSpec
+from trials.spec import Settings, TrialSpec
 from trials.tasks import find_task
 from trials.training.setup.components import built_in_components
 from trials.training.setup.trainer import build_trainer
@@ -112,6 +113,12 @@ def make_spec(folder, task, model, *overrides, train=None, validation=None):
     return TrialSpec(
         task, loaded.settings({}), splits, metric.name, metric.goal, str(folder), str(folder), loaded.memory()
     )
+
+
+def scoring_spec(spec, metric, **changes):
+    """Returns the spec with which `retrain` scores the trial's saved model."""
+    settings = Settings({**spec.settings, "model": spec.settings["model"] | {"name": str(spec.model_dir)}})
+    return replace(spec, settings=settings, metric=metric, **changes)
 
 
 def make_trainer(spec, max_rows=None):

@@ -137,6 +137,13 @@ def test_batches_of_nothing_but_empty_texts_are_safe(spec_for, task):
     assert all(math.isfinite(value) for record in progress for value in record.metrics.values())
 
 
+def test_a_trial_without_a_test_split_has_no_test_metrics(spec_for):
+    spec = spec_for("text-classification", "training.max_steps=1", "data.files.test=null")
+    assert "test" not in spec.splits.rows
+    run(jobs.train, spec)
+    assert run(jobs.test, spec) == []
+
+
 def test_the_tasks_import_nothing_heavy():
     script = (
         "import sys, trials.tasks as tasks\n"

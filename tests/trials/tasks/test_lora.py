@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from tests.trials.tasks.support import make_trainer, weights
-from trials.tasks.lora import merged_copy
+from trials.tasks.models.lora import merged_copy
 from trials.training import jobs
 
 

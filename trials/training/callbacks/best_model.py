@@ -15,7 +15,8 @@ from transformers import PreTrainedModel
 from trials.batching.private_transformers import load_saved_model
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed, temporary_path
-from trials.tasks.lora import merged_copy
+from trials.tasks.models.hub_kernels import uses_kernels
+from trials.tasks.models.lora import merged_copy
 
 WEIGHTS_FILE = "model.safetensors"
 SCORE_FILE = "score.json"
@@ -38,6 +39,7 @@ def save_best(trainer: Any, spec: TrialSpec, score: float) -> None:
         if spec.splits is not None:  # what `predict` needs to read rows as training did
             data = spec.settings["data"]
             kept |= {"task": spec.task, "data": {key: data[key] for key in _READING if key in data}}
+            kept |= {"kernels": True} if uses_kernels(trainer.model) else {}
         (draft / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
         spec.storage.publish(draft, spec.model_dir)
 

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from trials.batching.state_snapshot import Snapshot
 from trials.spec import TrialSpec
+from trials.tasks.models.hub_kernels import uses_kernels
 
 LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "ray")
 ROWS_HASHED = 64
@@ -24,6 +25,7 @@ def device_name(device: torch.device) -> str:
 def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
     return {
         "device": device_name(trainer.args.device),
+        "kernels": str(uses_kernels(trainer.model)).lower(),
         "workers": str(spec.workers),
         "host": platform.node(),
         "version.python": platform.python_version(),

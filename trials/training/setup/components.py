@@ -9,8 +9,9 @@ from transformers import Trainer, TrainingArguments, set_seed
 from trials.data.tokenization import tokenized_split
 from trials.spec import TrialSpec
 from trials.tasks import find_task
-from trials.tasks.lora import with_lora
-from trials.tasks.pretrained import load_base_model, load_tokenizer
+from trials.tasks.models.hub_kernels import asks_for_kernels
+from trials.tasks.models.lora import with_lora
+from trials.tasks.models.pretrained import load_base_model, load_tokenizer
 from trials.training.setup import arguments
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
@@ -35,9 +36,13 @@ def built_in_components(spec: TrialSpec, for_test: bool) -> TrainerComponents:
     names = {"eval_dataset": "test"} if for_test else {"train_dataset": "train", "eval_dataset": "validation"}
     data = {key: tokenized_split(spec.splits, name, task) for key, name in names.items()}
     _seed(spec)
-    model = task.load_model(str(spec.model_dir)) if for_test else load_base_model(task)
-    if settings.get("model.lora") and not for_test:
-        model = with_lora(model, settings["model.lora"], task.peft_task)
+    if for_test:
+        # Kernels are chosen for the device at each change of mode, so Trainer's `eval()` must be one.
+        model = task.load_model(str(spec.model_dir), use_kernels=asks_for_kernels(settings)).train()
+    else:
+        model = load_base_model(task)
+        if settings.get("model.lora"):
+            model = with_lora(model, settings["model.lora"], task.peft_task)
     given = {"model": model, "processing_class": task.tokenizer, **data, **task.trainer_parts(model)}
     if for_test:
         given["test_dataset"] = given["eval_dataset"]
@@ -50,6 +55,8 @@ def custom_components(spec: TrialSpec) -> TrainerComponents:
     build = find_build(spec.task, spec.code_folder)
     _seed(spec)
     settings = TrackedSettings(copy.deepcopy(dict(spec.settings)))
+    if isinstance(spec.settings.get("model.kernels"), bool):
+        settings.read.add("model.kernels")  # The job applies it.
     given = call_build(spec.task, build, settings)
     args = given.pop("args", None)
     if args is None:

@@ -6,6 +6,7 @@ import transformers
 
 from trials.spec import Settings
 from trials.tasks.base import Task
+from trials.tasks.models.hub_kernels import asks_for_kernels
 
 
 def load_tokenizer(settings: Settings) -> Any:
@@ -23,7 +24,7 @@ def load_tokenizer(settings: Settings) -> Any:
 def load_base_model(task: Task) -> Any:
     settings = task.settings
     # A checkpoint's own dtype is often 16 bits, in which small updates are lost.
-    options = {"dtype": "float32"} | settings["model.config"]
+    options = {"dtype": "float32", **settings["model.config"], "use_kernels": asks_for_kernels(settings)}
     model = task.load_model(
         settings["model.name"], revision=settings.get("model.revision") or "main", **options
     )

@@ -1,0 +1,1 @@
+"""Loads and adapts the models of the built-in tasks."""
