@@ -16,7 +16,9 @@ def validate(config: Config, overrides: Overrides = None) -> None:
     ):
         from orchestrator.preflight.inputs import Inputs
         from orchestrator.report.formatting import trial_limit
+        from orchestrator.sweep.controller import sampler_and_scheduler
 
+        sampler_and_scheduler(loaded)
         inputs = Inputs(loaded, Path(scratch))
         inputs.check()
         for warning in inputs.warnings:

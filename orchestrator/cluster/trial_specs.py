@@ -10,7 +10,7 @@ from orchestrator.config.dotted_keys import flatten, put
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.state import Trial
 from orchestrator.preflight.inputs import Inputs
-from orchestrator.schedulers.early_stopping import part_epochs
+from orchestrator.schedulers import make_scheduler
 from trials.spec import Settings, TrialSpec
 from trials.tasks import is_custom_trainer
 
@@ -40,7 +40,7 @@ class TrialSpecBuilder:
         memory = replace(
             self._loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
         )
-        scheduler = config.scheduler
+        scheduler = make_scheduler(config.scheduler)
         return TrialSpec(
             task=config.task,
             settings=self._settings(trial),
@@ -50,9 +50,9 @@ class TrialSpecBuilder:
             directory=str(self._store.trial(trial.id)),
             code_folder=self._code_folder,
             memory=memory,
-            evaluate_every_epoch=scheduler.type != "none",
-            evaluate_at_epochs=part_epochs(scheduler),
-            pause_at_epoch=(trial.rounds + 1) * scheduler.grace_epochs if scheduler.type == "pbt" else None,
+            evaluate_every_epoch=scheduler.compares_trials,
+            evaluate_at_epochs=tuple(point for point in scheduler.evaluation_epochs() if point % 1),
+            pause_at_epoch=scheduler.pause_at(trial),
             is_mutated=trial.is_mutated,
             tensorboard=config.tensorboard,
             cpus=tier.cpus,

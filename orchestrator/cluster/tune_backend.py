@@ -46,41 +46,41 @@ class Controller(Protocol):
 
 
 class _SharedState:
-    """What the searcher, the scheduler and the stopper share."""
+    """Holds what the searcher, the scheduler and the stopper share."""
 
     def __init__(self, controller: Controller, session: ClusterSession) -> None:
         self.controller = controller
         self.session = session
         self.attempts: dict[str, Attempt] = {}  # by Tune's id
-        self.at_work: set[str] = set()
+        self.reporting: set[str] = set()
         self.lost_to: dict[str, Exception] = {}
         self.error: Exception | None = None
 
     def forget(self, tune_id: str) -> None:
         del self.attempts[tune_id]
-        self.at_work.discard(tune_id)
+        self.reporting.discard(tune_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object, ()  # Tune pickles its searcher and scheduler for snapshots that are never read
 
 
 class _TuneSearcher(Searcher):
-    def __init__(self, dispatch: _SharedState) -> None:
+    def __init__(self, shared: _SharedState) -> None:
         super().__init__()
-        self._dispatch = dispatch
+        self._shared = shared
 
     def suggest(self, trial_id: str) -> Any:
-        dispatch, session = self._dispatch, self._dispatch.session
+        shared, session = self._shared, self._shared.session
         began = time.monotonic()
-        while len(dispatch.attempts) < session.slots() and (attempt := dispatch.controller.next_attempt()):
+        while len(shared.attempts) < session.slots() and (attempt := shared.controller.next_attempt()):
             assignment = session.assign(attempt)
             if isinstance(assignment, Assignment):
-                dispatch.attempts[trial_id] = attempt
+                shared.attempts[trial_id] = attempt
                 return {"assignment": assignment, "bundles": session.bundles(attempt)}
-            dispatch.controller.on_records(attempt, assignment)
+            shared.controller.on_records(attempt, assignment)
             if time.monotonic() - began > MAX_SECONDS_AWAY:
                 return None  # Tune sees to signals and running trials, and asks again
-        return None if dispatch.attempts else Searcher.FINISHED
+        return None if shared.attempts else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -89,46 +89,44 @@ class _TuneSearcher(Searcher):
         return {}
 
 
-class _Scheduler(FIFOScheduler):
-    """Prunes collapsed and diverged trials, and those that the config's rule finds weak."""
+class _TuneScheduler(FIFOScheduler):
+    """Passes each result to the controller, and stops the trial if the controller says so."""
 
-    def __init__(self, dispatch: _SharedState) -> None:
+    def __init__(self, shared: _SharedState) -> None:
         super().__init__()
-        self._dispatch = dispatch
+        self._shared = shared
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        dispatch = self._dispatch
-        dispatch.at_work.add(trial.trial_id)
+        shared = self._shared
+        shared.reporting.add(trial.trial_id)
         try:
-            attempt = dispatch.attempts[trial.trial_id]
-            goes_on = dispatch.controller.on_records(
-                attempt, dispatch.session.record(attempt, result["records"])
-            )
+            attempt = shared.attempts[trial.trial_id]
+            goes_on = shared.controller.on_records(attempt, shared.session.record(attempt, result["records"]))
         except Exception as error:  # Tune would bury it in the text of an error of its own
-            dispatch.error, goes_on = error, False
+            shared.error, goes_on = error, False
         if not goes_on:
-            dispatch.forget(trial.trial_id)
+            shared.forget(trial.trial_id)
             return TrialScheduler.STOP
-        if dispatch.controller.stopping:
+        if shared.controller.stopping:
             private_ray.actor_of(trial).interrupt.remote()
         return TrialScheduler.CONTINUE
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        dispatch = self._dispatch
-        if trial.trial_id in dispatch.attempts:
-            error = dispatch.lost_to.pop(trial.trial_id, None) or trial.get_error()
-            dispatch.controller.on_records(dispatch.attempts[trial.trial_id], [worker_lost(error)])
-            dispatch.forget(trial.trial_id)
+        shared = self._shared
+        if trial.trial_id in shared.attempts:
+            error = shared.lost_to.pop(trial.trial_id, None) or trial.get_error()
+            shared.controller.on_records(shared.attempts[trial.trial_id], [worker_lost(error)])
+            shared.forget(trial.trial_id)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         return None  # Tune then starts pending trials in their order, without a walk over all finished ones
 
 
-class _Stopper(tune.Stopper):
-    """Tune asks it after every event, and ten times a second while there is none."""
+class _TuneStopper(tune.Stopper):
+    """Ends the run after a signal or an error. Tune asks it after every event, and ten times a second."""
 
-    def __init__(self, dispatch: _SharedState, signals: Signals, warn: Callable[[str], None]) -> None:
-        self._dispatch = dispatch
+    def __init__(self, shared: _SharedState, signals: Signals, warn: Callable[[str], None]) -> None:
+        self._shared = shared
         self._signals = signals
         self._warn = warn
         self._deadline: float | None = None
@@ -138,18 +136,18 @@ class _Stopper(tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        dispatch, now = self._dispatch, time.monotonic()
-        if dispatch.at_work:
+        shared, now = self._shared, time.monotonic()
+        if shared.reporting:
             self._complain_at = now + WAIT_TIMEOUT
         elif now > self._complain_at:
             self._complain_at = math.inf
             self._warn("every trial is waiting for resources: `ray status` shows what holds them")
         if self._signals.received:
-            dispatch.controller.stop("interrupted", f"interrupted by {self._signals.received.name}")
-        if not dispatch.controller.stopping:
-            return dispatch.error is not None
+            shared.controller.stop("interrupted", f"interrupted by {self._signals.received.name}")
+        if not shared.controller.stopping:
+            return shared.error is not None
         self._deadline = self._deadline or now + SECONDS_TO_SAVE
-        return not dispatch.at_work or now > self._deadline
+        return not shared.reporting or now > self._deadline
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object, ()
@@ -159,16 +157,16 @@ def run_attempts(
     controller: Controller, session: ClusterSession, signals: Signals, warn: Callable[[str], None]
 ) -> None:
     os.environ.update(_TUNE_SETTINGS)
-    dispatch = _SharedState(controller, session)
+    shared = _SharedState(controller, session)
     trainable = tune.with_resources(
         TrialTrainable, lambda config: tune.PlacementGroupFactory(config["bundles"])
     )
-    with tempfile.TemporaryDirectory() as unused, private_ray.surviving_lost_workers(dispatch.lost_to):
+    with tempfile.TemporaryDirectory() as unused, private_ray.surviving_lost_workers(shared.lost_to):
         tune.run(
             trainable,
-            search_alg=_TuneSearcher(dispatch),
-            scheduler=_Scheduler(dispatch),
-            stop=_Stopper(dispatch, signals, warn),
+            search_alg=_TuneSearcher(shared),
+            scheduler=_TuneScheduler(shared),
+            stop=_TuneStopper(shared, signals, warn),
             num_samples=-1,
             reuse_actors=True,
             storage_path=unused,
@@ -176,5 +174,5 @@ def run_attempts(
             raise_on_failed_trial=False,
             verbose=0,
         )
-    if dispatch.error is not None:
-        raise dispatch.error
+    if shared.error is not None:
+        raise shared.error

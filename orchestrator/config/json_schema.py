@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config.schema.catalog import ROOT, Catalog, Setting
+from orchestrator.config.schema.registries import SAMPLERS
 from orchestrator.config.schema.sections import SHORT_FORMS, as_plain_data
 from orchestrator.config.schema.training_arguments import optimizer_names
 from trials.tasks import TASK_NAMES
@@ -67,6 +68,8 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
     forms: list[dict[str, Any]] = []
     if setting.key == "task":
         return [{"enum": list(TASK_NAMES)}, {"type": "string", "pattern": ":"}]
+    if setting.key == "search.method":
+        return [{"enum": list(SAMPLERS)}, {"type": "string", "pattern": ":"}]
     if setting.key == "training.optim":
         return [{"enum": optimizer_names()}, {"type": "string", "pattern": "[.:]"}]
     if choices := setting.arguments_of(Literal):

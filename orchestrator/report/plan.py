@@ -19,7 +19,7 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
             reasons.append(f"{short_params(each['params']) or 'It'}: {each['reason']}")
     time = "a time that is not known"
     if plan["expected_seconds"] is not None:
-        pruning = ", or less with early stopping" if plan["scheduler"] in ("asha", "median") else ""
+        pruning = ", or less with early stopping" if plan["stops_trials_early"] else ""
         time = f"about {_duration(plan['expected_seconds'])} of training steps{pruning}"
     total = f"{plan['trials']} trials, {plan['trials_at_once']} at once: {time}."
     return ["", *aligned(table), "", *reasons, total]

@@ -1,16 +1,13 @@
-"""The two reasons for which a sweep ends before its last trial."""
+"""Gives the reasons for which a sweep ends before its last trial."""
 
-from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.ledger.state import RANKED_OUTCOMES, SweepState, Trial
 
 
-def time_is_up(config: SweepConfig, seconds: float) -> str | None:
-    minutes = config.search.max_minutes
+def time_is_up(minutes: float | None, seconds: float) -> str | None:
     return f"the sweep's {minutes:g} minutes are up" if minutes and seconds >= minutes * 60 else None
 
 
-def target_reached(config: SweepConfig, state: SweepState, trial: Trial) -> str | None:
-    target = config.metric.target
+def target_reached(target: float | None, state: SweepState, trial: Trial) -> str | None:
     if target is None or trial.score is None or (trial.is_finished and trial.outcome not in RANKED_OUTCOMES):
         return None
     is_reached = state.sort_key(trial.score) <= state.sort_key(target)

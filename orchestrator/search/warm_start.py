@@ -3,30 +3,30 @@
 import contextlib
 from collections.abc import Sequence
 
-from orchestrator.config.loader import LoadedConfig
-from orchestrator.config.schema.search_space import Params, applies, as_drawn, fits_in
+from orchestrator.config.schema.search_space import Params, Space, applies, as_sampled, fits_in
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import InputError
 
 
-def first_settings(loaded: LoadedConfig, given: Sequence[Params] = ()) -> list[Params]:
-    """Those `given`, and then the latest sweep's best before an older one's. All lie in today's space."""
-    config = loaded.config
-    found = _usable(loaded, given, [])
-    wanted = len(found) + config.search.warm_start
-    for folder in SweepFolder.newest_first(config.output_dir, config.name):
+def first_settings(
+    space: Space, count: int, newest_first: Sequence[SweepFolder], given: Sequence[Params] = ()
+) -> list[Params]:
+    """Returns those `given`, then `count` of the best of the earlier sweeps. All lie in today's space."""
+    found = _usable(space, given, [])
+    wanted = len(found) + count
+    for folder in newest_first:
         if len(found) >= wanted:
             break
         with contextlib.suppress(InputError):  # a ledger that cannot be read only teaches nothing
-            found = _usable(loaded, [trial.params for trial in read_state(folder.ledger).ranking()], found)
+            found = _usable(space, [trial.params for trial in read_state(folder.ledger).ranking()], found)
     return found[:wanted]
 
 
-def _usable(loaded: LoadedConfig, candidates: Sequence[Params], found: list[Params]) -> list[Params]:
-    parameters, found = loaded.config.parameters, list(found)
+def _usable(space: Space, candidates: Sequence[Params], found: list[Params]) -> list[Params]:
+    found = list(found)
     for old in candidates:
-        params = {key: old[key] for key, space in parameters.items() if key in old and applies(space, old)}
-        if fits_in(parameters, params) and params not in found:
-            found.append({key: as_drawn(parameters[key], value) for key, value in params.items()})
+        params = {key: old[key] for key, values in space.items() if key in old and applies(values, old)}
+        if fits_in(space, params) and params not in found:
+            found.append({key: as_sampled(space[key], value) for key, value in params.items()})
     return found

@@ -12,10 +12,14 @@ from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.reader import closing_events
 from orchestrator.ledger.state import Attempt, SweepState, Trial
+from orchestrator.schedulers import make_scheduler
+from orchestrator.schedulers.base import Scheduler
 from orchestrator.schedulers.early_stopping import Pruner
-from orchestrator.schedulers.pbt import mutations
 from orchestrator.schedulers.retry_policy import Retry, retry_or_end, shared_error
 from orchestrator.schedulers.stop_conditions import target_reached, time_is_up
+from orchestrator.search.samplers import make_sampler
+from orchestrator.search.samplers.base import Sampler
+from orchestrator.search.searcher import Searcher
 from orchestrator.search.trial_generator import TrialGenerator
 from trials.records import Ended, Evaluated, Notice, Progress, Record, Tested
 
@@ -26,37 +30,50 @@ class ArtifactCleaner(Protocol):
     def copy_checkpoint(self, donor: Trial, trial: Trial) -> None: ...
 
 
+def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
+    """Builds the two, which also checks them. Raises SettingError."""
+    config = loaded.config
+    scheduler = make_scheduler(config.scheduler)
+    scheduler.check(config.parameters, config.search)
+    return make_sampler(config.search, config.parameters, str(loaded.path.parent)), scheduler
+
+
 class SweepController:
-    def __init__(self, loaded: LoadedConfig, ledger: Ledger, files: ArtifactCleaner) -> None:
+    def __init__(self, loaded: LoadedConfig, ledger: Ledger, artifacts: ArtifactCleaner) -> None:
         self._config = config = loaded.config
         self._ledger = ledger
         self._state = state = ledger.state
-        self._files = files
-        self._generator = TrialGenerator(loaded, state)
-        self._pruner = Pruner(config.scheduler, config.metric.goal)
+        self._artifacts = artifacts
+        sampler, self._scheduler = sampler_and_scheduler(loaded)
+        self._searcher = Searcher(sampler, config.metric.goal, state.first_settings)
+        self._generator = TrialGenerator(self._searcher, config.search, loaded.settings)
+        self._pruner = Pruner(self._scheduler, config.metric.goal)
         self._clock_started = time.monotonic() - state.seconds
-        self._attempts_out = 0
+        self._running = 0
         self._test_restarts = 0
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
         self._reached = next(
-            filter(None, (target_reached(config, state, each) for each in state.trials.values())), None
+            filter(
+                None, (target_reached(config.metric.target, state, each) for each in state.trials.values())
+            ),
+            None,
         )
         self.stopping: tuple[str, str] | None = None  # the sweep's status and its reason
         self._replay()
         self._queue = deque(trial for trial in self._unfinished() if trial.rounds < state.round)
 
     def next_attempt(self) -> Attempt | None:
-        """None if nothing can start now. With no attempt out either, the sweep is over."""
+        """Returns None if nothing can start now. If nothing is running either, the sweep is over."""
         if self.stopping:
             return None
         if trial := self._next_trial():
             self._append(events.TrialLaunched(trial.id))
             attempt = Attempt(trial, "train")
-        elif not self._attempts_out and (winner := self._state.winner()) and winner.test_metrics is None:
+        elif not self._running and (winner := self._state.winner()) and winner.test_metrics is None:
             attempt = Attempt(winner, "test")
         else:
             return None
-        self._attempts_out += 1
+        self._running += 1
         return attempt
 
     def on_records(self, attempt: Attempt, records: Sequence[Record]) -> bool:
@@ -69,13 +86,13 @@ class SweepController:
                 self._saving_best.discard(trial.id)
             if ended := record if isinstance(record, Ended) else self._write(trial, record):
                 break
-        # A trial that has trained to its end is only saying so.
+        # A trial is not stopped after its final evaluation.
         is_ending = records and isinstance(records[-1], Evaluated) and records[-1].is_last
-        may_wind_up = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
-        if not ended and may_wind_up and (reason := self._stop_reason()):
+        may_stop = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
+        if not ended and may_stop and (reason := self._stop_reason()):
             ended = Ended("stopped_early", reason)
         if ended:
-            self._attempts_out -= 1
+            self._running -= 1
             (self._end_training if attempt.job == "train" else self._end_test)(trial, ended)
         return ended is None
 
@@ -83,8 +100,8 @@ class SweepController:
         self.stopping = self.stopping or (status, reason)
 
     def close(self) -> None:
-        is_cut_short = any(each.reason == self._stop_reason() for each in self._state.trials.values())
-        is_short = is_cut_short or len(self._state.trials) < self._config.search.max_trials
+        has_stopped_one = any(each.reason == self._stop_reason() for each in self._state.trials.values())
+        is_short = has_stopped_one or len(self._state.trials) < self._config.search.max_trials
         exhausted = "every setting in the space has been tried" if self._generator.is_exhausted else None
         reason = exhausted or (self._stop_reason() if is_short else None)
         for event in closing_events(self._state, *self.stopping or ("completed", reason)):
@@ -97,16 +114,18 @@ class SweepController:
                 if not trial.is_running:
                     self._finish(trial, Ended("stopped_early", reason))
             return None
-        if not self._queue and (created := self._generator.next()):
+        if not self._queue and (created := self._generator.next(self._state)):
             self._append(created)
             return self._state.trials[created.trial]
-        if not self._queue and not self._attempts_out and self._unfinished():
+        if not self._queue and not self._running and self._unfinished():
             self._start_next_round()
         return self._queue.popleft() if self._queue else None
 
     def _start_next_round(self) -> None:
-        for each in mutations(self._state, self._config.parameters, self._config.search.seed):
-            self._files.copy_checkpoint(each.donor, each.trial)
+        for each in self._scheduler.on_round_end(
+            self._state, self._config.parameters, self._config.search.seed
+        ):
+            self._artifacts.copy_checkpoint(each.donor, each.trial)
             self._append(events.TrialMutated(each.trial.id, each.donor.id, each.params))
         self._ledger.append(events.RoundStarted(self._state.round + 1))
         self._queue.extend(self._unfinished())
@@ -115,7 +134,9 @@ class SweepController:
         return [trial for trial in self._state.trials.values() if not trial.is_finished]
 
     def _stop_reason(self) -> str | None:
-        return self._reached or time_is_up(self._config, time.monotonic() - self._clock_started)
+        return self._reached or time_is_up(
+            self._config.search.max_minutes, time.monotonic() - self._clock_started
+        )
 
     def _replay(self) -> None:
         """Gives the search and the pruner the ledger's events in order, as if they had just happened."""
@@ -129,10 +150,13 @@ class SweepController:
                 self._finish(self._state.trials[trial_id], Ended("stopped_early", reason))
 
     def _observe(self, state: SweepState, event: events.TrialEvent) -> str | None:
-        """Gives the reason to stop the event's trial, if the event is one."""
-        self._generator.learn(state, event)
+        """Shows an event to the searcher and the scheduler. Returns the reason to stop its trial, if any."""
+        trial = state.trials[event.trial]
+        if trial.repeat_of is not None:  # a finalist's mean needs whole runs, and its setting is not new
+            return None
+        self._searcher.observe(trial, event)
         if isinstance(event, events.Reported) and isinstance(event.record, Evaluated):
-            return self._pruner.reason_to_stop(state.trials[event.trial], event.record)
+            return self._pruner.reason_to_stop(trial, event.record)
         return None
 
     def _append(self, event: events.TrialEvent) -> str | None:
@@ -141,7 +165,7 @@ class SweepController:
 
     def _write(self, trial: Trial, record: Record) -> Ended | None:
         reason = self._append(events.Reported(trial.id, record))
-        self._reached = self._reached or target_reached(self._config, self._state, trial)
+        self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
         return None if reason is None else Ended("stopped_early", reason)
 
     def _end_training(self, trial: Trial, ended: Ended) -> None:
@@ -167,10 +191,10 @@ class SweepController:
         reason = ended.reason and redact_text(ended.reason)
         self._append(events.TrialEnded(trial.id, ended.outcome, reason))
         if trial.is_finished:
-            self._files.clean_up(trial, self._state)
+            self._artifacts.clean_up(trial, self._state)
 
     def _end_test(self, trial: Trial, ended: Ended) -> None:
-        self._files.clean_up(trial, self._state)
+        self._artifacts.clean_up(trial, self._state)
         if trial.test_metrics is not None or self.stopping:
             return
         if ended.fault and self._test_restarts < self._config.recovery.max_restarts:

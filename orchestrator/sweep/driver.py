@@ -19,7 +19,7 @@ from orchestrator.report.terminal import Terminal
 from orchestrator.search.warm_start import first_settings
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
-from orchestrator.sweep.controller import SweepController
+from orchestrator.sweep.controller import SweepController, sampler_and_scheduler
 from orchestrator.tracking.writer import Writer
 from trials.errors import SettingError
 from trials.storage import StorageFailed
@@ -37,6 +37,7 @@ def run_sweep(
     A new sweep tries the settings in `start_with` first.
     """
     config = loaded.config
+    sampler_and_scheduler(loaded)
     try:
         folder = resumed or SweepFolder.create(config.output_dir, config.name)
     except OSError as error:
@@ -78,7 +79,10 @@ def _run(
             return
         session = stack.enter_context(open_session(loaded, inputs, store))
         stack.enter_context(signals.deferred())
-        first = state.first_settings if state.config else first_settings(loaded, start_with)
+        first = state.first_settings
+        if not state.config:
+            earlier = SweepFolder.newest_first(config.output_dir, config.name)
+            first = first_settings(config.parameters, config.search.warm_start, earlier, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
         ledger.append(SweepStarted(loaded.resolved(), fingerprints, first, rows))
         writer.start()

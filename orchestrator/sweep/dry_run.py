@@ -14,8 +14,10 @@ from orchestrator.config.schema.sections import ResourcesConfig, SearchConfig
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.report.formatting import short_params
 from orchestrator.report.terminal import Terminal
+from orchestrator.schedulers.base import Scheduler
 from orchestrator.schedulers.retry_policy import Retry, retry_or_end
 from orchestrator.signals import Signals
+from orchestrator.sweep.controller import sampler_and_scheduler
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.records import Ended, Progress, Record, Started, Timed
 from trials.spec import Affects
@@ -120,6 +122,7 @@ class DryRunController:
 
 def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dict[str, Any]:
     config, search = loaded.config, loaded.config.search
+    _, scheduler = sampler_and_scheduler(loaded)
     controller = DryRunController(
         config.parameters, loaded.catalog, config.resources, config.recovery.max_restarts, terminal
     )
@@ -135,6 +138,7 @@ def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dic
         "trials": trials,
         "trials_at_once": min(slots, trials),
         "scheduler": config.scheduler.type,
+        "stops_trials_early": type(scheduler).should_stop is not Scheduler.should_stop,
         "expected_seconds": expected_seconds(findings, trials, slots, search.max_minutes),
     }
 

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator
 
 from orchestrator.config.paths import absolute_path, existing_path, hub_name_or_path
+from orchestrator.config.schema.registries import SAMPLERS, SCHEDULERS
 from orchestrator.config.uris import tracking_uri
 from trials.data.readers.header import checked_delimiter
 from trials.data.readers.text_file import checked_encoding
@@ -37,6 +38,15 @@ def _task(text: str) -> str:
         raise ValueError(
             f"no task named {text!r}. {suggestion(text, TASK_NAMES)} "
             "For a custom Trainer, write module:function"
+        )
+    return text
+
+
+def _sampler(text: str) -> str:
+    if text not in SAMPLERS and not is_import_path(text):
+        raise ValueError(
+            f"{text!r} is not a choice. {suggestion(text, SAMPLERS)} "
+            "For an Optuna sampler, write module:Class, as in optuna.samplers:QMCSampler"
         )
     return text
 
@@ -116,6 +126,8 @@ HubNameOrPath = Annotated[str, _from_folder(hub_name_or_path)]
 MemoryAmount = Annotated[str, AfterValidator(_memory_amount)]
 OutputFolder = Annotated[Path, _from_folder(_output_folder)]
 RegisteredName = Annotated[str, AfterValidator(registered_name)]
+SamplerName = Annotated[str, AfterValidator(_sampler)]
+SchedulerName: TypeAlias = Literal[tuple(SCHEDULERS)]  # type: ignore[valid-type]
 Storage = Annotated[str, _from_folder(_storage)]
 TaskName = Annotated[str, AfterValidator(_task)]
 TrackingUri = Annotated[str, _from_folder(tracking_uri)]

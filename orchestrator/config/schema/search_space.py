@@ -69,7 +69,7 @@ def holds(space: Choice | Range, value: Any) -> bool:
     return not space.step or value == space.at(round((value - space.min) / space.step))
 
 
-def as_drawn(space: Choice | Range, value: Any) -> Any:
+def as_sampled(space: Choice | Range, value: Any) -> Any:
     """Returns a value that the space holds, in the space's own type: 1.0 for 1."""
     if isinstance(space, Choice):
         return space.values[index_of(value, space.values) or 0]

@@ -131,9 +131,10 @@ class MetricConfig(Section):
 
 
 class SearchConfig(Section):
-    method: Literal["grid", "random", "tpe", "gp"] = _derived(
-        "By default grid if every parameter lists its values, else gp; tpe with conditions, random for pbt."
+    method: field_types.SamplerName = _derived(
+        "grid, random, tpe, gp, or module:Class for an Optuna sampler. The default depends on the space."
     )
+    method_kwargs: dict[str, Any] = declare(dict, "Keyword arguments for a sampler given as module:Class.")
     max_trials: int = _derived("By default 20, or the whole grid.", _RETRAINING, ge=1, le=MAX_TRIALS)
     seed: int = declare(0, "Seeds the sampler.", ge=0, le=MAX_SEED)
     max_minutes: float | None = declare(
@@ -151,7 +152,7 @@ class SearchConfig(Section):
 
 
 class SchedulerConfig(Section):
-    type: Literal["none", "asha", "median", "pbt"] = _derived("By default none for a grid, else asha.")
+    type: field_types.SchedulerName = _derived("By default none for a grid, else asha.")
     grace_epochs: float = declare(1.0, "Epochs before a trial can be stopped, or between pbt's rounds.", gt=0)
     reduction_factor: float = declare(2.0, "ASHA keeps one trial in this many at each rung.", gt=1)
 

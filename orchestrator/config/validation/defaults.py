@@ -1,4 +1,4 @@
-"""The defaults and the checks that depend on several keys."""
+"""Fills in and checks the keys whose defaults depend on other keys."""
 
 import os
 from pathlib import Path

@@ -1,24 +1,18 @@
-"""What the ways of searching need of the rest of the config."""
+"""Checks what the search's keys need of the rest of the config."""
 
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.schema.sections import SweepConfig
 
-# What population-based training may change in a running trial.
-MUTABLE = tuple(
-    f"training.{name}"
-    for name in ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")
-)
-
 
 def check_search(config: SweepConfig, is_custom_trainer: bool, problems: ConfigErrors) -> None:
-    if problems.found_in("parameters", "search", "scheduler", "training"):
+    if problems.found_in("parameters", "search", "training"):
         return
 
     def is_set(name: str) -> bool:
         swept = config.parameters.get(f"training.{name}")
         return (swept is not None and not swept.when) or getattr(config.training, name, None) is not None
 
-    search, scheduler = config.search, config.scheduler
+    search = config.search
     needed = ("learning_rate", "batch_size") if is_custom_trainer else ("learning_rate",)
     if search.learning_rate_scaling != "none" and (missing := [name for name in needed if not is_set(name)]):
         problems.add("search.learning_rate_scaling", f"set or sweep training.{missing[0]}, which it works on")
@@ -31,11 +25,3 @@ def check_search(config: SweepConfig, is_custom_trainer: bool, problems: ConfigE
         problems.add(
             "search.finalists", "they are rerun with other seeds, so training.seed cannot be swept too"
         )
-    if scheduler.type != "pbt":
-        return
-    if not set(MUTABLE) & set(config.parameters):
-        problems.add("scheduler.type", f"pbt has nothing to mutate. Sweep one of {', '.join(MUTABLE)}")
-    if scheduler.grace_epochs % 1:
-        problems.add("scheduler.grace_epochs", "pbt compares trials after whole epochs. Give a whole number")
-    if search.finalists:
-        problems.add("search.finalists", "a pbt trial's values change as it runs, so it cannot be rerun")

@@ -1,4 +1,4 @@
-"""What the samplers know of the trials, and how a trial that has not trained to its end would score there."""
+"""Holds what samplers know of the trials, and estimates the final score of one that was cut short."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from orchestrator.config.schema.search_space import Params
 from trials.records import Outcome
 
 
-@dataclass
+@dataclass(eq=False)
 class Observation:
-    """Its scores are turned so that higher is better."""
+    """Describes one trial. Its scores are negated for a goal of minimize, so that higher is better."""
 
     params: Params
     outcome: Outcome | None = None
@@ -27,19 +27,19 @@ class Observation:
 
     @property
     def is_comparable(self) -> bool:
-        """A running trial's score says little before the first point at which trials are compared."""
+        # A running trial's score says little before the first point at which trials are compared.
         return self.score is not None and not self.has_no_result and bool(self.outcome or self.curve)
 
     @property
     def length(self) -> tuple[float, float]:
-        """Of its whole training, as far as that is swept."""
+        """Returns the steps and epochs of its whole training, as far as that is swept."""
         return self.params.get("training.max_steps") or 0, self.params.get("training.num_train_epochs") or 0
 
     @property
     def reached(self) -> int:
         return next(reversed(self.curve), 0)
 
-    def note_score(self, best: float, examples: int | None) -> None:
+    def add_score(self, best: float, examples: int | None) -> None:
         self.score = best
         if examples is not None:
             while self.curve and self.reached >= examples:  # it has restarted
@@ -48,7 +48,7 @@ class Observation:
 
 
 def extrapolated_scores(scored: Sequence[Observation]) -> list[float]:
-    """A stopped or running trial is taken to gain what others, no longer than it, gained from there on."""
+    """Adds to a stopped or running trial's score what others, no longer than it, gained from there on."""
     finals = [each.score or 0 for each in scored]
     for at, trial in sorted(enumerate(scored), key=lambda pair: -pair[1].reached):
         point = trial.reached

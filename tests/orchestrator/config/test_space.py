@@ -56,7 +56,6 @@ def test_the_resolved_config_keeps_conditions_and_steps(load, folder):
         ("parameters: {training.batch_size: {min: 8, max: 32, step: 0}}", "must be above 0"),
         ("parameters: {training.weight_decay: {min: 0, max: 1, step: 1e-12}}", "more points than the limit"),
         ("search: {learning_rate_scaling: sqrt}", "set or sweep training.learning_rate"),
-        ("scheduler: pbt\nparameters: {training.batch_size: [8, 16]}", "pbt has nothing to mutate"),
         ("search: {finalists: 2}\nparameters: {training.seed: [1, 2]}", "training.seed cannot be swept too"),
     ],
 )

@@ -6,6 +6,7 @@ from orchestrator.config.schema.search_space import fits_in
 from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.events import TrialCreated, TrialMutated
 from tests.orchestrator.support import EPOCH, Play, configured
+from trials.errors import SettingError
 from trials.records import Ended, Evaluated, Started
 
 ROUNDS = 6
@@ -72,7 +73,20 @@ def test_the_trial_with_the_best_score_so_far_is_never_replaced(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_kills_at_any_point_change_no_mutation(tmp_path, seed):
-    draw, play = random.Random(seed), Play(loaded(tmp_path, seed))
-    while play.run(one_round, max_records=draw.randint(1, 20)).state.status == "running":
+    rng, play = random.Random(seed), Play(loaded(tmp_path, seed))
+    while play.run(one_round, max_records=rng.randint(1, 20)).state.status == "running":
         play = play.resumed()
     assert play.results() == Play(play.loaded).run(one_round).results()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"parameters": {"training.batch_size": [8, 16]}}, "scheduler.type: pbt has nothing to mutate"),
+        ({"scheduler": {"type": "pbt", "grace_epochs": 0.5}}, "scheduler.grace_epochs: .* whole number"),
+        ({"search": {"finalists": 2}}, "search.finalists: .* cannot be rerun"),
+    ],
+)
+def test_a_search_that_it_cannot_work_with_is_refused(tmp_path, change, message):
+    with pytest.raises(SettingError, match=message):
+        Play(configured(tmp_path, **{"parameters": SPACE, "scheduler": "pbt"} | change))

@@ -8,7 +8,7 @@ from orchestrator.search.samplers.observations import Observation, extrapolated_
 def observed(*scores, outcome="stopped_early"):
     trial = Observation({}, outcome)
     for epoch, score in enumerate(scores, start=1):
-        trial.note_score(score, 100 * epoch)
+        trial.add_score(score, 100 * epoch)
     return trial
 
 
@@ -32,7 +32,7 @@ def test_a_trial_gains_nothing_from_epochs_that_it_would_not_train():
 
 
 @pytest.mark.parametrize(
-    ("trial", "is_comparable", "is_barren"),
+    ("trial", "is_comparable", "has_no_result"),
     [
         (observed(1, outcome=None), True, False),
         (Observation({}, score=0.1), False, False),
@@ -47,13 +47,13 @@ def test_what_an_outcome_says_of_a_setting(trial, is_comparable, has_no_result):
 
 def test_a_score_off_the_rungs_stands_as_it_is():
     trial = Observation({})
-    trial.note_score(0.4, None)
+    trial.add_score(0.4, None)
     assert extrapolated_scores([trial, observed(1, 2)]) == [0.4, 2]
 
 
 def test_a_restart_replaces_the_scores_that_it_repeats():
     trial = observed(1, 2, 3)
-    trial.note_score(1.5, 200)
+    trial.add_score(1.5, 200)
     assert trial.curve == {100: 1, 200: 1.5}
 
 

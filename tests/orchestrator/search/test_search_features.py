@@ -6,7 +6,7 @@ from orchestrator.config.schema.sections import SchedulerConfig
 from orchestrator.ledger.caveats import caveats
 from orchestrator.ledger.summary import summarise
 from orchestrator.report.final_summary import closing_lines
-from orchestrator.schedulers.early_stopping import part_epochs
+from orchestrator.schedulers import make_scheduler
 from orchestrator.sweep import controller
 from orchestrator.sweep.dry_run import trial_limit
 from tests.orchestrator.support import Play, configured, training
@@ -23,19 +23,11 @@ def outcomes(play):
     return [trial.outcome for trial in play.state.trials.values()]
 
 
-@pytest.mark.parametrize("method", ["random", "tpe", "gp"])
-def test_a_search_draws_a_conditional_key_only_where_it_applies(tmp_path, method):
-    space = {"kind": ["a", "b"], "x": {"min": 0.1, "max": 0.9, "step": 0.2, "when": {"kind": "a"}}}
-    play = Play(configured(tmp_path, space, search={"method": method})).run(lambda trial: training([1]))
-    drawn = sorted(tuple(trial.params.values()) for trial in play.state.trials.values())
-    assert drawn == [*(("a", x) for x in (0.1, 0.3, 0.5, 0.7, 0.9)), ("b",)]
-    assert play.state.reason == "every setting in the space has been tried"
-
-
 def test_rungs_below_one_epoch_stop_a_trial_there(tmp_path):
     scheduler = {"type": "asha", "grace_epochs": 0.25, "reduction_factor": 2}
-    assert part_epochs(SchedulerConfig(**scheduler)) == (0.25, 0.5)
-    assert part_epochs(SchedulerConfig(type="median", grace_epochs=0.25)) == (0.25, 0.5, 0.75)
+    assert make_scheduler(SchedulerConfig(**scheduler)).evaluation_epochs()[:4] == [0.25, 0.5, 1, 2]
+    median = make_scheduler(SchedulerConfig(type="median", grace_epochs=0.25))
+    assert median.evaluation_epochs() == [0.25, 0.5, 0.75]
 
     def records_of(trial):
         x = trial.params["x"]
@@ -72,8 +64,8 @@ def test_a_warm_start_begins_with_the_earlier_best_that_still_lie_in_the_space(t
     Play(configured(tmp_path, {"x": [0.2, 0.9, 0.5, 0.4], "gone": [1]})).run(by_x)
     loaded = configured(tmp_path, {"x": {"min": 0.0, "max": 0.6}}, search={"warm_start": 2, "max_trials": 4})
     play = Play(loaded).run(by_x, max_records=5).resumed().run(by_x)
-    drawn = [trial.params["x"] for trial in play.state.trials.values()]
-    assert drawn[:2] == [0.5, 0.4] and 0.2 not in drawn
+    sampled = [trial.params["x"] for trial in play.state.trials.values()]
+    assert sampled[:2] == [0.5, 0.4] and 0.2 not in sampled
 
 
 def test_a_warm_start_takes_no_point_from_a_grid(tmp_path):

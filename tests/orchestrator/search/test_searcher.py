@@ -3,10 +3,8 @@ from unittest import mock
 
 import optuna
 import pytest
-import torch
 
-from orchestrator.search import searcher
-from orchestrator.search.samplers import tpe
+from orchestrator.search.samplers import gp, tpe
 from tests.orchestrator.support import Play, collapse, configured, training
 from trials.records import Ended
 
@@ -26,7 +24,7 @@ def test_a_grid_runs_every_point_once_in_order(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["random", "tpe", "gp"])
-def test_draws_obey_the_bounds_and_the_seed(tmp_path, method):
+def test_samples_obey_the_bounds_and_the_seed(tmp_path, method):
     space = RANGES | {"layers": {"min": 1, "max": 4}, "flag": [True, 1, "1"]}
     first, again, other = (
         [each.params for each in swept(tmp_path, space, method=method, max_trials=30, seed=seed)]
@@ -39,13 +37,7 @@ def test_draws_obey_the_bounds_and_the_seed(tmp_path, method):
     assert {repr(each["flag"]) for each in first} == {"True", "1", "'1'"}
 
 
-@pytest.mark.parametrize("method", ["random", "tpe", "gp"])
-def test_a_small_space_ends_early_and_repeats_no_setting(tmp_path, method):
-    trials = swept(tmp_path, {"a": [1, 2, 3], "b": {"min": 1, "max": 4}}, method=method, max_trials=50)
-    assert len({tuple(each.params.values()) for each in trials}) == len(trials) == 12
-
-
-def test_tpe_draws_nearer_to_the_best_place_than_random_search(tmp_path):
+def test_tpe_samples_nearer_to_the_best_place_than_random_search(tmp_path):
     def records_of(trial):
         return training([-abs(trial.params["x"] - 0.7)])
 
@@ -100,7 +92,9 @@ def test_gp_searches_a_branch_that_lacks_a_key(tmp_path):
     assert max(each.score for each in swept(tmp_path, space, records_of, method="gp", max_trials=14)) > -0.03
 
 
-def test_tpe_draws_when_the_process_cannot_be_fitted(tmp_path, monkeypatch):
+def test_tpe_samples_when_the_process_cannot_be_fitted(tmp_path, monkeypatch):
+    import torch
+
     fit = mock.Mock(side_effect=torch.linalg.LinAlgError("not positive-definite"))
     monkeypatch.setattr(optuna.samplers.GPSampler, "sample_relative", fit)
     trials = swept(tmp_path, RANGES, lambda trial: training([trial.params["x"]]), method="gp", max_trials=5)
@@ -108,7 +102,7 @@ def test_tpe_draws_when_the_process_cannot_be_fitted(tmp_path, monkeypatch):
 
 
 def test_scores_from_before_a_shrink_teach_nothing(tmp_path):
-    def third_draw(*given_up):
+    def third_sample(*given_up):
         controller = Play(configured(tmp_path, {"x": RANGES["x"]}, scheduler="none")).controller
         for score in (0.1, 0.2):
             controller.on_records(controller.next_attempt(), training([score]))
@@ -116,7 +110,7 @@ def test_scores_from_before_a_shrink_teach_nothing(tmp_path):
         controller.on_records(attempt, [*given_up, *training([], batch_size=5)[:1]])
         return controller.next_attempt().trial.params
 
-    assert third_draw(*training([-9, -9])[:3]) == third_draw()
+    assert third_sample(*training([-9, -9])[:3]) == third_sample()
 
 
 def test_gp_takes_ranges_with_too_many_values_to_list(tmp_path):
@@ -127,11 +121,13 @@ def test_gp_takes_ranges_with_too_many_values_to_list(tmp_path):
 
 
 def test_a_long_search_goes_on_with_tpe_and_remembers_its_best(tmp_path, monkeypatch):
-    monkeypatch.setattr(searcher, "MAX_GAUSSIAN_TRIALS", 4)
+    monkeypatch.setattr(gp, "MAX_GP_TRIALS", 4)
     for name, value in {"BEST_KEPT": 3, "LATEST_KEPT": 12, "MAX_REMEMBERED": 20}.items():
         monkeypatch.setattr(tpe, name, value)
-    studies, draw = [], tpe.Tpe.draw
-    monkeypatch.setattr(tpe.Tpe, "draw", lambda self, seed: studies.append(self._study) or draw(self, seed))
+    studies, sample = [], tpe.TpeSampler.sample
+    monkeypatch.setattr(
+        tpe.TpeSampler, "sample", lambda self, *rest: studies.append(self.study) or sample(self, *rest)
+    )
     play = Play(configured(tmp_path, RANGES, search={"max_trials": 60}, scheduler="none"))
     slow = play.controller.next_attempt()  # it outlives several histories
 
@@ -145,16 +141,6 @@ def test_a_long_search_goes_on_with_tpe_and_remembers_its_best(tmp_path, monkeyp
     assert (len(studies), len(known) <= 20) == (56, True)
     assert sorted(each.value for each in known if each.value)[-3:] == [1 / 3, 0.5, 0.5]
     assert all(each.constraints == {"trains": each.value is None} for each in known)
-
-
-@pytest.mark.parametrize("method", ["tpe", "gp"])
-def test_a_resume_changes_no_draw(tmp_path, method):
-    def records_of(trial):
-        return training([trial.params["x"] * epoch for epoch in (1, 2, 3)])
-
-    loaded = configured(tmp_path, RANGES, search={"method": method, "max_trials": 8})
-    whole = Play(loaded).run(records_of).results()
-    assert Play(loaded).run(records_of, max_records=20).resumed().run(records_of).results() == whole
 
 
 def test_gp_keeps_away_from_where_trials_collapse_or_fail(tmp_path):

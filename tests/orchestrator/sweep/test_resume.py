@@ -70,3 +70,19 @@ def test_the_time_after_a_kill_does_not_count_against_the_budget(tmp_path, monke
     for event in closing_events(play.state, "interrupted", "killed"):
         play.ledger.append(event)
     assert play.resumed().state.seconds < 3600
+
+
+@pytest.mark.parametrize(
+    ("newer", "change", "difference"),
+    [
+        ("search.finalist_seeds", {}, None),
+        ("memory", {}, None),
+        ("memory", {"memory": {"on_oom": "shrink"}}, "memory.on_oom: was not set, is now shrink"),
+    ],
+)
+def test_a_key_that_is_newer_than_the_sweep_counts_only_off_its_default(tmp_path, newer, change, difference):
+    state = played(tmp_path).state
+    outer, _, name = newer.rpartition(".")
+    del (state.config[outer] if outer else state.config)[name]
+    config = configured(tmp_path, SPACE, search=SEARCH, **change).resolved()
+    assert differences(state, config, {}) == ([difference] if difference else [])
