@@ -1,23 +1,32 @@
-"""The two ways in which memory can end a run, and the one in which another rank can."""
+"""Defines the errors with which lack of memory, or another rank, ends a run."""
 
 from dataclasses import dataclass
 
 
+class _Picklable(Exception):
+    def __post_init__(self) -> None:
+        super().__init__(*vars(self).values())  # Pickle rebuilds an exception from its `args`.
+
+
 @dataclass(eq=False)
-class BatchCollapsed(Exception):
-    """Fewer rows fit in one pass than `min_batch_size`."""
+class BatchCollapsed(_Picklable):
+    """Reports that fewer rows fit in a micro-batch than `min_batch_size`.
+
+    Args:
+        settled_batch_size: The number of rows that fit.
+        min_batch_size: The required minimum.
+        length: The sequence length that was tried, or None if the model does not fit even without rows.
+        cause: Why more rows do not fit, usually the text of the out-of-memory error.
+    """
 
     settled_batch_size: int
     min_batch_size: int
-    length: int | None  # None when the model does not fit even without rows
+    length: int | None
     cause: str
-
-    def __post_init__(self) -> None:
-        super().__init__(self.settled_batch_size, self.min_batch_size, self.length, self.cause)
 
     @property
     def finding(self) -> str:
-        """What fits, and at which length."""
+        """Says how many rows fit, and at which length."""
         if self.length is None:
             return "no row fits: the weights, gradients and optimizer step already fill the memory"
         if self.settled_batch_size == 0:
@@ -33,15 +42,18 @@ class BatchCollapsed(Exception):
 
 
 @dataclass(eq=False)
-class CannotSplit(Exception):
-    """The batch does not fit whole, and running it in parts would change the result."""
+class CannotSplit(_Picklable):
+    """Reports that the batch does not fit whole, and that micro-batches would change the result.
+
+    Args:
+        batch_size: The requested batch size.
+        rows_that_fit: The largest batch that was seen to fit whole, over all workers.
+        evidence: Why the batch cannot be split.
+    """
 
     batch_size: int
     rows_that_fit: int
     evidence: str
-
-    def __post_init__(self) -> None:
-        super().__init__(self.batch_size, self.rows_that_fit, self.evidence)
 
     def __str__(self) -> str:
         return (
@@ -56,14 +68,16 @@ class CannotSplit(Exception):
 
 
 @dataclass(eq=False)
-class TeammateFailed(Exception):
-    """Another rank of the team raised an error, or is gone."""
+class TeammateFailed(_Picklable):
+    """Reports that another rank of the team raised an error or is gone.
 
-    rank: int | None  # None when the connection was lost, which does not tell who left
+    Args:
+        rank: The rank that failed, or None after a lost connection, which does not tell who left.
+        error: The text of the error.
+    """
+
+    rank: int | None
     error: str
-
-    def __post_init__(self) -> None:
-        super().__init__(self.rank, self.error)
 
     def __str__(self) -> str:
         if self.rank is None:
@@ -72,17 +86,10 @@ class TeammateFailed(Exception):
 
 
 def cannot_share(evidence: str) -> ValueError:
-    """Not a CannotSplit, because no smaller batch would cure it."""
+    """Returns the error for an unsplittable loss in a team. Unlike CannotSplit, no smaller batch cures it."""
     return ValueError(
         f"Several workers split every batch, and this loss cannot be split exactly: {evidence}. Use one "
         "worker; or give the Trainer count_loss_items(inputs), or encode_rows(model, inputs) and "
         "loss_from_encodings(model, encodings, inputs); or accept the approximation with "
         '`memory.allow_inexact: true`, or splitting="always" in a script.'
-    )
-
-
-def step_bypassed(trainer_name: str) -> TypeError:
-    return TypeError(
-        f"{trainer_name}.training_step replaces AutoBatchMixin's, so no batch would be fitted to memory. "
-        "Move it to a Trainer subclass that comes after the mixin: class Mine(AutoBatchMixin, MyTrainer)"
     )

@@ -1,4 +1,4 @@
-"""Refuses the options and the setups that the batching core cannot honour."""
+"""Validates the Trainer's batching options, and rejects unsupported distributed setups."""
 
 from typing import Any, Literal, get_args
 

@@ -1,16 +1,14 @@
-"""Every private name of torch that the project uses."""
+"""Wraps every private name of torch that the project uses."""
 
 from functools import cache
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
-__all__ = ["TorchDispatchMode", "has_gradient_hooks", "may_allocate", "stop_workers"]
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 @cache
 def may_allocate(operator: Any) -> bool:
-    """False for views and in-place operators, whose results live in their inputs' storage."""
+    """Returns False for views and in-place operators, whose results live in their inputs' storage."""
     return any(result.alias_info is None for result in operator._schema.returns)
 
 
@@ -18,8 +16,16 @@ def has_gradient_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def is_hook_registry(optimizer_attribute: str) -> bool:
+    return optimizer_attribute.endswith("_hooks")
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
 def stop_workers(loader: Any) -> None:
-    """End a data loader's persistent workers. It starts new ones if it is used again."""
+    """Stops a data loader's persistent workers. It starts new ones if it is used again."""
     loader = getattr(loader, "base_dataloader", loader)
     iterator = getattr(loader, "_iterator", None)
     if iterator is not None:

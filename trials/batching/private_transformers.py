@@ -1,4 +1,4 @@
-"""Every private name of transformers that the project uses."""
+"""Wraps every private name of transformers that the project uses."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 
 class PrivateTrainerNames:
-    # Set while a pass is evaluated. Trainer's own count includes a first token that GPT-2 never predicts.
+    # This overrides Trainer's count in evaluation, which includes a first token that GPT-2 never predicts.
     _evaluation_items: float | None = None
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -18,9 +18,9 @@ class PrivateTrainerNames:
 
 
 class ResumePositionMixin:
-    """Trainer takes a stream for one epoch, and would resume a later pass over it at the wrong row."""
+    """Resumes at a given position. Trainer takes a stream for one epoch, and misplaces any later epoch."""
 
-    resume_position: tuple[int, int] | None = None  # the epoch to go on in, and the steps it has taken
+    resume_position: tuple[int, int] | None = None  # It holds the epoch and the steps taken in it.
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         derived = super()._init_training_state(*args, **kwargs)  # type: ignore[misc]
@@ -28,7 +28,7 @@ class ResumePositionMixin:
 
 
 def stock_item_count(trainer: Any, inputs: Any) -> Any:
-    """The `num_items_in_batch` that Trainer would pass with these inputs."""
+    """Returns the `num_items_in_batch` that Trainer would pass with these inputs."""
     return trainer._get_num_items_in_batch([inputs], trainer.args.device)
 
 
@@ -37,7 +37,7 @@ def on_device(trainer: Any, inputs: Any) -> Any:
 
 
 def forget_evaluation_loaders(trainer: Any) -> None:
-    """Trainer keeps one loader for all unnamed evaluation sets, and would score the wrong one."""
+    """Clears Trainer's cache, whose one loader for all unnamed datasets would score the wrong one."""
     vars(trainer).pop("_eval_dataloaders", None)
 
 
@@ -46,12 +46,12 @@ def checkpoint_folder(trainer: Any) -> Path:
 
 
 def write_checkpoint(trainer: Any) -> None:
-    """Writes it to `checkpoint_folder`."""
+    """Writes a checkpoint to `checkpoint_folder`."""
     trainer._save_checkpoint(trainer.model, None)
 
 
 def set_last_rates(schedule: Any, rates: list[float]) -> None:
-    """Trainer logs these, and not the rates that the optimizer holds."""
+    """Sets the learning rates that Trainer logs, which it reads from the schedule and not the optimizer."""
     schedule._last_lr = rates
 
 

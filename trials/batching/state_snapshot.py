@@ -1,4 +1,4 @@
-"""Keeps probes and failed attempts from leaving a trace in the experiment."""
+"""Saves and restores random state and buffers, so that probes and failed steps do not change the run."""
 
 import random
 import zlib
@@ -14,8 +14,7 @@ from trials.batching.patching import replaced
 
 _DROPOUT_WORDS = ("dropout", "layerdrop", "drop_prob", "drop_path", "pdrop", "jitter_noise", "neftune")
 
-
-# By owner and name, since a forward pass may assign a new tensor.
+# A buffer is found by its module and name, because a forward pass may assign a new tensor.
 Buffer = tuple[nn.Module, str]
 
 
@@ -24,7 +23,7 @@ def buffers_of(model: nn.Module) -> list[Buffer]:
 
 
 class Snapshot:
-    """The random generators and some buffers, such as BatchNorm's running statistics, as they are now."""
+    """Saves the random generators and the given buffers, such as BatchNorm's running statistics."""
 
     def __init__(self, device: torch.device, buffers: Iterable[Buffer] = ()) -> None:
         self._python = random.getstate()
@@ -50,18 +49,14 @@ class Snapshot:
             self._accelerator.set_rng_state(self._on_device, self._device)
         for (module, name), tensor, saved in self._buffers:
             tensor.detach().copy_(saved)
-            if getattr(module, name) is not tensor and not _is_rotary_table(module):
+            # A rotary table must match its cached length, which is no buffer. The module renews both itself.
+            if getattr(module, name) is not tensor and not hasattr(module, "max_seq_len_cached"):
                 setattr(module, name, tensor)
-
-
-def _is_rotary_table(module: nn.Module) -> bool:
-    """It goes with a cached length that is no buffer, and the module renews both by itself."""
-    return hasattr(module, "max_seq_len_cached")
 
 
 @contextmanager
 def seeded(device: torch.device, name: str) -> Iterator[None]:
-    """Draws from the random streams of this name for a while, then goes on with the earlier ones."""
+    """Seeds the random generators from `name` inside the block, and restores them afterwards."""
     before, seed = Snapshot(device), zlib.crc32(name.encode())
     random.seed(seed)
     numpy.random.seed(seed)
@@ -77,7 +72,7 @@ def seeded(device: torch.device, name: str) -> Iterator[None]:
 
 @contextmanager
 def dropout_zeroed(model: nn.Module) -> Iterator[None]:
-    """Turns dropout off while the model stays in training mode, where BatchNorm shows itself."""
+    """Turns dropout off but keeps the model in training mode, where BatchNorm couples the rows."""
     with ExitStack() as stack:
         stack.enter_context(replaced(functional, "dropout", lambda input, *args, **kwargs: input))
         for module in model.modules():

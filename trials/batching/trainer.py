@@ -1,8 +1,8 @@
-"""Joins the batching core to Trainer."""
+"""Connects the batching core to Trainer."""
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,26 +11,27 @@ import torch
 from transformers import Trainer
 from transformers.utils import logging
 
-from trials.batching.dataloaders import Loaders, with_own_generator
-from trials.batching.errors import cannot_share, step_bypassed
-from trials.batching.gradients.accumulation import Gradients, Loss
+from trials.batching.dataloaders import LoaderCache, with_own_generator
+from trials.batching.errors import cannot_share
+from trials.batching.gradients.accumulation import Gradients
+from trials.batching.gradients.loss_items import Loss
 from trials.batching.memory.device import device_memory
 from trials.batching.memory.measurements import Measurements, MeasurementTable
 from trials.batching.memory.oom_guard import OomGuard
 from trials.batching.microbatch.batch import tensors_in
 from trials.batching.options import Splitting, check_options, refuse_if_distributed
 from trials.batching.patching import replaced
-from trials.batching.private_torch import stop_workers
-from trials.batching.private_transformers import PrivateTrainerNames, forget_evaluation_loaders
+from trials.batching.private_transformers import PrivateTrainerNames
 from trials.batching.sizing.optimizer_memory import refuse_if_fused_with_backward
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.steps.data_parallel import CachedTeamStep, TeamStep
-from trials.batching.steps.evaluation import Evaluation, PassSize
+from trials.batching.steps.eval_size import EvalSize
+from trials.batching.steps.evaluation import Evaluation
 from trials.batching.steps.train import Step
 from trials.batching.team.group import Team
 from trials.batching.team.stats import BatchingStats
 from trials.batching.team.trainer_sync import TrainerSync
-from trials.units import MB, parse_bytes
+from trials.units import MB
 
 logger = logging.get_logger("transformers.auto_batch")
 
@@ -38,18 +39,25 @@ _TrainerLike: Any = Trainer if TYPE_CHECKING else object
 
 
 class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
-    """Makes any Trainer run each batch in passes that fit: `class Mine(AutoBatchMixin, Seq2SeqTrainer)`.
+    """Makes a Trainer run each batch in micro-batches that fit: `class Mine(AutoBatchMixin, Seq2SeqTrainer)`.
+
+    If the loss couples the rows of a batch, a subclass keeps splitting exact by defining these hooks:
+
+    - `count_loss_items(inputs)` returns the sum of the weights, for a loss that is a weighted mean.
+    - `encode_rows(model, inputs)` returns a tensor, or a tuple of them, with one entry for each row, and
+      `loss_from_encodings(model, encodings, inputs)` the batch's loss. Together they enable gradient caching.
 
     Args:
-        min_batch_size: `train` raises `BatchCollapsed` if fewer rows than this fit in a pass.
+        min_batch_size: `train` raises `BatchCollapsed` if fewer rows than this fit in a micro-batch.
         memory_limit: Bytes, or an amount such as "8GB", that the device may use.
         splitting: "exact" raises `CannotSplit` if a batch must be split and that would change its gradient.
             "always" accepts the change. "never" raises `CannotSplit` whenever a training batch does not fit.
-        max_micro_batch: No pass has more rows than this, in probes, training or evaluation.
+        max_micro_batch: The most rows in any micro-batch of probing, training or evaluation.
         team: The processes that share each batch. The batch sizes in `args` are then the whole team's.
         findings: The `findings` of earlier runs with the same model, data, precision, optimizer, device and
-            limit. They say where to probe first.
-        trust_findings: Take them as they are, and try nothing again that they answer.
+            memory limit. They decide which size is probed first.
+        trust_findings: Whether to skip every probe that `findings` already answers.
+        *args, **kwargs: The arguments of the Trainer.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,34 +78,23 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._findings = Measurements(findings, trust_findings)
-        self._set_up_batching(min_batch_size, memory_limit, splitting, max_micro_batch, team)
-
-    def _set_up_batching(
-        self,
-        min_batch_size: int,
-        limit: int | str | None,
-        splitting: Splitting,
-        max_micro_batch: int | None,
-        team: Team | None,
-    ) -> None:
         check_options(min_batch_size, splitting, max_micro_batch)
         refuse_if_distributed(self)
-        args = self.args
-        if args.auto_find_batch_size:
+        if self.args.auto_find_batch_size:
             logger.warning("auto_find_batch_size is turned off: it would change the batch, and so the run.")
-            args.auto_find_batch_size = False
-        if args.dataloader_num_workers > 0:
-            args.dataloader_persistent_workers = True
+            self.args.auto_find_batch_size = False
+        if self.args.dataloader_num_workers > 0:
+            self.args.dataloader_persistent_workers = True
         self.min_batch_size = min_batch_size
         self._splitting = splitting
-        limit_bytes = None if limit is None else parse_bytes(limit)
-        self._oom_guard = OomGuard(device_memory(args.device, limit_bytes, self._resident_tensors))
-        self._loaders = Loaders()
         self._max_rows = max_micro_batch or sys.maxsize
+        self._memory_measurements = Measurements(findings, trust_findings)
+        self._oom_guard = OomGuard(device_memory(self.args.device, memory_limit, self._resident_tensors))
+        self._loaders = LoaderCache(self)
         self._team = team if team is not None and team.size > 1 else None
-        self._teamwork = None if self._team is None else TrainerSync(self._team, self, self._own_standing)
-        self._evaluation_size = PassSize(self._max_rows, self._findings)
+        self._devices = 1 if team is None else team.size
+        self._team_sync = None if self._team is None else TrainerSync(self._team, self, self._local_stats)
+        self._evaluation_size = EvalSize(self._max_rows, self._memory_measurements)
         self._evaluation: Evaluation | None = None
         self._size_finder: MicroBatchSizeFinder | None = None
         self._step: Step | None = None
@@ -105,110 +102,112 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
 
     @property
     def settled_batch_size(self) -> int | None:
-        """The rows of a training pass that fit at the data's 99th-percentile length. None until measured."""
-        return self._standing().settled_batch_size
+        """Returns the training micro-batch size at the data's 99th-percentile length, once it is measured."""
+        return self._batching_stats().settled_batch_size
 
     @property
     def settled_eval_batch_size(self) -> int:
-        return self._standing().settled_eval_batch_size
+        """Returns the micro-batch size of evaluation."""
+        return self._batching_stats().settled_eval_batch_size
 
     @property
     def oom_count(self) -> int:
-        """How often memory has run out, in the probes too."""
-        return self._standing().oom_count
+        """Returns the number of out-of-memory errors so far, including those of the probes."""
+        return self._batching_stats().oom_count
 
     @property
     def peak_memory_mb(self) -> float | None:
-        peak = self._standing(with_peak=True).peak_bytes
+        """Returns the device's peak memory in MB, or None where it is not measured."""
+        peak = self._batching_stats(with_peak=True).peak_bytes
         return None if peak is None else peak / MB
 
     @property
     def findings(self) -> MeasurementTable:
-        """What this run has itself seen to fit and to fail. See `trials.batching.memory.measurements`."""
-        return self._standing().findings
+        """Returns the sizes that this run saw fit and fail, as JSON data for the `findings` argument."""
+        return self._batching_stats().findings
 
     @property
     def exactness(self) -> str:
-        """One of exact, unverified, unsplittable (and never split) and approximate (split all the same)."""
-        if self._standing().is_approximate:
+        """Returns "exact", "unverified", "unsplittable" (never split) or "approximate" (split anyway)."""
+        if self._batching_stats().is_approximate:
             return "approximate"
-        return "unverified" if self._size_finder is None else self._size_finder.verdict.exactness
+        return "unverified" if self._size_finder is None else self._size_finder.exactness.status
 
-    def _standing(self, with_peak: bool = False) -> BatchingStats:
-        shared = None if self._teamwork is None else self._teamwork.standing
-        return shared or self._own_standing(with_peak)
+    def _batching_stats(self, with_peak: bool = False) -> BatchingStats:
+        shared = None if self._team_sync is None else self._team_sync.stats
+        return shared or self._local_stats(with_peak)
 
-    def _own_standing(self, with_peak: bool = True) -> BatchingStats:
+    def _local_stats(self, with_peak: bool = True) -> BatchingStats:
         evaluation_share = math.ceil(self.args.eval_batch_size / self._devices)
         return BatchingStats(
-            None if self._size_finder is None else self._size_finder.settled,
+            None if self._size_finder is None else self._size_finder.settled_size,
             min(self._evaluation_size.rows, evaluation_share),
             self._oom_guard.oom_count,
-            self._oom_guard.memory.peak_bytes() if with_peak else None,  # CUDA is slow to say
+            self._oom_guard.memory.peak_bytes() if with_peak else None,  # Reading it is slow on CUDA.
             self._is_approximate,
-            self._findings.own,
+            self._memory_measurements.own,
         )
 
-    @property
-    def _devices(self) -> int:
-        return 1 if self._team is None else self._team.size
-
     def _together(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._teamwork is None else self._teamwork.together()
+        return nullcontext() if self._team_sync is None else self._team_sync.together()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._size_finder = self._step = None
-        self._findings.own = {}  # memory may have changed since an earlier call
+        self._memory_measurements.own = {}  # Free memory may have changed since an earlier call.
         self._is_approximate = False
         try:
             with self._together(), self._oom_guard.memory.limited():
                 return super().train(*args, **kwargs)
         finally:
             self._step = None
-            self._stop_workers()
+            self._loaders.close()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        if self._teamwork is not None:
-            inputs, num_items_in_batch = self._teamwork.same_batch(inputs, num_items_in_batch)
-        size_finder = self._size_finder or self._settle(model, inputs)
+        if self._team_sync is not None:
+            inputs, num_items_in_batch = self._team_sync.same_batch(inputs, num_items_in_batch)
+        size_finder = self._size_finder or self._find_size(model, inputs)
+        gradients = size_finder.gradients
         if self._step is None or self._step.number != self.state.global_step:
             self._step = self._new_step(size_finder)
-        loss = self._step.add(self._gradients.loss.batch(inputs), num_items_in_batch)
-        self._is_approximate |= self._step.was_split and size_finder.verdict.exactness == "unsplittable"
-        if self._teamwork is None:
+        loss = self._step.add(gradients.loss.batch(inputs), num_items_in_batch)
+        self._is_approximate |= self._step.was_split and size_finder.exactness.status == "unsplittable"
+        if self._team_sync is None:
             return loss
-        return self._teamwork.add_up(loss, self._gradients, buffers_change=bool(size_finder.running_buffers))
+        return self._team_sync.all_reduce(loss, gradients, buffers_change=bool(size_finder.running_buffers))
 
     def floating_point_ops(self, inputs: Any) -> int:
-        if self.is_in_train and self._size_finder is None:  # Trainer asks after each training_step
-            raise step_bypassed(type(self).__name__)
+        if self.is_in_train and self._size_finder is None:  # Trainer calls this after each training_step.
+            raise TypeError(
+                f"{type(self).__name__}.training_step replaces AutoBatchMixin's, so no batch would be fitted "
+                "to memory. Move it to a Trainer subclass that comes after the mixin: "
+                "class Mine(AutoBatchMixin, MyTrainer)"
+            )
         return super().floating_point_ops(inputs)
 
     def _new_step(self, size_finder: MicroBatchSizeFinder) -> Step:
-        common = self.state.global_step, self._gradients, self._oom_guard, size_finder
         if self._team is None:
-            return Step(*common)
-        return (CachedTeamStep if self._gradients.loss.is_cached else TeamStep)(*common, self._team)
+            return Step(self.state.global_step, size_finder)
+        step_class = CachedTeamStep if size_finder.gradients.loss.is_cached else TeamStep
+        return step_class(self.state.global_step, size_finder, self._team)
 
-    def _settle(self, model: Any, inputs: Any) -> MicroBatchSizeFinder:
-        """At the first step, when the model is wrapped and a resumed state has been loaded."""
+    def _find_size(self, model: Any, inputs: Any) -> MicroBatchSizeFinder:
+        """Checks and probes at the first step, when the model is wrapped and any checkpoint is loaded."""
         refuse_if_fused_with_backward(self.optimizer)
-        if self._teamwork is not None:
-            self._teamwork.share_weights()
-        self._gradients = gradients = Gradients(Loss(self), model, super().training_step)
+        if self._team_sync is not None:
+            self._team_sync.share_weights()
+        gradients = Gradients(Loss(self), model, super().training_step)
         bounds = self.min_batch_size, self._splitting, self._max_rows, self._devices
-        self._size_finder = size_finder = MicroBatchSizeFinder(
-            gradients, self._oom_guard, self._findings, *bounds
-        )
+        size_finder = MicroBatchSizeFinder(gradients, self._oom_guard, self._memory_measurements, *bounds)
+        self._size_finder = size_finder
         first = gradients.loss.batch(inputs)
         size_finder.check(self.callback_handler.train_dataloader, first)
-        if self._teamwork is not None:
-            size_finder.verdict = self._teamwork.agree(size_finder.verdict)
-            if size_finder.verdict.exactness == "unsplittable" and self._splitting != "always":
-                raise cannot_share(size_finder.verdict.evidence)
-        size_finder.settle(first)
-        if size_finder.verdict.exactness == "unverified":
-            logger.warning(f"Splitting is unverified for this run: {size_finder.verdict.evidence}.")
+        if self._team_sync is not None:
+            size_finder.exactness = self._team_sync.agree(size_finder.exactness)
+            if size_finder.exactness.status == "unsplittable" and self._splitting != "always":
+                raise cannot_share(size_finder.exactness.evidence)
+        size_finder.find_size(first)
+        if size_finder.exactness.status == "unverified":
+            logger.warning(f"Splitting is unverified for this run: {size_finder.exactness.evidence}.")
         return size_finder
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -234,15 +233,15 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             replaced(self, "_evaluation", evaluation),
             replaced(self, "preprocess_logits_for_metrics", None),
         ):
-            if self._teamwork is not None and self._step is None:  # between steps they are equal already
-                self._teamwork.share_weights()
+            if self._team_sync is not None and self._step is None:  # In training they are equal.
+                self._team_sync.share_weights()
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
             self._is_approximate |= evaluation.is_approximate
             if evaluation.mean_loss is not None:
                 output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss
-            if self._team is not None:  # metrics may draw at random, and callbacks act on them
+            if self._team is not None:  # Metrics may be random, and callbacks act on them.
                 output.metrics.update(self._team.broadcast(output.metrics))
         return output
 
@@ -250,8 +249,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         stock_step = super().prediction_step
         if self._evaluation is None:
             return stock_step(model, inputs, *args, **kwargs)
-        if self._teamwork is not None:
-            inputs, _ = self._teamwork.same_batch(inputs)
+        if self._team_sync is not None:
+            inputs, _ = self._team_sync.same_batch(inputs)
         return self._evaluation.predict(model, inputs, lambda part: stock_step(model, part, *args, **kwargs))
 
     def get_train_dataloader(self) -> Any:
@@ -260,25 +259,15 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         make = partial(super().get_eval_dataloader, eval_dataset)
-        return self._kept_loader(self.eval_dataset if dataset is None else dataset, make)
+        return self._loaders.get(self.eval_dataset if dataset is None else dataset, make)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._kept_loader(test_dataset, partial(super().get_test_dataloader, test_dataset))
-
-    def _kept_loader(self, dataset: Any, make: Callable[[], Any]) -> Any:
-        forget_evaluation_loaders(self)
-        if self.args.dataloader_num_workers == 0:
-            return make()
-        return with_own_generator(self._loaders.get(dataset, make, self.eval_dataset), self.args.seed)
+        return self._loaders.get(test_dataset, partial(super().get_test_dataloader, test_dataset))
 
     def end(self) -> None:
-        """Also ends the workers of evaluations that ran outside `train`."""
-        self._stop_workers()
-        self.accelerator.end_training()
-
-    def _stop_workers(self) -> None:
+        """Ends the run, and stops the data loader workers of evaluations that ran outside `train`."""
         self._loaders.close()
-        stop_workers(self.callback_handler.train_dataloader)
+        self.accelerator.end_training()
 
     def _resident_tensors(self) -> Iterator[torch.Tensor]:
         yield from self.model.parameters()
@@ -288,4 +277,4 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
 
 
 class AutoBatchTrainer(AutoBatchMixin, Trainer):
-    """Trainer, with each batch run in passes that fit. See `AutoBatchMixin`."""
+    """Runs each batch in micro-batches that fit. It takes the arguments of `Trainer` and `AutoBatchMixin`."""

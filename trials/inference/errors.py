@@ -1,10 +1,16 @@
-"""The one way in which memory can fail a row."""
+"""Defines the error for an input that does not fit in memory."""
 
 import torch
 
 
 class RowTooLarge(torch.OutOfMemoryError):
-    """An input that does not fit even alone. `index` is its position among the inputs, from 0."""
+    """Reports an input that does not fit in memory even alone.
+
+    Args:
+        index: Its position among the inputs, from 0.
+        length: Its length in tokens.
+        cause: Why it does not fit, usually the text of the out-of-memory error.
+    """
 
     def __init__(self, index: int, length: int, cause: str) -> None:
         super().__init__(index, length, cause)
@@ -14,6 +20,7 @@ class RowTooLarge(torch.OutOfMemoryError):
 
     @property
     def finding(self) -> str:
+        """Says what went wrong, without naming the input."""
         return f"does not fit in memory even alone, at length {self.length} ({self.cause})"
 
     def __str__(self) -> str:

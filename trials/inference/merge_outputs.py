@@ -1,4 +1,4 @@
-"""Joins what `model.generate` returned for groups of prompts into what it returns for all."""
+"""Joins the outputs of `model.generate` for groups of prompts into the output for all of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ NO_BEAM = -1
 
 
 def join_groups(request: Request, outputs: Sequence[Any], counts: Sequence[int]) -> Any:
-    """`counts` are the groups' numbers of prompts."""
+    """Joins the outputs of groups that have `counts` prompts each."""
     if isinstance(outputs[0], torch.Tensor):
         return _padded(outputs, request.filler)
     joined = {}
@@ -23,12 +23,10 @@ def join_groups(request: Request, outputs: Sequence[Any], counts: Sequence[int])
             joined[name] = _padded(values, request.filler)
         elif name == "beam_indices":
             starts = (sum(counts[:group]) * request.beams for group in range(len(counts)))
-            moved = [
-                each.where(each == NO_BEAM, each + start) for each, start in zip(values, starts, strict=True)
-            ]
+            moved = [each.where(each == NO_BEAM, each + at) for each, at in zip(values, starts, strict=True)]
             joined[name] = _padded(moved, NO_BEAM)
-        elif not isinstance(first, Cache):  # the whole cache is what did not fit
-            joined[name] = _stacked(values, counts)
+        elif not isinstance(first, Cache):  # The whole cache is what did not fit.
+            joined[name] = concatenate(values, counts)
     return type(outputs[0])(**joined)
 
 
@@ -37,20 +35,18 @@ def _padded(parts: Sequence[torch.Tensor], filler: int) -> torch.Tensor:
     return torch.cat([functional.pad(part, (0, width - part.shape[1]), value=filler) for part in parts])
 
 
-def _stacked(values: Sequence[Any], counts: Sequence[int]) -> Any:
-    """Tensors, or tuples of them by step and layer. A group has zeros for the steps after its end."""
+def concatenate(values: Sequence[Any], counts: Sequence[int] = ()) -> Any:
+    """Concatenates tensors, or tuples of them by step and layer. Steps after a group has ended are zeros."""
+    counts = counts or [1] * len(values)
     known = [(value, count) for value, count in zip(values, counts, strict=True) if value is not None]
     if not known:
         return None
     sample, prompts = known[0]
     if isinstance(sample, torch.Tensor):
-        return torch.cat(
-            [
-                sample.new_zeros(len(sample) // prompts * count, *sample.shape[1:]) if each is None else each
-                for each, count in zip(values, counts, strict=True)
-            ]
-        )
+        rows, shape = len(sample) // prompts, sample.shape[1:]
+        pairs = zip(values, counts, strict=True)
+        return torch.cat([sample.new_zeros(rows * n, *shape) if each is None else each for each, n in pairs])
     return tuple(
-        _stacked([value[step] if step < len(value or ()) else None for value in values], counts)
+        concatenate([value[step] if step < len(value or ()) else None for value in values], counts)
         for step in range(max(len(value) for value, _ in known))
     )

@@ -1,7 +1,7 @@
 """Batches a pipeline's forward step so that each row's output is what it would be alone.
 
 Stock batching always pads, which shows in extracted features and changes some generated texts. Here rows are
-padded only where that is known to be harmless, and otherwise share a pass with rows of the same shape.
+padded only where that is known to be harmless. Otherwise only rows of the same shape share a micro-batch.
 """
 
 import copy
@@ -29,10 +29,10 @@ _IGNORE_RIGHT_PADDING = (
     transformers.FillMaskPipeline,
     transformers.FeatureExtractionPipeline,
 )
-_PLAIN_TOKENISING = {"truncation", "max_length"}
+_PLAIN_TOKENIZING = {"truncation", "max_length"}
 # These let padding into other positions in spite of the mask, by convolution, pooling or a Fourier transform.
 _MIX_POSITIONS = ("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso")
-# Its classifier reads the last position, and its pipelines cannot take a batch's outputs apart.
+# XLNet's classifier reads the last position, and its pipelines cannot take a batch's outputs apart.
 _XLNET = "xlnet"
 # With these, a row's output depends on its place in a batch, or on when the others end.
 _ONE_AT_A_TIME = (
@@ -45,10 +45,6 @@ _ONE_AT_A_TIME = (
 )
 
 
-def batches_for(pipe: Any) -> "Batches":
-    return (_Generated if isinstance(pipe, transformers.TextGenerationPipeline) else Batches)(pipe)
-
-
 def ignores_right_padding(model: Any, tokenizer: Any) -> bool:
     # A decoder's classifier finds a row's last token by the config's pad token.
     pad = tokenizer.pad_token_id
@@ -56,7 +52,7 @@ def ignores_right_padding(model: Any, tokenizer: Any) -> bool:
     return is_same_pad and model.config.model_type not in (*_MIX_POSITIONS, _XLNET)
 
 
-class Batches:
+class BatchedForward:
     padding_side = "right"
 
     def __init__(self, pipe: Any) -> None:
@@ -69,11 +65,11 @@ class Batches:
         self._shares &= pipe.model.config.model_type != _XLNET
 
     def preprocess(self, calls: list[Call]) -> list[Any]:
-        """What the pipeline's `preprocess` gives for each input of each call."""
+        """Returns the pipeline's `preprocess` result for each input of each call."""
         pipe: Any = self._pipe
         options = calls[0].preprocess
         inputs = [each for call in calls for each in call.inputs]
-        is_plain = all(isinstance(each, str) for each in inputs) and set(options) <= _PLAIN_TOKENISING
+        is_plain = all(isinstance(each, str) for each in inputs) and set(options) <= _PLAIN_TOKENIZING
         if not (is_plain and type(self._pipe) is transformers.TextClassificationPipeline):
             return [pipe.preprocess(each, **call.preprocess) for call in calls for each in call.inputs]
         # Making tensors text by text takes a third of a small classifier's time.
@@ -85,8 +81,8 @@ class Batches:
         )
         return [dict(zip(encoded, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def piece(self, item: Any, parameters: dict[str, Any]) -> Item:
-        """`item` comes from `preprocess`, and `parameters` go to `forward`."""
+    def to_item(self, item: Any, parameters: dict[str, Any]) -> Item:
+        """Wraps a result of `preprocess` for the batcher. `parameters` are those of `forward`."""
         if not isinstance(item, Mapping):
             return Item(item, 1, None)
         item = dict(item)
@@ -98,7 +94,7 @@ class Batches:
         return Item(item, length, tuple(item) if is_padded else (*item, *shapes.values()))
 
     def forward(self, items: list[Any], parameters: dict[str, Any]) -> list[Any]:
-        if len(items) == 1:  # a copy, as `forward` takes keys out and may be tried again
+        if len(items) == 1:  # Pass a copy, because `forward` removes keys and may be retried.
             return [self._pipe.forward(copy.copy(items[0]), **parameters)]
         batch = {name: self._collated(name, [item[name] for item in items]) for name in items[0]}
         outputs = PipelineIterator([batch], self._pipe.forward, parameters, loader_batch_size=len(items))
@@ -115,29 +111,29 @@ class Batches:
     def _unpadded(self, output: Any, item: dict[str, Any]) -> Any:
         if not (self._pads and isinstance(self._pipe, transformers.FeatureExtractionPipeline)):
             return output
-        features = output[0]  # by token, unless the model pools them
+        features = output[0]  # These are by token, unless the model pools them.
         return (features[:, : item["input_ids"].shape[1]].clone() if features.ndim == 3 else features,)
 
 
-class _Generated(Batches):
+class BatchedGeneration(BatchedForward):
     padding_side = "left"
 
     def __init__(self, pipe: Any) -> None:
         super().__init__(copy.copy(pipe))
         self._model = pipe.model
         self._pipe.model = _WithGenerate(pipe.model, self._generate)
-        self._attempts, self._sizes = oom_guard_for(pipe.model, None), Sizes()
+        self._guard, self._sizes = oom_guard_for(pipe.model, None), Sizes()
         self._request: Request | None = None
 
-    def piece(self, item: Any, parameters: dict[str, Any]) -> Item:
+    def to_item(self, item: Any, parameters: dict[str, Any]) -> Item:
         request = self._request or self._first_request(item, parameters)
-        piece = super().piece(item, parameters)
-        length = piece.length + (request.setting("max_new_tokens") or request.length)
-        return Item(piece.content, length * request.rows_per_prompt, piece.kind)
+        plain = super().to_item(item, parameters)
+        length = plain.length + (request.setting("max_new_tokens") or request.length)
+        return Item(plain.content, length * request.rows_per_prompt, plain.kind)
 
     def _first_request(self, item: Any, parameters: dict[str, Any]) -> Request:
-        """The pipeline adds options of its own, which show only when it calls the model."""
-        with suppress(_Asked):
+        """Captures the options that the pipeline adds, which show only when it calls the model."""
+        with suppress(_OptionsCaptured):
             self._pipe.forward(dict(item), **parameters)
         request = self._request
         assert request is not None
@@ -149,10 +145,10 @@ class _Generated(Batches):
         request = Request(self._model, options)
         if self._request is None:
             self._request = request
-            raise _Asked
-        if request.count > 1:  # the passes see to a batch that does not fit
+            raise _OptionsCaptured
+        if request.count > 1:  # The batcher handles a micro-batch that does not fit.
             return self._model.generate(**options)
-        return generate_in_groups(request, self._attempts, self._sizes)
+        return generate_in_groups(request, self._guard, self._sizes)
 
     def _unpadded(self, output: Any, item: dict[str, Any]) -> Any:
         assert self._request is not None
@@ -164,12 +160,12 @@ class _Generated(Batches):
         return {**output, "input_ids": prompt, "generated_sequence": kept}
 
 
-class _Asked(Exception):
+class _OptionsCaptured(Exception):
     """Ends a call that was made only to see its options."""
 
 
 class _WithGenerate:
-    """A model with another `generate`."""
+    """Wraps a model to replace its `generate`."""
 
     def __init__(self, model: Any, generate: Callable[..., Any]) -> None:
         self._model = model

@@ -1,7 +1,7 @@
-"""Takes `pipe(row)` apart, so that its middle can run in a batch.
+"""Splits `pipe(row)` in two, so that the forward step between the halves can run in a batch.
 
-Each pipeline's `__call__` adds options and wraps results in its own way. So the call is made twice: up to
-where it would run the row, and later again with the result put in.
+Each pipeline's `__call__` adds options and wraps results in its own way. So the call is made twice: first up
+to where it would run the row, and later again with the result filled in.
 """
 
 import copy
@@ -12,14 +12,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Call:
-    inputs: list[Any]  # one, unless the row is itself a list of inputs
+    inputs: list[Any]  # There is one, unless the row is itself a list of inputs.
     preprocess: dict[str, Any]
     forward: dict[str, Any]
     postprocess: dict[str, Any]
 
 
-class _Reached(BaseException):
-    """Not an Exception, which a pipeline of the user's own might catch."""
+class _CallCaptured(BaseException):
+    """Stops the first call. It is no Exception, which a custom pipeline might catch."""
 
 
 class Calls:
@@ -32,21 +32,18 @@ class Calls:
 
     def begin(self, row: Any) -> Call:
         try:
-            self._call(row, None)
-        except _Reached as reached:
-            return reached.args[0]
+            self.finish(row, None)
+        except _CallCaptured as captured:
+            return captured.args[0]
         raise TypeError(f"{type(self._pipe).__name__} bypasses Pipeline.__call__, so it cannot be batched")
 
-    def finish(self, row: Any, results: list[Any]) -> Any:
-        """What `pipe(row)` returns, given the postprocessed result of each of the call's inputs."""
-        return self._call(row, results)
-
-    def _call(self, row: Any, results: list[Any] | None) -> Any:
+    def finish(self, row: Any, results: list[Any] | None) -> Any:
+        """Returns what `pipe(row)` would, given the postprocessed result of each of the call's inputs."""
         self._results = results
-        self._pipe.call_count = 0  # or it warns that the rows are not batched
+        self._pipe.call_count = 0  # Otherwise it warns that the rows are not batched.
         return self._pipe(row, **self._options)
 
     def _run(self, inputs: Any, *parameters: dict[str, Any]) -> Iterator[Any]:
         if self._results is None:
-            raise _Reached(Call(list(inputs), *parameters))
+            raise _CallCaptured(Call(list(inputs), *parameters))
         return iter(self._results)

@@ -1,4 +1,4 @@
-"""What a call of `model.generate` asks for, and the same call for some of its prompts."""
+"""Reads the arguments of a `model.generate` call, and slices them for a group of its prompts."""
 
 import copy
 import inspect
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from transformers import Cache
 
-DEFAULT_NEW_TOKENS = 20  # transformers' own
+from trials.batching.private_torch import uncompiled
+
+DEFAULT_NEW_TOKENS = 20  # This is transformers' default.
 _PROMPT_NAMES = ("inputs", "input_ids", "inputs_embeds", "input_features", "input_values", "pixel_values")
 # A second attempt would repeat what these have already sent or kept, or leave other processes waiting.
 _SINGLE_USE = ("streamer", "assistant_model", "custom_generate", "synced_gpus")
 # These may hold data for each prompt, which a group would read from the wrong place.
-_MAY_KNOW_THE_PROMPTS = ("logits_processor", "stopping_criteria")
+_MAY_INDEX_PROMPTS = ("logits_processor", "stopping_criteria")
 # These read the prompt's tokens or count them, and would take its padding for part of it.
 _SEES_PADDING = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "sequence_bias")
 _PENALTIES = ("repetition_penalty", "encoder_repetition_penalty", "guidance_scale")
@@ -29,7 +31,7 @@ class Request:
         self.rows_per_prompt: int = max(self.beams, self.setting("num_return_sequences") or 1)
 
     def setting(self, name: str) -> Any:
-        """By the precedence of `model.generate`: the keyword, the given config, the model's config."""
+        """Returns a setting from the keywords, or else the given config, or else the model's config."""
         if name in self.options:
             return self.options[name]
         given = getattr(self.options.get("generation_config"), name, None)
@@ -37,7 +39,7 @@ class Request:
 
     @property
     def length(self) -> int:
-        """Of a row, if it runs to its end."""
+        """Returns the length of a row that generates to its limit."""
         new_tokens, max_length = self.setting("max_new_tokens"), self.setting("max_length")
         if new_tokens or not max_length:
             return self.width + (new_tokens or DEFAULT_NEW_TOKENS)
@@ -50,15 +52,15 @@ class Request:
 
     @property
     def filler(self) -> int:
-        """What follows a sequence that ended before the longest."""
+        """Returns the token that pads a sequence which ended before the longest."""
         pad, ends = self.setting("pad_token_id"), self.end_tokens
-        if self.beams > 1:  # beam search takes a pad token of 0, such as T5's, for none
+        if self.beams > 1:  # Beam search treats a pad token of 0, such as T5's, as unset.
             return int(pad or ends[0]) if ends else -1
         return int(pad) if pad is not None else next(iter(ends), 0)
 
     @property
     def ignores_padding(self) -> bool:
-        """Whether a prompt gives the same tokens when it is padded as when it is not."""
+        """Returns whether a prompt generates the same tokens with and without padding."""
         if any(map(self.setting, _SEES_PADDING)) or not self._skips_padding():
             return False
         if any(self.setting(name) not in (None, 1) for name in _PENALTIES):
@@ -68,20 +70,20 @@ class Request:
 
     @property
     def obstacle(self) -> str | None:
-        """The argument, if any, with which the call can be neither repeated nor split."""
+        """Returns the argument, if any, with which the call can be neither repeated nor split."""
         for name, value in self.options.items():
             is_uneven = _is_per_prompt(name, value) and len(value) not in (1, self.count)
-            is_whole = name in _SINGLE_USE or (name in _MAY_KNOW_THE_PROMPTS and self.count > 1)
+            is_whole = name in _SINGLE_USE or (name in _MAY_INDEX_PROMPTS and self.count > 1)
             if (is_whole and value) or isinstance(value, Cache) or is_uneven:
                 return name
         return None
 
     def for_prompts(self, start: int, stop: int) -> dict[str, Any]:
-        """They keep their padding, which lengths and penalties count."""
+        """Returns the options for a range of prompts. Padding stays, as lengths and penalties count it."""
 
-        def cut(name: str, value: Any) -> Any:
+        def select(name: str, value: Any) -> Any:
             if name == "encoder_outputs" and isinstance(value, Mapping):
-                outputs: Any = copy.copy(value)  # `generate` repeats it for the beams, in place
+                outputs: Any = copy.copy(value)  # `generate` repeats it for the beams, in place.
                 for key, item in value.items():
                     is_tensor = isinstance(item, torch.Tensor)
                     outputs[key] = item[start:stop] if is_tensor else tuple(each[start:stop] for each in item)
@@ -90,12 +92,12 @@ class Request:
                 return lambda prompt, tokens: value(start + prompt, tokens)
             return value[start:stop] if _is_per_prompt(name, value) and len(value) == self.count else value
 
-        return {name: cut(name, value) for name, value in self.options.items()}
+        return {name: select(name, value) for name, value in self.options.items()}
 
     def _skips_padding(self) -> bool:
-        """A decoder that is not told its positions counts its left padding, or takes it into its state."""
-        model = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT's wrapper
-        forward = getattr(model, "_orig_mod", model).forward
+        """Returns False for a decoder without position ids, whose positions or state include left padding."""
+        model = getattr(self.model, "get_base_model", lambda: self.model)()  # This removes PEFT's wrapper.
+        forward = uncompiled(model).forward
         return model.config.is_encoder_decoder or "position_ids" in inspect.signature(forward).parameters
 
     def _prompts(self) -> torch.Tensor | None:

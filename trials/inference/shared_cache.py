@@ -1,4 +1,4 @@
-"""A key-value cache that holds a prompt once for all its beams, and lets a few beams run at a time."""
+"""Provides a key-value cache that holds a prompt once for all its beams, and runs a few beams at a time."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 
 def can_share(model: Any) -> bool:
-    """Whether the model's cache is keys and values alone. A recurrent state, for one, is not."""
+    """Returns whether the model's cache holds only keys and values, and no recurrent state or the like."""
     layers = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
 def empty_like(cache: Cache) -> Cache:
-    """It keeps every position. The attention mask applies a sliding window all the same."""
+    """Returns an empty cache that keeps every position. The attention mask still applies a sliding window."""
     if isinstance(cache, EncoderDecoderCache):
         return EncoderDecoderCache(DynamicCache(), DynamicCache())
     return DynamicCache()
@@ -22,13 +22,13 @@ def empty_like(cache: Cache) -> Cache:
 
 class SharedCache:
     def __init__(self, whole: Cache, prompt: Cache) -> None:
-        """`whole` is the empty cache that the search reorders, and `prompt` that of one row's first pass."""
+        """Takes over `whole`, the empty cache that the search reorders. `prompt` caches one prefill."""
         self._prompt = prompt
         self._layers = [_BeamsLayer(layer) for layer in _own_attention(prompt).layers]
         _own_attention(whole).layers = list(self._layers)
 
     def part(self, start: int, stop: int) -> Cache:
-        """A cache for some of the beams. A pass that fails on it changes nothing."""
+        """Returns a cache for a range of beams. A micro-batch that fails on it changes nothing."""
         own = _cache_of([_PartLayer(layer, start, stop) for layer in self._layers])
         if not isinstance(self._prompt, EncoderDecoderCache):
             return own
@@ -36,15 +36,17 @@ class SharedCache:
         return EncoderDecoderCache(own, _cache_of(source))
 
     def extend(self, parts: list[Cache]) -> None:
-        """Adds the step that all the parts have taken."""
-        for layer, *pieces in zip(
+        """Appends the step that all the parts have taken."""
+        for layer, *part_layers in zip(
             self._layers, *(_own_attention(part).layers for part in parts), strict=True
         ):
-            layer.update(*(torch.cat(each) for each in zip(*(piece.added for piece in pieces), strict=True)))
+            layer.update(
+                *(torch.cat(each) for each in zip(*(part.added for part in part_layers), strict=True))
+            )
 
 
 class _BeamsLayer(DynamicLayer):
-    """Its `keys` and `values` start after the prompt."""
+    """Holds the keys and values that follow the prompt."""
 
     def __init__(self, prompt: Any) -> None:
         super().__init__()
@@ -59,7 +61,7 @@ class _BeamsLayer(DynamicLayer):
 
 
 class _PartLayer(DynamicLayer):
-    """Puts its beams' whole past together only while the layer's attention needs it."""
+    """Assembles the full history of its beams only while the layer's attention needs it."""
 
     def __init__(self, whole: Any, start: int, stop: int) -> None:
         super().__init__()

@@ -23,4 +23,4 @@ if __name__ == "__main__":
     allowance = psutil.Process().memory_info().data + 300_000_000
     resource.setrlimit(resource.RLIMIT_DATA, (allowance, resource.RLIM_INFINITY))
     trainer.train()
-    print(trainer.settled_batch_size, weight_gap(stock, trainer), trainer._oom_guard.last_shortage.text)
+    print(trainer.settled_batch_size, weight_gap(stock, trainer), trainer._oom_guard.last_failure.text)

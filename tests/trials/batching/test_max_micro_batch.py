@@ -43,7 +43,9 @@ def test_rows_over_the_typical_length_go_in_smaller_passes(tmp_path):
 
 
 def test_the_floor_applies(tmp_path):
-    with pytest.raises(BatchCollapsed, match=r"only 2 rows fit.*minimum of 4 \(passes are limited to 2\)"):
+    with pytest.raises(
+        BatchCollapsed, match=r"only 2 rows fit.*minimum of 4 \(micro-batches are limited to 2\)"
+    ):
         make_trainer(tmp_path, max_micro_batch=2, min_batch_size=4).train()
 
 

@@ -7,8 +7,8 @@ from trials.batching.microbatch.partition import (
     Capacity,
     is_collapse,
     largest_that_fits,
-    pass_length,
-    plan_passes,
+    padded_length,
+    partition_rows,
     shard_rows,
 )
 
@@ -40,9 +40,11 @@ def test_a_guess_changes_only_the_number_of_tries(most, upper, guess):
 )
 def test_a_plan_holds_each_row_once_in_passes_that_fit(lengths, rows, length):
     capacity = Capacity.tight(rows, length)
-    passes = plan_passes(lengths, capacity.rows_at)
+    passes = partition_rows(lengths, capacity.rows_at)
     assert sorted(row for each in passes for row in each) == list(range(len(lengths)))
-    assert all(len(each) <= capacity.rows_at(pass_length([lengths[row] for row in each])) for each in passes)
+    assert all(
+        len(each) <= capacity.rows_at(padded_length([lengths[row] for row in each])) for each in passes
+    )
 
 
 @seeded
@@ -56,13 +58,13 @@ def test_a_deal_gives_each_row_to_one_rank_and_balances_them(lengths, ranks):
 
 
 def test_passes_are_even():
-    assert [len(each) for each in plan_passes([(5,)] * 64, lambda length: 20)] == [16] * 4
+    assert [len(each) for each in partition_rows([(5,)] * 64, lambda length: 20)] == [16] * 4
 
 
 def test_longer_rows_go_in_smaller_passes():
     capacity = Capacity.tight(20, 50)
     assert [capacity.rows_at(length) for length in (10, 50, 100, 1000)] == [20, 20, 5, 1]
-    assert capacity.after_long_pass_failed(5, 100).rows_at(100) == 2
+    assert capacity.after_oom(5, 100).rows_at(100) == 2
 
 
 def test_a_collapse_is_under_both_the_floor_and_the_batch():

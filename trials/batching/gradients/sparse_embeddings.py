@@ -1,4 +1,4 @@
-"""Spares each pass a gradient as large as the whole vocabulary's embeddings, and nearly all zeros."""
+"""Uses sparse embedding gradients, so that micro-batches do not each allocate a table of mostly zeros."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,25 +10,25 @@ from trials.batching.patching import replaced
 from trials.batching.private_torch import has_gradient_hooks
 
 # A smaller table is filled and added faster than a sparse gradient is built.
-LEAST_WEIGHTS = 2**18
+MIN_WEIGHTS = 2**18
 
 
 def large_embeddings(model: nn.Module) -> list[nn.Embedding]:
-    """On the CPU only. A GPU fills a table quickly, and may add sparse rows in no fixed order."""
+    """Returns large CPU tables only. A GPU fills a table quickly, and adds sparse rows in no fixed order."""
     return [
         module
         for module in model.modules()
         if isinstance(module, nn.Embedding)
         and isinstance(module.weight, nn.Parameter)
         and module.weight.is_cpu
-        and module.weight.numel() >= LEAST_WEIGHTS
+        and module.weight.numel() >= MIN_WEIGHTS
         and not (module.sparse or module.scale_grad_by_freq)
     ]
 
 
 @contextmanager
 def added_by_row(embeddings: list[nn.Embedding]) -> Iterator[None]:
-    """Backward passes add only the rows that they used. The gradient that they leave is dense."""
+    """Makes backward passes add only the table rows that they used. The accumulated gradient stays dense."""
     with ExitStack() as stack:
         for module in embeddings:
             if module.weight.requires_grad and not has_gradient_hooks(module.weight):

@@ -1,4 +1,4 @@
-"""Counts the bytes of live CPU tensors, so that a CPU can stand in for a small GPU."""
+"""Counts the bytes of live CPU tensors, so that a CPU can simulate a small GPU."""
 
 import weakref
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from trials.units import MB
 
 
 class LiveTensors(TorchDispatchMode):
-    """While entered, counts what each operator allocates, and raises as an allocator does past `limit`."""
+    """Counts what each operator allocates while it is entered, and raises an OOM error above `limit`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -19,11 +19,11 @@ class LiveTensors(TorchDispatchMode):
         self.limit_name = "the limit"
         self.live = 0
         self.peak = 0
-        self.largest = 0  # the largest single allocation
+        self.largest = 0  # This is the largest single allocation.
         self._watched: dict[int, weakref.ref[Any]] = {}
 
     def hold(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Count tensors that were made elsewhere, for as long as they live."""
+        """Counts tensors that were allocated elsewhere, for as long as they live."""
         for tensor in tensors:
             self._watch(tensor)
 

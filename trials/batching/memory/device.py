@@ -1,6 +1,5 @@
-"""One device's memory: its limit, its peak and its cache."""
+"""Limits, measures and releases the memory of one device."""
 
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,10 +9,11 @@ from accelerate.utils.memory import clear_device_cache
 
 from trials.batching.memory.cpu_tracker import LiveTensors
 from trials.batching.memory.host_ram import free_ram, has_process_limit
+from trials.units import parse_bytes
 
 Residents = Callable[[], Iterable[torch.Tensor]]
 
-# Shares of the free RAM. Tensors are counted after they are made, so the last one needs room of its own.
+# These are shares of the free RAM. A tensor is counted after it is allocated, so the last needs a margin.
 RAM_FOR_PROBES = 0.5
 RAM_FOR_ONE_TENSOR = 0.4
 # A probe that may be larger than this takes seconds on a CPU.
@@ -21,7 +21,7 @@ COSTLY_PROBE_BYTES = 10**9
 
 
 class DeviceMemory:
-    """A device whose allocator raises when it is full, with no limit of ours."""
+    """Represents a device whose allocator raises when it is full, and on which no limit is set."""
 
     counts_only_probes = False
 
@@ -29,31 +29,30 @@ class DeviceMemory:
         self.device = device
 
     def limited(self) -> AbstractContextManager[object]:
-        """Surrounds a whole run."""
+        """Returns a context that applies the limit to a whole run."""
         return nullcontext()
 
     def counting(self) -> AbstractContextManager[object]:
-        """Surrounds work that a GPU would hold in its own memory."""
+        """Returns a context for work that a GPU would hold in its own memory."""
         return nullcontext()
 
     def probing(self) -> AbstractContextManager[object]:
-        """Surrounds attempts that are meant to reach the limit."""
+        """Returns a context for work that is meant to reach the limit."""
         return nullcontext()
 
     def safe_growth(self) -> float:
-        """By what factor the last probe can grow and still fail with an error, not with a kill."""
+        """Returns the factor by which the last probe can grow without risking a kill by the kernel."""
         return sys.maxsize
 
     def surely_fits(self, growth: float) -> bool:
-        """Whether the last probe with this many times its rows is sure to fit, and too costly to try."""
+        """Returns whether `growth` times the last probe is certain to fit, and too costly to try."""
         return False
 
     def peak_bytes(self) -> int | None:
         return None
 
     def release(self) -> None:
-        gc.collect()
-        clear_device_cache()
+        clear_device_cache(garbage_collection=True)
 
 
 class CudaMemory(DeviceMemory):
@@ -71,7 +70,7 @@ class CudaMemory(DeviceMemory):
         before = torch.cuda.get_per_process_memory_fraction(self._index)
         fraction = self._limit / torch.cuda.get_device_properties(self._index).total_memory
         if fraction < before:
-            torch.cuda.empty_cache()  # the fraction bounds only new reservations
+            torch.cuda.empty_cache()  # The fraction bounds only new reservations.
         torch.cuda.set_per_process_memory_fraction(min(fraction, before), self._index)
         try:
             yield
@@ -92,7 +91,7 @@ class CudaMemory(DeviceMemory):
 
 
 class CpuMemory(DeviceMemory):
-    """Counting slows a step, so without a limit only the probes are counted."""
+    """Enforces a limit by counting tensors. That slows a step, so without a limit it counts only probes."""
 
     def __init__(self, device: torch.device, limit: int | None, residents: Residents) -> None:
         super().__init__(device)
@@ -120,7 +119,7 @@ class CpuMemory(DeviceMemory):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        """The kernel kills a process that outgrows the RAM, so the probes get a limit of their own."""
+        """Gives the probes a limit of their own, because the kernel kills a process that outgrows the RAM."""
         tensors = self._tensors
         tensors.hold(self._residents())
         self._free_ram = free_ram()
@@ -137,7 +136,7 @@ class CpuMemory(DeviceMemory):
         return self._free_ram * RAM_FOR_ONE_TENSOR / max(self._tensors.largest, 1)
 
     def surely_fits(self, growth: float) -> bool:
-        # A pass's memory grows no faster than its rows. Where it does, half of the RAM is still to spare.
+        # Memory grows at most linearly with the rows. If it grows faster, half of the RAM is still free.
         most = (self._tensors.peak - self._live_before) * growth
         is_ample = self._limit is None and most < self._free_ram * RAM_FOR_PROBES
         return is_ample and most > COSTLY_PROBE_BYTES and not has_process_limit()
@@ -146,8 +145,9 @@ class CpuMemory(DeviceMemory):
         return self._peak or None
 
 
-def device_memory(device: torch.device, limit: int | None, residents: Residents) -> DeviceMemory:
-    """`residents` gives the tensors that stay between passes, such as weights and optimizer state."""
+def device_memory(device: torch.device, limit: int | str | None, residents: Residents) -> DeviceMemory:
+    """Returns the memory of `device`. `residents` yields what stays allocated, such as the weights."""
+    limit = None if limit is None else parse_bytes(limit)
     if device.type == "cpu":
         return CpuMemory(device, limit, residents)
     if device.type == "cuda":

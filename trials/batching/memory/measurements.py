@@ -1,8 +1,8 @@
-"""What runs have learned of memory, as plain data that one trial can hand to the next.
+"""Records which micro-batch sizes fit, as plain data that one trial can hand to the next.
 
     {"probe": {"512": {"fit": 20, "fail": 21}}, "evaluation": {"480": {"fail": 64}}}
 
-For each kind of pass and each length: the most rows seen to fit, and the fewest seen to fail.
+For each kind of work and each length, it holds the most rows seen to fit and the fewest seen to fail.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ MeasurementTable = dict[str, dict[str, Bounds]]
 
 
 def merge(older: MeasurementTable, newer: MeasurementTable) -> MeasurementTable:
-    """All that both know. Where they contradict each other, the newer holds."""
+    """Returns the union of two tables. Where they contradict each other, the newer one wins."""
     merged = {kind: dict(lengths) for kind, lengths in older.items()}
     for kind, lengths in newer.items():
         for length, bounds in lengths.items():
@@ -33,7 +33,7 @@ def _narrowed(older: Bounds, newer: Bounds) -> Bounds:
 
 
 def most_cautious(ranks: Sequence[MeasurementTable]) -> MeasurementTable:
-    """What fitted on every rank, and what failed on any."""
+    """Returns the sizes that fit on every rank, and those that failed on any."""
     table: MeasurementTable = {}
     keys = [(kind, length) for rank in ranks for kind in rank for length in rank[kind]]
     for kind, length in dict.fromkeys(keys):
@@ -49,22 +49,22 @@ def most_cautious(ranks: Sequence[MeasurementTable]) -> MeasurementTable:
 
 
 class Measurements:
-    """A trusted finding stands in for the one attempt that it answers, and decides nothing else.
+    """Holds this run's measurements and those of earlier runs.
 
-    A run therefore takes the same turns with findings as without.
+    A cached measurement skips only the identical probe, so a run makes the same decisions with or without it.
     """
 
     def __init__(self, earlier: MeasurementTable | None, trusted: bool) -> None:
         self._earlier = earlier or {}
         self._trusted = self._earlier if trusted else {}
-        # It is replaced and never changed, so that a caller can compare it with one that it kept.
+        # The table is replaced and never mutated, so that a caller can compare it with an earlier one.
         self.own: MeasurementTable = {}
 
-    def note(self, kind: Kind, rows: int, length: int, fitted: bool) -> None:
+    def record(self, kind: Kind, rows: int, length: int, fitted: bool) -> None:
         self.own = merge(self.own, {kind: {str(length): {"fit" if fitted else "fail": rows}}})
 
     def fits(self, kind: Kind, rows: int, length: int) -> bool | None:
-        """None if it has to be tried."""
+        """Returns whether the size is known to fit, or None if it has to be tried."""
         for table in (self.own, self._trusted):
             bounds = table.get(kind, {}).get(str(length), {})
             if rows >= bounds.get("fail", rows + 1):
@@ -74,6 +74,6 @@ class Measurements:
         return None
 
     def likely_rows(self, length: int) -> int | None:
-        """Where earlier probes met the limit, if they did."""
+        """Returns the size at which earlier probes reached the limit, if they did."""
         bounds = self._earlier.get("probe", {}).get(str(length), {})
         return bounds.get("fit", 0) if "fail" in bounds else None

@@ -1,5 +1,6 @@
-"""Tells running out of memory from other errors."""
+"""Tells out-of-memory (OOM) errors from other errors."""
 
+import re
 from collections.abc import Iterator
 from enum import Enum, auto
 
@@ -8,62 +9,52 @@ import torch
 
 class ErrorKind(Enum):
     OUT_OF_MEMORY = auto()
-    SUSPECTED = auto()  # may be memory: retry if the device still works
-    NEEDS_RESTART = auto()  # memory, but the processes cannot go on
-    POISONED = auto()  # the device's context is lost
+    SUSPECTED = auto()  # It may be an out-of-memory error, so retry if the device still works.
+    NEEDS_RESTART = auto()  # It is an out-of-memory error that the processes do not survive.
+    POISONED = auto()  # The device's context is lost.
 
 
-# In order of precedence. Every fragment of an entry must be in the lower-case text.
-_WORDINGS: dict[ErrorKind, list[tuple[str, ...]]] = {
+# These libraries raise a plain RuntimeError, so only the text tells. An earlier kind takes precedence.
+_PATTERNS = {
     ErrorKind.POISONED: [
-        ("device-side assert triggered",),
-        ("illegal memory access",),
-        ("unspecified launch failure",),
-        ("misaligned address",),
-        ("uncorrectable ecc error",),
+        "device-side assert triggered",
+        "illegal memory access",
+        "unspecified launch failure",
+        "misaligned address",
+        "uncorrectable ecc error",
     ],
     ErrorKind.NEEDS_RESTART: [
-        ("cuda failure", "out of memory"),
-        ("killed due to the node running low on memory",),
+        "cuda failure.*out of memory|out of memory.*cuda failure",
+        "killed due to the node running low on memory",
     ],
     ErrorKind.OUT_OF_MEMORY: [
-        ("cuda out of memory",),
-        ("cuda error: out of memory",),
-        ("cuda driver error: out of memory",),
-        ("cudnn_status_alloc_failed",),
-        ("cudnn_status_", "_allocation_failed"),
-        ("hip out of memory",),
-        ("mps backend out of memory",),
-        ("xpu out of memory",),
-        ("defaultcpuallocator: can't allocate memory",),
-        ("defaultcpuallocator: not enough memory",),
-        ("std::bad_alloc",),
+        "(cuda|cuda error:|cuda driver error:|hip|mps backend|xpu) out of memory",
+        "cudnn_status_(alloc_failed|.*allocation_failed)",
+        "defaultcpuallocator: (can't allocate|not enough) memory",
+        "std::bad_alloc",
     ],
     ErrorKind.SUSPECTED: [
-        ("cublas_status_alloc_failed",),
-        ("cublas_status_not_initialized",),
-        ("cudnn_status_not_supported",),
-        ("unable to find a valid cudnn algorithm",),
-        ("nvml_success == r internal assert failed",),
+        "cublas_status_(alloc_failed|not_initialized)",
+        "cudnn_status_not_supported",
+        "unable to find a valid cudnn algorithm",
+        "nvml_success == r internal assert failed",
     ],
 }
 
 
 def classify(error: BaseException) -> ErrorKind | None:
-    """The kind of fault behind an error or its causes, or None if it has nothing to do with memory."""
+    """Returns the kind of an error or of its causes, or None if it has nothing to do with memory."""
     chain = list(causes(error))
-    texts = [str(link).lower() for link in chain]
-    out_of_memory_type = any(isinstance(link, MemoryError | torch.OutOfMemoryError) for link in chain)
-    for fault, wordings in _WORDINGS.items():
-        if any(all(part in text for part in wording) for wording in wordings for text in texts):
-            return fault
-        if fault is ErrorKind.OUT_OF_MEMORY and out_of_memory_type:
-            return fault
+    has_oom_type = any(isinstance(link, MemoryError | torch.OutOfMemoryError) for link in chain)
+    for kind, patterns in _PATTERNS.items():
+        matches = any(re.search("|".join(patterns), str(link).lower(), re.DOTALL) for link in chain)
+        if matches or (kind is ErrorKind.OUT_OF_MEMORY and has_oom_type):
+            return kind
     return None
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, then each one that led to it."""
+    """Yields the error, then each one that led to it."""
     seen = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
@@ -73,7 +64,7 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def device_works(device: torch.device) -> bool:
-    """Whether a tiny matrix product still runs. After a device-side assert, nothing does."""
+    """Returns whether a tiny matrix product still runs. After a device-side assert, nothing does."""
     try:
         square = torch.ones(2, 2, device=device)
         return (square @ square).sum().item() == 8

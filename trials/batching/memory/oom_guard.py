@@ -15,7 +15,7 @@ MAX_CAUSE_LENGTH = 240
 
 @dataclass(frozen=True)
 class OomFailure:
-    """An attempt that ran out of memory, or seemed to."""
+    """Holds an out-of-memory error, or with `certain` false, an error that may be one."""
 
     error: Exception
     certain: bool
@@ -29,11 +29,11 @@ class OomGuard:
     def __init__(self, memory: DeviceMemory) -> None:
         self.memory = memory
         self.oom_count = 0
-        self.last_shortage: OomFailure | None = None
-        self.was_forewarned = False  # whether an attempt was left out because it is known to fail
+        self.last_failure: OomFailure | None = None
+        self.skipped_known_failure = False  # It is set when a cached measurement replaces a probe.
 
     def run(self, work: Callable[[], Result]) -> Result | OomFailure:
-        """The work's result under the memory limit, or the shortage that it met. Other errors pass."""
+        """Runs `work` under the memory limit, and returns its result or its OOM. Other errors propagate."""
         # A caller may be handling an earlier OOM, to which Python chains every new error.
         being_handled = sys.exception()
         try:
@@ -43,34 +43,30 @@ class OomGuard:
             for link in oom.causes(error):
                 if link.__context__ is being_handled:
                     link.__context__ = None
-            fault = oom.classify(error)
-            if fault not in (oom.ErrorKind.OUT_OF_MEMORY, oom.ErrorKind.SUSPECTED):
+            kind = oom.classify(error)
+            if kind not in (oom.ErrorKind.OUT_OF_MEMORY, oom.ErrorKind.SUSPECTED):
                 raise
-            # The frames of the traceback hold the attempt's tensors.
+            # The frames of the traceback hold the failed work's tensors.
             for link in oom.causes(error):
                 traceback.clear_frames(link.__traceback__)
-            shortage = OomFailure(error, certain=fault is oom.ErrorKind.OUT_OF_MEMORY)
+            failure = OomFailure(error, certain=kind is oom.ErrorKind.OUT_OF_MEMORY)
         self.memory.release()
-        if not shortage.certain and not oom.device_works(self.memory.device):
-            raise shortage.error
-        _forget_frames(shortage.error)
+        if not failure.certain and not oom.device_works(self.memory.device):
+            raise failure.error
+        # A stored traceback would also keep its callers' frames, with their batches and predictions.
+        for link in oom.causes(failure.error):
+            link.add_note("First raised at:\n" + "".join(traceback.format_tb(link.__traceback__)))
+            link.__traceback__ = None
         self.oom_count += 1
-        self.last_shortage = shortage
-        return shortage
+        self.last_failure = failure
+        return failure
 
     def cause(self, nothing_fits: bool) -> str:
-        """Why more does not fit. An error that only looked like memory is raised if no size cures it."""
-        if self.last_shortage is None and self.was_forewarned:
+        """Returns why more rows do not fit. If no size cures a suspected OOM, it raises that error."""
+        if self.last_failure is None and self.skipped_known_failure:
             return "an earlier trial ran out of memory with more"
-        if self.last_shortage is None:
+        if self.last_failure is None:
             return "the host's free RAM would not hold more"
-        if nothing_fits and not self.last_shortage.certain:
-            raise self.last_shortage.error
-        return self.last_shortage.text
-
-
-def _forget_frames(error: Exception) -> None:
-    """A kept traceback also keeps its callers' frames, with their batches and predictions."""
-    for link in oom.causes(error):
-        link.add_note("First raised at:\n" + "".join(traceback.format_tb(link.__traceback__)))
-        link.__traceback__ = None
+        if nothing_fits and not self.last_failure.certain:
+            raise self.last_failure.error
+        return self.last_failure.text

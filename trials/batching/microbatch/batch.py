@@ -1,13 +1,14 @@
-"""A collated batch, from which rows can be taken without their padding."""
+"""Takes micro-batches out of a collated batch, and trims their padding."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 
-from trials.batching.microbatch.partition import RowLengths, pass_length
+from trials.batching.microbatch.partition import RowLengths, padded_length, shard_rows
 
 IGNORED_LABEL = -100
 _MASK = "attention_mask"
@@ -19,14 +20,14 @@ Path = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class _Sequences:
-    """The tensors of a batch that are padded together."""
+    """Holds the tensors of a batch that are padded together."""
 
     tensors: dict[Path, torch.Tensor]
     width: int
     trimmable: bool
 
     def ends(self) -> list[int]:
-        """Where each row's right padding starts. Left padding stays: without it, positions would move."""
+        """Returns where each row's right padding starts. Removing left padding would shift positions."""
         marks = [
             tensor != (IGNORED_LABEL if path[-1] in _LABELS else 0)
             for path, tensor in self.tensors.items()
@@ -45,7 +46,7 @@ class Batch:
 
     @cached_property
     def width(self) -> int:
-        """The length as collated."""
+        """Returns the padded length, as collated."""
         if self._sequences:
             return sum(sequences.width for sequences in self._sequences)
         return max((tensor.shape[1] for tensor in tensors_in(self.inputs) if tensor.ndim > 1), default=1)
@@ -59,50 +60,50 @@ class Batch:
             return [(self.width,)] * self.rows
         return list(zip(*self._ends, strict=True))
 
+    def shard(self, rank: int, ranks: int) -> list[int]:
+        return shard_rows(self.lengths(trim=True), ranks)[rank]
+
     def whole(self) -> Any:
-        """The same tensors in new containers, because a loss may pop its labels."""
-        return self._rebuild(self.inputs, (), None, {})
+        """Returns the same tensors in new containers, because a loss may pop its labels."""
+        return recursively_apply(lambda tensor: tensor, self.inputs)
 
     def take(self, rows: Sequence[int], trim: bool) -> Any:
         widths: dict[Path, int] = {}
         if trim:
             for sequences, ends in zip(self._sequences, self._ends, strict=True):
                 widths |= dict.fromkeys(sequences.tensors, max(ends[row] for row in rows))
-        return self._rebuild(self.inputs, (), list(rows), widths)
+        return self._select(self.inputs, (), list(rows), widths)
 
-    def _rebuild(self, node: Any, path: Path, rows: list[int] | None, widths: dict[Path, int]) -> Any:
+    def _select(self, node: Any, path: Path, rows: list[int], widths: dict[Path, int]) -> Any:
         if isinstance(node, Mapping):
-            items = {key: self._rebuild(value, (*path, key), rows, widths) for key, value in node.items()}
+            items = {key: self._select(value, (*path, key), rows, widths) for key, value in node.items()}
             return type(node)(items)  # type: ignore[call-arg]
         if isinstance(node, list | tuple):
-            if rows is not None and len(node) == self.rows and not _holds_batches(node, self.rows):
+            if len(node) == self.rows and not _holds_batches(node, self.rows):
                 return type(node)(node[row] for row in rows)
-            return type(node)(self._rebuild(item, (*path, at), rows, widths) for at, item in enumerate(node))
-        if rows is None or tuple(getattr(node, "shape", ())[:1]) != (self.rows,):
+            return type(node)(self._select(item, (*path, at), rows, widths) for at, item in enumerate(node))
+        if tuple(getattr(node, "shape", ())[:1]) != (self.rows,):
             return node
         return node[rows, : widths[path]] if path in widths else node[rows]
 
 
 class MicroBatches:
-    """A batch's passes. It remembers the one last handed out, which is to blame if memory runs out."""
+    """Splits a batch into `groups` of row indices. With `trim`, each group loses its right padding."""
 
-    def __init__(self, batch: Batch, passes: Sequence[Sequence[int]], trim: bool) -> None:
+    def __init__(self, batch: Batch, groups: Sequence[Sequence[int]], trim: bool) -> None:
         self.batch = batch
-        self.passes = passes
+        self.groups = groups
         self.trim = trim
-        self._current = passes[0]
+        self._current = groups[0]
 
     def take(self, rows: Sequence[int]) -> Any:
         self._current = rows
         return self.batch.take(rows, self.trim)
 
-    def shape(self, rows: Sequence[int]) -> tuple[int, int]:
-        """Rows and length."""
-        lengths = self.batch.lengths(self.trim)
-        return len(rows), pass_length([lengths[row] for row in rows])
-
-    def current_shape(self) -> tuple[int, int]:
-        return self.shape(self._current)
+    def shape(self, rows: Sequence[int] | None = None) -> tuple[int, int]:
+        """Returns the size and length of a group: by default the last one taken, which caused any OOM."""
+        rows, lengths = rows or self._current, self.batch.lengths(self.trim)
+        return len(rows), padded_length([lengths[row] for row in rows])
 
 
 def tensors_in(node: Any) -> Iterator[torch.Tensor]:
@@ -113,16 +114,9 @@ def tensors_in(node: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(child)
 
 
-def map_tensors(node: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(node, Mapping):
-        return type(node)({key: map_tensors(item, change) for key, item in node.items()})  # type: ignore[call-arg]
-    if isinstance(node, list | tuple):
-        return type(node)(map_tensors(item, change) for item in node)
-    return change(node) if isinstance(node, torch.Tensor) else node
-
-
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to("cpu", copy=True)  # on the CPU too, where the copy is outside the limit
+def to_host(node: Any) -> Any:
+    """Copies all nested tensors to the CPU. CPU tensors are copied too, so that the limit ignores them."""
+    return recursively_apply(lambda tensor: tensor.to("cpu", copy=True), node)
 
 
 def _count_rows(inputs: Any) -> int:
@@ -131,7 +125,7 @@ def _count_rows(inputs: Any) -> int:
 
 
 def _holds_batches(items: Sequence[Any], rows: int) -> bool:
-    """Whether a list holds several batches, such as two views of the data, and not one item a row."""
+    """Returns whether a list holds several batches, such as two views of the data, rather than rows."""
     tensors = list(tensors_in(items))
     return bool(tensors) and all(tensor.shape[:1] == (rows,) for tensor in tensors)
 
@@ -152,13 +146,13 @@ def _find_sequences(node: Any, path: Path, rows: int, encoder_decoder: bool) -> 
     unknown = [value for key, value in wide.items() if not any(key in group for group in groups)]
     for group in groups:
         width = wide[group[0]].shape[1]
-        # A tensor that we do not know may run along the same tokens, and would no longer line up.
+        # An unknown tensor may run along the same tokens, and would no longer line up after trimming.
         trimmable = not any(width in tensor.shape[1:] for tensor in unknown)
         yield _Sequences({(*path, key): wide[key] for key in group}, width, trimmable)
 
 
 def _group_by_padding(wide: dict[Any, torch.Tensor], encoder_decoder: bool) -> list[list[str]]:
-    """Names that share a mask's prefix and width. Token labels go with the inputs, or with the decoder's."""
+    """Groups names by their mask's prefix and width. Token labels go with the decoder, if there is one."""
     labels = [key for key in _LABELS if key in wide and wide[key].ndim == 2 and wide[key].dtype == torch.long]
     anchors = {
         key.removesuffix(_MASK): key

@@ -1,6 +1,6 @@
-"""Cuts a batch where the padding saved outweighs one more pass.
+"""Splits a batch into length buckets where the padding saved outweighs the cost of one more micro-batch.
 
-Cuts decide the dropout masks, so nothing here may depend on a timing.
+The buckets decide the dropout masks, so nothing here may depend on a timing.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,30 +9,31 @@ from itertools import accumulate
 
 import numpy
 
-from trials.batching.microbatch.partition import RowLengths
+from trials.batching.microbatch.partition import RowLengths, padded_length, widest
 
-# The estimate is rough, so a plan must promise at least this share to replace the plain one.
-LEAST_SAVING = 0.05
+# The estimate is rough, so buckets must save at least this share of the cost to be used.
+MIN_SAVING = 0.05
 
 
 @dataclass(frozen=True)
-class PassCost:
-    """In any one unit."""
+class CostModel:
+    """Estimates the cost of micro-batches, in an arbitrary unit."""
 
     fixed: float
     per_token: float
-    per_pair: float  # of tokens in one sequence, for attention
-    splitting_factor: float = 1  # over all passes, once there are several
+    per_pair: float  # Attention pays this for each pair of tokens in a sequence.
+    splitting_factor: float = 1  # It multiplies the total if there are several micro-batches.
 
     def of_row(self, widths: RowLengths) -> float:
         return sum(width * (self.per_token + width * self.per_pair) for width in widths)
 
-    def of_passes(self, passes: Sequence[Sequence[int]], lengths: Sequence[RowLengths]) -> float:
-        total = sum(self.fixed + len(rows) * self.of_row(_widths(rows, lengths)) for rows in passes)
-        return total * (self.splitting_factor if len(passes) > 1 else 1)
+    def of_groups(self, groups: Sequence[Sequence[int]], lengths: Sequence[RowLengths]) -> float:
+        padded = (len(rows) * self.of_row(widest(lengths[row] for row in rows)) for rows in groups)
+        total = sum(self.fixed + cost for cost in padded)
+        return total * (self.splitting_factor if len(groups) > 1 else 1)
 
-    def is_worth_a_look(self, rows: int, length: int) -> bool:
-        """False for a batch that costs less than a pass. On a GPU, reading its lengths would stall it."""
+    def may_gain(self, rows: int, length: int) -> bool:
+        """Returns False for a batch under the fixed cost, whose lengths are not worth a GPU sync to read."""
         return rows * self.of_row((length,)) > self.fixed
 
 
@@ -41,29 +42,30 @@ def bucket_by_length(
     plain_lengths: Sequence[RowLengths],
     lengths: Sequence[RowLengths],
     rows_at: Callable[[int], int],
-    cost: PassCost,
+    cost: CostModel,
 ) -> list[list[int]] | None:
-    """The rows of `plain` in passes that fit and cost clearly less, longest first, if there are any.
+    """Regroups the rows of `plain` into buckets that fit, longest first. Returns None if that saves little.
 
     `plain_lengths` are the rows' lengths as `plain` would run them, and `lengths` those without padding.
     """
-    to_beat = cost.of_passes(plain, plain_lengths) * (1 - LEAST_SAVING)
+    to_beat = cost.of_groups(plain, plain_lengths) * (1 - MIN_SAVING)
     order = sorted((row for rows in plain for row in rows), key=lambda row: (-sum(lengths[row]), row))
     if cost.fixed + sum(cost.of_row(lengths[row]) for row in order) >= to_beat:
         return None
     plans = [_cheapest(order, lengths, rows_at, cost)]
-    if len(order) <= rows_at(sum(_widths(order, lengths))):
-        plans.append([order])  # which escapes the splitting factor
-    best = min(plans, key=lambda passes: cost.of_passes(passes, lengths))
-    return best if cost.of_passes(best, lengths) < to_beat else None
+    if len(order) <= rows_at(padded_length(lengths[row] for row in order)):
+        plans.append([order])  # A single micro-batch avoids the splitting factor.
+    best = min(plans, key=lambda groups: cost.of_groups(groups, lengths))
+    return best if cost.of_groups(best, lengths) < to_beat else None
 
 
 def _cheapest(
-    order: list[int], lengths: Sequence[RowLengths], rows_at: Callable[[int], int], cost: PassCost
+    order: list[int], lengths: Sequence[RowLengths], rows_at: Callable[[int], int], cost: CostModel
 ) -> list[list[int]]:
-    """A pass is taken to be as wide as all rows from its first on, which is exact for one sequence a row."""
+    """Finds the cheapest buckets by dynamic programming. It is exact for rows of one sequence each."""
     count = len(order)
-    widths = list(accumulate((lengths[row] for row in reversed(order)), _wider))[::-1]
+    # A bucket is assumed to be as wide as all rows from its first one on.
+    widths = list(accumulate((lengths[row] for row in reversed(order)), lambda *pair: widest(pair)))[::-1]
     sizes = numpy.arange(1, count + 1)
     cost_from, first_size = numpy.zeros(count + 1), [0] * count
     for start in reversed(range(count)):
@@ -71,16 +73,8 @@ def _cheapest(
         totals = sizes[:most] * cost.of_row(widths[start]) + cost_from[start + 1 : start + 1 + most]
         best = int(totals.argmin())
         cost_from[start], first_size[start] = cost.fixed + totals[best], best + 1
-    passes, start = [], 0
+    groups, start = [], 0
     while start < count:
-        passes.append(order[start : start + first_size[start]])
+        groups.append(order[start : start + first_size[start]])
         start += first_size[start]
-    return passes
-
-
-def _wider(one: RowLengths, other: RowLengths) -> RowLengths:
-    return tuple(map(max, one, other))
-
-
-def _widths(rows: Sequence[int], lengths: Sequence[RowLengths]) -> RowLengths:
-    return tuple(map(max, zip(*(lengths[row] for row in rows), strict=True)))
+    return groups

@@ -1,20 +1,20 @@
-"""The arithmetic of sizes: what to try, and how to cut a batch into passes."""
+"""Searches for the micro-batch size, and partitions rows into micro-batches and among ranks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-# One length for each sequence of a row that is padded on its own, such as a source and a target.
+# A row has one length for each sequence that is padded separately, such as a source and a target.
 RowLengths = tuple[int, ...]
 
-# A size that failed in training although it passed the probe falls at least to this share of itself.
-LATE_FALL = 0.85
+# A size that passed the probe but failed in training is reduced to at most this share of itself.
+BACKOFF_FACTOR = 0.85
 
 
 def largest_that_fits(fits: Callable[[int], bool], upper: int, guess: int | None = None) -> int:
-    """The largest size up to `upper` that fits, or 0, in at most log2(upper) + 2 tries.
+    """Returns the largest size up to `upper` that fits, or 0, in at most log2(upper) + 2 tries.
 
-    A right `guess` takes two tries. A wrong one costs two more, and changes nothing else.
+    A right `guess` takes two tries. A wrong one costs two more, and does not change the result.
     """
     fitting, failing = 0, upper + 1
     for size in (upper,) if guess is None else (min(guess, upper), guess + 1, upper):
@@ -35,13 +35,13 @@ def is_collapse(settled: int, min_batch_size: int, batch_size: int) -> bool:
 
 @dataclass(frozen=True)
 class Capacity:
-    """`rows` were seen to fit at `length`. Longer rows go in smaller passes."""
+    """Says how many rows fit at any length, given that `rows` were seen to fit at `length`."""
 
     rows: int
     length: int
-    # Bounds rows * length**2, as attention grows. Infinite while nothing has ever failed to fit.
+    # This bounds rows * length**2, which is how attention grows. It is infinite until something fails.
     area: float
-    # More rows that were seen to fit, and their shorter length.
+    # This is a larger number of rows that was seen to fit, with its shorter length.
     shorter: tuple[int, int] | None = None
 
     @classmethod
@@ -65,30 +65,38 @@ class Capacity:
     def takes_whole(self, rows: int, length: int) -> bool:
         return self.area == math.inf or rows <= self.rows_at(length)
 
-    def after_long_pass_failed(self, rows: int, length: int) -> "Capacity":
+    def after_oom(self, rows: int, length: int) -> "Capacity":
         return replace(self, area=min(self.area, rows // 2 * length**2))
 
 
-def pass_length(lengths: Sequence[RowLengths]) -> int:
-    """The length of these rows when they are padded together."""
-    return sum(map(max, zip(*lengths, strict=True)))
+def widest(lengths: Iterable[RowLengths]) -> RowLengths:
+    return tuple(map(max, zip(*lengths, strict=True)))
+
+
+def padded_length(lengths: Iterable[RowLengths]) -> int:
+    return sum(widest(lengths))
+
+
+def even_size(left: int, most: int) -> int:
+    """Returns the next micro-batch's size. 64 rows where 20 fit run as 4 x 16, which leaves free slack."""
+    return math.ceil(left / math.ceil(left / min(most, left)))
 
 
 def shard_rows(lengths: Sequence[RowLengths], ranks: int) -> list[list[int]]:
-    """Each rank's rows: longest first, back and forth, so that both counts and lengths balance."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    """Returns each rank's rows. They are assigned in snake order by length, to balance counts and tokens."""
+    shards: list[list[int]] = [[] for _ in range(ranks)]
     for at, row in enumerate(sorted(range(len(lengths)), key=lambda row: -sum(lengths[row]))):
-        lap, rank_info = divmod(at, ranks)
-        hands[-1 - rank_info if lap % 2 else rank_info].append(row)
-    return hands
+        lap, offset = divmod(at, ranks)
+        shards[-1 - offset if lap % 2 else offset].append(row)
+    return shards
 
 
-def plan_passes(
+def partition_rows(
     lengths: Sequence[RowLengths], rows_at: Callable[[int], int], rows: Sequence[int] | None = None
 ) -> list[list[int]]:
-    """Each of `rows`, or every row, longest first, in even passes that `rows_at(length)` allows."""
+    """Splits `rows`, or all rows, into even micro-batches that `rows_at(length)` allows, longest first."""
     order = sorted(range(len(lengths)) if rows is None else rows, key=lambda row: -sum(lengths[row]))
-    passes = []
+    groups = []
     while order:
         widths, count = lengths[order[0]], 1
         for row in order[1:]:
@@ -96,8 +104,7 @@ def plan_passes(
             if count >= rows_at(sum(wider)):
                 break
             widths, count = wider, count + 1
-        # 64 rows where 20 fit run as four passes of 16, which leaves slack at no cost.
-        count = math.ceil(len(order) / math.ceil(len(order) / count))
-        passes.append(order[:count])
+        count = even_size(len(order), count)
+        groups.append(order[:count])
         order = order[count:]
-    return passes
+    return groups

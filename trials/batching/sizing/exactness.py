@@ -16,7 +16,7 @@ from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.private_transformers import stock_item_count
 from trials.batching.state_snapshot import dropout_zeroed
 
-# The relative error that rounding explains.
+# Rounding can explain a relative error up to these tolerances.
 FULL_PRECISION_TOLERANCE = 1e-3
 TOLERANCES = {"tf32": 1e-2, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 # In full precision each parameter is judged by its own gradient plus this share of the whole. That finds a
@@ -28,27 +28,27 @@ SCALER_HEADROOM = 2**-6
 
 @dataclass(frozen=True)
 class ExactnessResult:
-    exactness: Literal["exact", "unverified", "unsplittable"]
-    trim: bool  # whether right padding may be dropped
+    status: Literal["exact", "unverified", "unsplittable"]
+    trim: bool  # This says whether right padding may be dropped.
     evidence: str = ""
 
 
-def check(
-    gradients: Gradients, attempts: OomGuard, findings: Measurements, mixed: Batch, max_rows: int
+def check_exactness(
+    gradients: Gradients, guard: OomGuard, measurements: Measurements, mixed: Batch, max_rows: int
 ) -> ExactnessResult:
-    """`mixed` holds a few rows of different labels and lengths, with a short one first."""
+    """Runs the check on `mixed`: a few rows of different labels and lengths, with a short one first."""
     rows = min(mixed.rows, max_rows)
-    is_fresh = not gradients.loss.trainer.optimizer.state  # a resumed run has less room here than others
+    is_fresh = not gradients.loss.trainer.optimizer.state  # A resumed run has less free memory here.
     with dropout_zeroed(gradients.model):
         while rows >= 2:
-            if findings.fits("check", rows, mixed.width) is not False:
+            if measurements.fits("check", rows, mixed.width) is not False:
                 sample = gradients.loss.batch(mixed.take(range(rows), trim=False))
-                verdict = attempts.run(_Comparison(gradients, sample).verdict)
+                result = guard.run(_Comparison(gradients, sample).run)
                 gradients.drop()
-                if not isinstance(verdict, OomFailure):
-                    return verdict
-                if verdict.certain and is_fresh:
-                    findings.note("check", rows, mixed.width, fitted=False)
+                if not isinstance(result, OomFailure):
+                    return result
+                if result.certain and is_fresh:
+                    measurements.record("check", rows, mixed.width, fitted=False)
             rows = 2 if rows == 3 else rows // 2
     return unverified(gradients.loss.trainer.model, "two rows do not fit, so splitting could not be checked")
 
@@ -58,9 +58,9 @@ def unverified(model: Any, why: str) -> ExactnessResult:
     return ExactnessResult("unverified", trim=follows_its_mask, evidence=why)
 
 
-def uneven_passes(rows: int) -> list[list[int]]:
-    cuts = sorted({0, 1, (rows + 2) // 2, rows})
-    return [list(range(start, end)) for start, end in pairwise(cuts)]
+def uneven_split(rows: int) -> list[list[int]]:
+    edges = sorted({0, 1, (rows + 2) // 2, rows})
+    return [list(range(start, end)) for start, end in pairwise(edges)]
 
 
 def tolerance(trainer: Any) -> float:
@@ -69,7 +69,7 @@ def tolerance(trainer: Any) -> float:
     if args.bf16 or args.fp16:
         precisions.add(torch.bfloat16 if args.bf16 else torch.float16)
     if args.device.type == "cuda":
-        precisions.add("tf32")  # cuDNN uses it by default, and matrix products on request
+        precisions.add("tf32")  # cuDNN uses it by default, and matrix products do on request.
     return max(TOLERANCES.get(precision, FULL_PRECISION_TOLERANCE) for precision in precisions)
 
 
@@ -83,28 +83,28 @@ class _Comparison:
         self._tolerance = tolerance(trainer)
         self._failure = ""
 
-    def verdict(self) -> ExactnessResult:
-        passes = uneven_passes(self._batch.rows)
-        trimmed = self._difference(MicroBatches(self._batch, passes, trim=True))
+    def run(self) -> ExactnessResult:
+        groups = uneven_split(self._batch.rows)
+        trimmed = self._difference(MicroBatches(self._batch, groups, trim=True))
         if math.isnan(trimmed):
             return unverified(self._trainer.model, "the first gradient is zero or not finite")
         if self._tolerance > FULL_PRECISION_TOLERANCE and _has_router_loss(self._trainer.model):
             return ExactnessResult("unsplittable", trimmed <= self._tolerance, "the loss includes a router's")
         if trimmed <= self._tolerance:
             return ExactnessResult("exact", trim=True)
-        untrimmed = self._difference(MicroBatches(self._batch, passes, trim=False))
+        untrimmed = self._difference(MicroBatches(self._batch, groups, trim=False))
         if untrimmed <= self._tolerance:
             return ExactnessResult("exact", trim=False)
         if untrimmed == math.inf:
-            return ExactnessResult("unsplittable", False, f"a part of a batch raises {self._failure}")
+            return ExactnessResult("unsplittable", False, f"a micro-batch raises {self._failure}")
         noise = self._difference(None)
         if noise > self._tolerance and untrimmed < 3 * noise:
             return ExactnessResult("unverified", False, "the model is random even with dropout off")
         evidence = f"the gradient of {self._batch.rows} rows changes by {untrimmed:.1%} when they are split"
         return ExactnessResult("unsplittable", trim=trimmed < math.inf, evidence=evidence)
 
-    def _difference(self, parts: MicroBatches | None) -> float:
-        """The relative change from the whole batch's gradient to that of the parts, or of a second run."""
+    def _difference(self, split: MicroBatches | None) -> float:
+        """Returns the relative change from the whole gradient to that of `split`, or of a second run."""
         gradients = self._gradients
         gradients.drop()
         gradients.add_whole(self._batch.whole(), self._num_items, self._weight)
@@ -116,10 +116,10 @@ class _Comparison:
             if parameter.grad is not None:
                 parameter.grad.neg_()
         try:
-            if parts is None:
+            if split is None:
                 gradients.add_whole(self._batch.whole(), self._num_items, self._weight)
             else:
-                gradients.add_split(parts, self._num_items, self._weight)
+                gradients.add_split(split, self._num_items, self._weight)
         except Exception as error:
             if oom.classify(error) is not None:
                 raise
@@ -140,7 +140,7 @@ class _Comparison:
 
 
 def _has_router_loss(model: Any) -> bool:
-    """It is too small to show against the rounding of less than full precision."""
+    """Returns whether the model has a router loss, which is too small to detect in reduced precision."""
     return any(
         getattr(module, "router_aux_loss_coef", 0) and getattr(module.config, "output_router_logits", False)
         for module in model.modules()

@@ -1,7 +1,7 @@
-"""Takes the memory that the optimizer will take, without touching the optimizer or the weights.
+"""Allocates the memory that the optimizer will need, without changing the optimizer or the weights.
 
-Adam allocates its state at the first step, and a step that fails half-way cannot be redone. So a throwaway
-twin of the optimizer takes one step first, and its state stays in place during the probes.
+Adam allocates its state at the first step, and a step that fails halfway cannot be redone. So a temporary
+clone of the optimizer takes one step first, and its state stays allocated during the probes.
 """
 
 import copy
@@ -14,9 +14,10 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from trials.batching.memory import oom
+from trials.batching.private_torch import is_hook_registry
 
 # These leave the weights as they are at a learning rate of 0. For any other, the weights are backed up.
-_STILL_AT_RATE_ZERO = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+_NO_OP_AT_ZERO_RATE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 # These update the weights during the backward pass, which can then be neither probed nor redone.
 _FUSED_WITH_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")
 
@@ -39,7 +40,7 @@ def refuse_if_fused_with_backward(optimizer: Any) -> None:
 @contextmanager
 def weights_kept(optimizer: Any) -> Iterator[None]:
     optimizer = unwrap(optimizer)
-    is_safe = optimizer.state or type(optimizer) in _STILL_AT_RATE_ZERO
+    is_safe = optimizer.state or type(optimizer) in _NO_OP_AT_ZERO_RATE
     backup = [] if is_safe else [(each, each.detach().to("cpu", copy=True)) for each in _trained(optimizer)]
     try:
         yield
@@ -49,37 +50,37 @@ def weights_kept(optimizer: Any) -> Iterator[None]:
 
 
 def allocate_optimizer_state(optimizer: Any) -> object:
-    """Something that holds as much memory as the optimizer's state will. The gradients must be in place."""
+    """Returns an object as large as the optimizer's state will be. The gradients must be allocated."""
     optimizer = unwrap(optimizer)
     if optimizer.state:
         return None
     wraps_another = any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
     if not wraps_another:
-        twin = _twin(optimizer)
+        clone = _clone(optimizer)
         try:
-            twin.step()
-            return twin
+            clone.step()
+            return clone
         except Exception as error:
             if oom.classify(error) is not None:
                 raise
-    # It cannot be rehearsed, so assume Adam's two moments.
+    # The optimizer cannot be cloned, so assume Adam's two moments.
     return [torch.empty_like(parameter) for parameter in _trained(optimizer) for _ in range(2)]
 
 
-def _twin(optimizer: Any) -> Any:
-    twin = object.__new__(type(optimizer))
+def _clone(optimizer: Any) -> Any:
+    clone = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
-        if name == "step":  # a schedule's wrapper, bound to the original
+        if name == "step":  # This is a schedule's wrapper, which is bound to the original.
             continue
-        if name.endswith("_hooks"):
+        if is_hook_registry(name):
             value = type(value)()
-        vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
-    twin.state = defaultdict(dict)
-    twin.param_groups = [dict(group) for group in optimizer.param_groups]
-    if type(optimizer) in _STILL_AT_RATE_ZERO:
-        for group in twin.param_groups:
+        vars(clone)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    clone.state = defaultdict(dict)
+    clone.param_groups = [dict(group) for group in optimizer.param_groups]
+    if type(optimizer) in _NO_OP_AT_ZERO_RATE:
+        for group in clone.param_groups:
             group["lr"] = group["lr"] * 0
-    return twin
+    return clone
 
 
 def _trained(optimizer: Any) -> list[torch.Tensor]:

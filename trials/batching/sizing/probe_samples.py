@@ -3,6 +3,7 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import numpy
 from torch.utils.data import IterableDataset
 
-from trials.batching.gradients.accumulation import Loss
+from trials.batching.gradients.loss_items import Loss
 from trials.batching.microbatch.batch import Batch
 
 TYPICAL_PERCENTILE = 0.99
 SAMPLE_ROWS = 8
 # Rows may be costly to fetch, as images are. Few are read unless their sizes differ.
-ROWS_GLANCED_AT = 256
+MIN_ROWS_FETCHED = 256
 MAX_ROWS_FETCHED = 10_000
 _LABEL_NAMES = ("labels", "label")
 MAX_UNNAMED_CLASSES = 1000
@@ -25,25 +26,27 @@ MAX_UNNAMED_CLASSES = 1000
 @dataclass(frozen=True)
 class Samples:
     batch_size: int
-    longest: Batch  # the longest row, repeated
-    typical: Batch  # rows at the 99th percentile of length, and just under it
+    longest: Batch  # This repeats the longest row.
+    typical: Batch  # These rows are at the 99th percentile of length, and just under it.
     median: Batch
-    mixed: Batch  # different labels and lengths
+    mixed: Batch  # These rows have different labels and lengths.
 
 
 @dataclass(frozen=True)
 class _Survey:
     rows: Sequence[int]
-    sizes: Any  # ranks the rows by length, in no particular unit
-    labels: Sequence[Any]  # equal for rows of one class
+    sizes: Any  # These rank the rows by length, in no particular unit.
+    labels: Sequence[Any]  # These are equal for rows of one class.
 
 
 def choose_samples(loader: Any, first: Batch, loss: Loss) -> Samples:
-    """From the whole data set, or from the first batch if the data is a stream."""
+    """Picks the samples from the whole dataset, or from the first batch if the data is a stream."""
     batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or first.rows
     dataset: Any = getattr(loader, "dataset", None)
     if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset) and loader.batch_sampler:
-        collate = _spare_copy(loader.collate_fn)
+        collate = loader.collate_fn
+        with suppress(Exception):  # A collator may have its own generator, which probes must not advance.
+            collate = copy.deepcopy(collate)
 
         def fetch(rows: list[int]) -> Batch:
             return loss.batch(collate([dataset[row] for row in rows]))
@@ -84,7 +87,7 @@ def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: in
 
 
 def _with_padding(longest_first: list[int], order: list[int], survey: _Survey) -> list[int]:
-    """Makes the second row a shorter one. Models drop a mask that hides nothing, and then take less room."""
+    """Makes the second row a shorter one. Models drop a mask that hides nothing, and then use less memory."""
     first = longest_first[0]
     shorter = next((at for at in reversed(order) if survey.sizes[at] < survey.sizes[first]), first)
     return [first, shorter, *longest_first[2:]]
@@ -97,8 +100,8 @@ def _survey(dataset: Any) -> _Survey:
             return survey
     if isinstance(dataset, list | tuple):
         return _survey_items(dataset, len(dataset))
-    glance = _survey_items(dataset, ROWS_GLANCED_AT)
-    return glance if len(set(glance.sizes)) == 1 else _survey_items(dataset, MAX_ROWS_FETCHED)
+    first = _survey_items(dataset, MIN_ROWS_FETCHED)
+    return first if len(set(first.sizes)) == 1 else _survey_items(dataset, MAX_ROWS_FETCHED)
 
 
 def _survey_items(dataset: Any, most: int) -> _Survey:
@@ -115,7 +118,7 @@ def _survey_items(dataset: Any, most: int) -> _Survey:
 
 
 def _survey_arrow(dataset: Any) -> _Survey | None:
-    """Every row of a `datasets` table, from its list offsets. None if it has no lists."""
+    """Surveys every row of a `datasets` table from its list offsets. Returns None if it has no lists."""
     sizes = []
     labels: dict[str, list[Any]] = defaultdict(list)
     for table in dataset.with_format("arrow").iter(MAX_ROWS_FETCHED):
@@ -132,7 +135,7 @@ def _survey_arrow(dataset: Any) -> _Survey | None:
 
 
 def _classes(columns: Mapping[Any, list[Any]], rows: int) -> Sequence[Any]:
-    """Where no field has a label's usual name, any field with few values may be the label."""
+    """Returns each row's class. If no field has a usual label name, any with few values may be the label."""
     if named := [columns[name] for name in _LABEL_NAMES if name in columns]:
         return named[0]
     few = [each for each in columns.values() if len(set(each)) <= min(MAX_UNNAMED_CLASSES, rows / 2)]
@@ -166,11 +169,3 @@ def _class_of(label: Any) -> Any:
         label = label.item()
     is_whole = isinstance(label, float) and label.is_integer()
     return label if is_whole or isinstance(label, Integral | str) else None
-
-
-def _spare_copy(collate: Any) -> Any:
-    """A collator may have a random generator of its own, which probes must not advance."""
-    try:
-        return copy.deepcopy(collate)
-    except Exception:
-        return collate

@@ -1,10 +1,10 @@
-"""Settles the micro-batch before training, and lowers it when memory runs short later."""
+"""Finds the micro-batch size before training, and lowers it after a later out-of-memory error."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from trials.batching.errors import BatchCollapsed, CannotSplit
@@ -13,83 +13,82 @@ from trials.batching.memory.measurements import Measurements
 from trials.batching.memory.oom_guard import OomGuard
 from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.microbatch.length_buckets import bucket_by_length
-from trials.batching.microbatch.partition import LATE_FALL, Capacity, is_collapse, plan_passes, shard_rows
+from trials.batching.microbatch.partition import BACKOFF_FACTOR, Capacity, is_collapse, partition_rows
 from trials.batching.options import Splitting
-from trials.batching.sizing import exactness
 from trials.batching.sizing.cost_model import training_cost
+from trials.batching.sizing.exactness import ExactnessResult, check_exactness
 from trials.batching.sizing.probe import Probe
-from trials.batching.sizing.probe_samples import Samples, choose_samples
+from trials.batching.sizing.probe_samples import choose_samples
 from trials.batching.state_snapshot import Buffer, Snapshot, buffers_of
 
 TRANSIENT_OOM_SECONDS = 1.0
 # Not all of a row's memory shrinks with its length.
-SHARE_OF_TOKENS_FOR_SHORT_ROWS = 0.9
+SHORT_ROW_TOKEN_SHARE = 0.9
 _UNMEASURED = Capacity.tight(0, 0)
 
 
+@dataclass(eq=False)
 class MicroBatchSizeFinder:
-    samples: Samples
+    """Sizes one run's training micro-batches. Call `check`, then `find_size`, then `plan` for each batch."""
 
-    def __init__(
-        self,
-        gradients: Gradients,
-        attempts: OomGuard,
-        findings: Measurements,
-        min_batch_size: int,
-        splitting: Splitting,
-        max_rows: int,
-        devices: int,
-    ) -> None:
-        self.max_rows = max_rows
-        self._devices = devices
-        self._gradients = gradients
-        self._attempts = attempts
-        self._findings = findings
-        self._probe = Probe(gradients, attempts, findings)
-        self._late_probe = Probe(gradients, attempts, findings=None)
-        self._min_batch_size = min_batch_size
-        self._splitting = splitting
-        self.cost = training_cost(gradients.loss, is_shared=devices > 1)
+    gradients: Gradients
+    guard: OomGuard
+    measurements: Measurements
+    min_batch_size: int
+    splitting: Splitting
+    max_rows: int
+    devices: int
+
+    def __post_init__(self) -> None:
+        self._probe = Probe(self.gradients, self.guard, self.measurements)
+        self._late_probe = Probe(self.gradients, self.guard, measurements=None)
+        self._cost = training_cost(self.gradients.loss, is_shared=self.devices > 1)
         self.capacity = _UNMEASURED
-        self.verdict = exactness.ExactnessResult("unverified", trim=False)
-        # Buffers that a pass changes, and that a failed step must put back.
+        self.exactness = ExactnessResult("unverified", trim=False)
+        # A forward pass changes these buffers, so a failed step must restore them.
         self.running_buffers: list[Buffer] = []
 
     @property
-    def settled(self) -> int | None:
+    def settled_size(self) -> int | None:
         return None if self.capacity is _UNMEASURED else self.capacity.rows
 
     @property
     def may_split(self) -> bool:
-        if self._splitting == "exact":
-            return self.verdict.exactness != "unsplittable"
-        return self._splitting == "always"
+        if self.splitting == "exact":
+            return self.exactness.status != "unsplittable"
+        return self.splitting == "always"
 
     @property
-    def may_cut_for_speed(self) -> bool:
-        return self._splitting != "never" and self.verdict.exactness == "exact" and self.verdict.trim
+    def may_bucket(self) -> bool:
+        return self.splitting != "never" and self.exactness.status == "exact" and self.exactness.trim
 
     def check(self, loader: Any, first: Batch) -> None:
-        with self._leaving_no_trace():
-            self.samples = samples = choose_samples(loader, first, self._gradients.loss)
-            if samples.batch_size == 1:
-                self.verdict = exactness.ExactnessResult("exact", trim=False)
+        """Picks the probe samples, and checks whether splitting is exact."""
+        with self._restoring_state():
+            self.samples = choose_samples(loader, first, self.gradients.loss)
+            if self.samples.batch_size == 1:
+                self.exactness = ExactnessResult("exact", trim=False)
             else:
-                self.verdict = exactness.check(
-                    self._gradients, self._attempts, self._findings, samples.mixed, self.max_rows
+                self.exactness = check_exactness(
+                    self.gradients, self.guard, self.measurements, self.samples.mixed, self.max_rows
                 )
 
-    def settle(self, first: Batch) -> None:
-        if self.verdict.exactness == "unsplittable":
-            # BatchNorm refuses a single row.
-            self._probe.fewest_rows = self._late_probe.fewest_rows = min(2, self.max_rows)
-        with self._leaving_no_trace(), self._room_taken():
+    def find_size(self, first: Batch) -> None:
+        if self.exactness.status == "unsplittable":  # BatchNorm, for one, rejects a single row.
+            self._probe.min_rows = self._late_probe.min_rows = min(2, self.max_rows)
+        with self._restoring_state(), self._probe.reserve_optimizer_memory() as has_memory:
+            if not has_memory:
+                self.collapse(0, None)
             self._find_capacity()
-            if self._probe.skipped_a_fit and self._attempts.memory.counts_only_probes:
-                self._weigh_the_largest_pass(first)
+            if self._probe.skipped_a_fit and self.guard.memory.counts_only_probes:
+                # Run the largest micro-batch once, or the recorded peak would be the exactness check's.
+                split = self.plan(first, first.shard(0, self.devices), self.max_rows)
+                rows = max(split.groups, key=lambda each: math.prod(split.shape(each)))
+                self._probe.measure_peak(self.gradients.loss.batch(split.take(rows)))
 
     def plan(self, batch: Batch, rows: Sequence[int], max_rows: int) -> MicroBatches:
-        capacity, trim, cost = self.capacity, self.verdict.trim, self.cost
+        """Splits `rows` into micro-batches that fit, or into length buckets if those are cheaper."""
+        capacity, trim, cost = self.capacity, self.exactness.trim, self._cost
 
         def rows_at(length: int) -> int:
             return min(capacity.rows_at(length), max_rows)
@@ -97,13 +96,13 @@ class MicroBatchSizeFinder:
         if len(rows) <= max_rows and capacity.takes_whole(len(rows), batch.width):
             plain = MicroBatches(batch, [list(rows)], trim and len(rows) < batch.rows)
         elif self.may_split:
-            plain = MicroBatches(batch, plan_passes(batch.lengths(trim), rows_at, rows), trim)
-        else:  # a collator made more rows than were probed, and more than max_micro_batch
+            plain = MicroBatches(batch, partition_rows(batch.lengths(trim), rows_at, rows), trim)
+        else:  # A collator made more rows than were probed, and more than max_micro_batch.
             raise self.refusal(batch.rows, max_rows)
-        if cost is None or not self.may_cut_for_speed or not cost.is_worth_a_look(len(rows), batch.width):
+        if cost is None or not self.may_bucket or not cost.may_gain(len(rows), batch.width):
             return plain
         cheaper = bucket_by_length(
-            plain.passes, batch.lengths(plain.trim), batch.lengths(trim=True), rows_at, cost
+            plain.groups, batch.lengths(plain.trim), batch.lengths(trim=True), rows_at, cost
         )
         return plain if cheaper is None else MicroBatches(batch, cheaper, trim=True)
 
@@ -111,93 +110,83 @@ class MicroBatchSizeFinder:
         samples, share = self.samples, self._share
         upper = min(share, self.max_rows)
         if upper == share or not self.may_split:
-            # The exact limit, and not just a yes or no, also answers runs with other batch sizes.
+            # Find the exact limit, because runs with other batch sizes can reuse it.
             rows = self._probe.largest(samples.longest, upper)
             if rows == share:
                 self.capacity = Capacity.ample(share, samples.longest.width)
                 return
             if not self.may_split:
                 self._refuse(rows, samples.longest.width)
-        longest = self._gradients.loss.batch(samples.longest.take([0], self.verdict.trim))
+        longest = self.gradients.loss.batch(samples.longest.take([0], self.exactness.trim))
         typical = self._as_run(samples.typical)
         if longest.width > typical.width and not self._probe.fits(longest, 1):
             self.collapse(0, longest.width)
         self._adopt(self._probe.largest(typical, upper), typical.width)
         self._allow_more_short_rows(upper)
 
-    def _weigh_the_largest_pass(self, batch: Batch) -> None:
-        """Or else the peak on record would be that of the exactness check."""
-        parts = self.plan(batch, shard_rows(batch.lengths(trim=True), self._devices)[0], self.max_rows)
-        rows = max(parts.passes, key=lambda each: math.prod(parts.shape(each)))
-        self._probe.measure_peak(self._gradients.loss.batch(parts.take(rows)))
-
     def _allow_more_short_rows(self, upper: int) -> None:
-        """One try, at about as many tokens as fit. With two sequences a row, tokens are not all alike."""
+        """Probes more rows at the median length, unless rows have two sequences, whose costs differ."""
         capacity, median = self.capacity, self._as_run(self.samples.median)
-        if not self.may_cut_for_speed or len(median.lengths(trim=True)[0]) > 1:
+        if not self.may_bucket or len(median.lengths(trim=True)[0]) > 1:
             return
-        tokens = capacity.rows * capacity.length * SHARE_OF_TOKENS_FOR_SHORT_ROWS
+        tokens = capacity.rows * capacity.length * SHORT_ROW_TOKEN_SHARE
         rows = min(upper, int(tokens / median.width))
         if rows > capacity.rows and self._probe.fits(median, rows):
             self.capacity = replace(capacity, shorter=(rows, median.width))
 
-    def note_shortage(self, rows: int, length: int) -> None:
-        """For the record only. A later run that avoided this pass would draw other dropout masks."""
-        self._findings.note("training", rows, length, fitted=False)
-
     def lower(self, rows: int, length: int) -> None:
-        """Takes in that a pass of this shape did not fit. The gradients must have been dropped."""
+        """Lowers the capacity after an OOM at this shape. The gradients must have been dropped."""
         if self.capacity.shorter is not None and rows > self.capacity.rows:
-            self.capacity = replace(self.capacity, shorter=None)  # the settled size still stands
+            self.capacity = replace(self.capacity, shorter=None)  # The settled size still holds.
             return
         if length > self.capacity.length and rows > 1:
-            # Longer than anything measured, so the settled size still stands.
-            self.capacity = self.capacity.after_long_pass_failed(rows, length)
+            # The rows were longer than any measured, so the settled size still holds.
+            self.capacity = self.capacity.after_oom(rows, length)
             return
         typical = self._as_run(self.samples.typical)
-        upper = max(self._floor, int(self.capacity.rows * LATE_FALL))
+        upper = max(self._floor, int(self.capacity.rows * BACKOFF_FACTOR))
         self._adopt(self._measure(typical, upper, enough=self._floor), typical.width)
 
-    def insist_on_whole(self, batch: Batch, last_chance: bool) -> None:
-        """A batch that may not be split did not fit. Returns only if the shortage has passed."""
+    def require_whole(self, batch: Batch, last_chance: bool) -> None:
+        """Probes again after an OOM in a batch that may not be split. It raises unless the batch now fits."""
         upper = self._share
         if last_chance:
-            upper = min(upper - 1, max(self._floor, int(upper * LATE_FALL)))
+            upper = min(upper - 1, max(self._floor, int(upper * BACKOFF_FACTOR)))
         rows = self._measure(batch, upper, enough=upper)
         if rows < self._share:
             self._refuse(rows, batch.width)
 
     def collapse(self, rows: int, length: int | None) -> NoReturn:
         self.capacity = Capacity.tight(rows, length or 0)
-        is_bound = rows == self.max_rows
-        cause = f"passes are limited to {rows}" if is_bound else self._attempts.cause(nothing_fits=rows == 0)
-        raise BatchCollapsed(rows, self._min_batch_size, length, cause)
+        limited = f"micro-batches are limited to {rows}"
+        cause = limited if rows == self.max_rows else self.guard.cause(nothing_fits=rows == 0)
+        raise BatchCollapsed(rows, self.min_batch_size, length, cause)
 
     def refusal(self, batch_size: int, rows_per_device: int) -> CannotSplit:
-        evidence = self.verdict.evidence if self.verdict.exactness == "unsplittable" else ""
-        return CannotSplit(batch_size, rows_per_device * self._devices, evidence or "splitting is turned off")
+        evidence = self.exactness.evidence if self.exactness.status == "unsplittable" else ""
+        return CannotSplit(batch_size, rows_per_device * self.devices, evidence or "splitting is turned off")
 
     @property
     def _share(self) -> int:
-        """The most rows of a batch that one device gets."""
-        return math.ceil(self.samples.batch_size / self._devices)
+        """Returns the most rows of a batch that one device gets."""
+        return math.ceil(self.samples.batch_size / self.devices)
 
     @property
     def _floor(self) -> int:
-        return min(self._min_batch_size, self._share)
+        return min(self.min_batch_size, self._share)
 
     def _measure(self, sample: Batch, upper: int, enough: int) -> int:
-        """The rows that fit now. Too few are measured again, in case the shortage was passing."""
+        """Returns the rows that fit now. Too few are measured again, in case the OOM was transient."""
         for pause in (0, TRANSIENT_OOM_SECONDS):
             time.sleep(pause)
-            with self._leaving_no_trace(), self._late_probe.room_taken() as has_room:
-                rows = self._late_probe.largest(sample, upper) if has_room else 0
+            with self._restoring_state(), self._late_probe.reserve_optimizer_memory() as has_memory:
+                rows = self._late_probe.largest(sample, upper) if has_memory else 0
             if rows >= enough:
                 break
         return rows
 
     def _adopt(self, rows: int, length: int) -> None:
-        if is_collapse(rows, self._min_batch_size, self._share):
+        if is_collapse(rows, self.min_batch_size, self._share):
             self.collapse(rows, length)
         self.capacity = Capacity.tight(rows, length)
 
@@ -206,22 +195,15 @@ class MicroBatchSizeFinder:
         raise self.refusal(self.samples.batch_size, rows)
 
     def _as_run(self, sample: Batch) -> Batch:
-        return self._gradients.loss.batch(sample.take(range(sample.rows), self.verdict.trim))
+        return self.gradients.loss.batch(sample.take(range(sample.rows), self.exactness.trim))
 
     @contextmanager
-    def _room_taken(self) -> Iterator[None]:
-        with self._probe.room_taken() as has_room:
-            if not has_room:
-                self.collapse(0, None)
-            yield
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        snapshot = Snapshot(self._attempts.memory.device, buffers_of(self._gradients.model))
+    def _restoring_state(self) -> Iterator[None]:
+        snapshot = Snapshot(self.guard.memory.device, buffers_of(self.gradients.model))
         try:
-            with self._attempts.memory.probing():
+            with self.guard.memory.probing():
                 yield
-        except (BatchCollapsed, CannotSplit):  # after any other error the device may be unusable
+        except (BatchCollapsed, CannotSplit):  # After any other error the device may be unusable.
             snapshot.restore()
             raise
         self.running_buffers = snapshot.changed_buffers() or self.running_buffers

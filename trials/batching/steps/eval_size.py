@@ -1,30 +1,30 @@
-"""How many rows go in a pass of evaluation."""
+"""Chooses the micro-batch size of evaluation."""
 
 import sys
 
 from trials.batching.memory.measurements import Measurements
 
 
-class PassSize:
-    """A budget of tokens for one pass, halved whenever it fails. It lasts over all evaluations."""
+class EvalSize:
+    """Keeps a token budget for a micro-batch across evaluations, and halves it at each OOM."""
 
-    def __init__(self, max_rows: int, findings: Measurements) -> None:
+    def __init__(self, max_rows: int, measurements: Measurements) -> None:
         self._tokens = sys.maxsize
         self._max_rows = max_rows
-        self._findings = findings
-        self.rows = max_rows  # at the length that last failed
+        self._measurements = measurements
+        self.rows = max_rows  # This many fit at the length that last failed.
 
     def rows_at(self, length: int) -> int:
         return max(1, min(self._max_rows, self._tokens // length))
 
     def lower(self, rows: int, length: int) -> None:
-        if rows > 1:  # a single row ends the run, so each run must see that for itself
-            self._findings.note("evaluation", rows, length, fitted=False)
+        if rows > 1:  # A single failing row ends the run, so every run must try it for itself.
+            self._measurements.record("evaluation", rows, length, fitted=False)
         self._halve(rows, length)
 
     def lower_if_known_to_fail(self, rows: int, length: int) -> bool:
-        """Just as if it had been tried, so that the passes, and so the rounding, are the same."""
-        is_known = rows > 1 and self._findings.fits("evaluation", rows, length) is False
+        """Lowers the budget as a real failure would, so that micro-batches and rounding stay the same."""
+        is_known = rows > 1 and self._measurements.fits("evaluation", rows, length) is False
         if is_known:
             self._halve(rows, length)
         return is_known

@@ -1,4 +1,4 @@
-"""The connections between a team's processes. Any error here means that they can no longer be used."""
+"""Connects a team's processes. After any error here, the connections can no longer be used."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +11,16 @@ from torch import distributed
 # Most messages fit in one frame, and so in one round.
 FRAME_BYTES, HEADER_BYTES = 1024, 8
 BUCKET_BYTES = 16 * 2**20
-# For a rank that is busy, as with a checkpoint. One that dies closes its sockets, which is seen at once.
-PATIENCE = timedelta(minutes=30)
-# For one transfer, which starts only when all ranks have arrived. NCCL may not notice a death by itself.
-TRANSFER_PATIENCE = timedelta(minutes=2)
+# A rank may be busy, as with a checkpoint. One that dies closes its sockets, which is seen at once.
+MESSAGE_TIMEOUT = timedelta(minutes=30)
+# A transfer starts only when all ranks have arrived. NCCL may not notice a dead rank by itself.
+TRANSFER_TIMEOUT = timedelta(minutes=2)
 
 
 class Collectives:
-    """The groups are not torch's default one, which accelerate would take for a DDP launch.
+    """Runs collectives in groups of its own, because accelerate takes a default group for a DDP launch.
 
-    Messages always go over gloo, so that a rank whose GPU is lost can still say so.
+    Messages always go over gloo, so that a rank whose GPU is lost can still report it.
     """
 
     _messages: Any
@@ -28,29 +28,29 @@ class Collectives:
 
     def __init__(self, rank: int, size: int, store: Any, device: torch.device) -> None:
         self._rank, self._size = rank, size
-        name = f"team{store.add(f'teams-joined/{rank}', 1)}"  # a store may serve several teams in turn
+        name = f"team{store.add(f'teams-joined/{rank}', 1)}"  # A store may serve several teams in turn.
         self._messages = distributed.ProcessGroupGloo(
             distributed.PrefixStore(f"{name}/gloo", store), rank, size, store.timeout
         )
-        self._messages.set_timeout(PATIENCE)
+        self._messages.set_timeout(MESSAGE_TIMEOUT)
         self._tensors = self._messages
         if device.type == "cuda":
             nccl = distributed.ProcessGroupNCCL
             self._tensors = nccl(distributed.PrefixStore(f"{name}/nccl", store), rank, size, nccl.Options())
         # NCCL allocates at its first use. That and the bucket must be in place before memory is probed.
         self._bucket = torch.empty(BUCKET_BYTES, dtype=torch.uint8, device=device)
-        self.add_up([torch.zeros(1, device=device)])
+        self.all_reduce([torch.zeros(1, device=device)])
 
     def gather(self, message: bytes) -> list[bytes]:
-        """Every rank's message."""
-        room = FRAME_BYTES - HEADER_BYTES
-        frame = len(message).to_bytes(HEADER_BYTES) + message[:room].ljust(room)
+        """Returns every rank's message."""
+        capacity = FRAME_BYTES - HEADER_BYTES
+        frame = len(message).to_bytes(HEADER_BYTES) + message[:capacity].ljust(capacity)
         frames = torch.empty(self._size, FRAME_BYTES, dtype=torch.uint8)
         self._messages.allgather([list(frames)], [_as_tensor(frame)]).wait()
         messages = []
         for rank, received in enumerate(each.tobytes() for each in frames.numpy()):
             length = int.from_bytes(received[:HEADER_BYTES])
-            if length <= room:
+            if length <= capacity:
                 messages.append(received[HEADER_BYTES:][:length])
                 continue
             whole = _as_tensor(message) if rank == self._rank else torch.empty(length, dtype=torch.uint8)
@@ -58,12 +58,12 @@ class Collectives:
             messages.append(whole.numpy().tobytes())
         return messages
 
-    def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._in_buckets(tensors, lambda flat: self._tensors.allreduce([flat]).wait(TRANSFER_PATIENCE))
+    def all_reduce(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._in_buckets(tensors, lambda flat: self._tensors.allreduce([flat]).wait(TRANSFER_TIMEOUT))
 
-    def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         self._in_buckets(
-            tensors, lambda flat: self._tensors.broadcast(flat.view(torch.uint8), 0).wait(TRANSFER_PATIENCE)
+            tensors, lambda flat: self._tensors.broadcast(flat.view(torch.uint8), 0).wait(TRANSFER_TIMEOUT)
         )
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Collectives:
         for group in _fill_buckets(tensors):
             first = group[0]
             if first.nbytes > BUCKET_BYTES:
-                flat = first.to(self._bucket.device).reshape(-1)  # as a rule, the tensor itself
+                flat = first.to(self._bucket.device).reshape(-1)  # This is usually the tensor itself.
                 transfer(flat)
                 if flat.data_ptr() != first.data_ptr():
                     first.copy_(flat.view_as(first))
@@ -93,7 +93,7 @@ class Collectives:
 
 
 def _fill_buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Groups of one dtype that fit in the bucket. A larger tensor goes alone."""
+    """Yields groups of one dtype that fit in the bucket. A larger tensor goes alone."""
     by_dtype = defaultdict(list)
     for tensor in tensors:
         if tensor.numel():

@@ -1,4 +1,4 @@
-"""What a Trainer reports about memory and exactness, for one device or for a team."""
+"""Holds what a Trainer reports about memory and exactness, for one device or for a team."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

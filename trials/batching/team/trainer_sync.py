@@ -1,4 +1,4 @@
-"""Keeps the Trainers of a team equal. Each believes that it is alone, and draws the whole batch."""
+"""Keeps the Trainers of a team in sync. Each acts as if it were alone, and loads the whole batch."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -9,33 +9,33 @@ import torch
 
 from trials.batching.errors import BatchCollapsed, CannotSplit
 from trials.batching.gradients.accumulation import Gradients
-from trials.batching.microbatch.batch import map_tensors, tensors_in, to_host
+from trials.batching.microbatch.batch import tensors_in, to_host
 from trials.batching.private_transformers import on_device
 from trials.batching.sizing.exactness import ExactnessResult
 from trials.batching.team.group import Team
 from trials.batching.team.stats import BatchingStats, of_team
 
-_MAX_TELLING_FIRST = ("unsplittable", "exact", "unverified")
+_STATUS_PRIORITY = ("unsplittable", "exact", "unverified")
 
 
 class TrainerSync:
-    def __init__(self, team: Team, trainer: Any, own_standing: Callable[[], BatchingStats]) -> None:
+    def __init__(self, team: Team, trainer: Any, local_stats: Callable[[], BatchingStats]) -> None:
         if team.device.type != trainer.args.device.type:
             raise ValueError(f"The team is on {team.device}, but the Trainer is on {trainer.args.device}.")
         self.team = team
-        self.standing: BatchingStats | None = None  # as of the last exchange
+        self.stats: BatchingStats | None = None  # These are as of the last exchange.
         self._trainer = trainer
-        self._own_standing = own_standing
+        self._local_stats = local_stats
 
     @contextmanager
     def together(self) -> Iterator[None]:
         try:
             with self.team.together():
                 yield
-        except (BatchCollapsed, CannotSplit):  # every rank has raised the same
-            self._compare_standings()
+        except (BatchCollapsed, CannotSplit):  # Every rank has raised the same error.
+            self._exchange_stats()
             raise
-        self._compare_standings()
+        self._exchange_stats()
 
     def share_weights(self) -> None:
         model, optimizer = self._trainer.model, self._trainer.optimizer
@@ -44,33 +44,33 @@ class TrainerSync:
         self.team.copy_from_first("the weights", list(tensors))
 
     def same_batch(self, inputs: Any, num_items: Any = None) -> tuple[Any, Any]:
-        """Rank 0's batch. It is sent only if the ranks' own differ, as with an unseeded collator."""
+        """Returns rank 0's batch. It is sent only if the batches differ, as with an unseeded collator."""
         if len(set(self.team.exchange("a batch", _fingerprint(inputs)))) == 1:
             return inputs, num_items
-        own = map_tensors((inputs, num_items), to_host) if self.team.rank == 0 else None
+        own = to_host((inputs, num_items)) if self.team.rank == 0 else None
         return on_device(self._trainer, self.team.broadcast(own))
 
-    def agree(self, verdict: ExactnessResult) -> ExactnessResult:
-        """A rank with less memory may have checked fewer rows, or none."""
-        verdicts = self.team.exchange("the exactness check", verdict)
-        return min(verdicts, key=lambda each: (_MAX_TELLING_FIRST.index(each.exactness), each.trim))
+    def agree(self, result: ExactnessResult) -> ExactnessResult:
+        """Returns the most informative result. A rank with less memory may have checked fewer rows."""
+        results = self.team.exchange("the exactness check", result)
+        return min(results, key=lambda each: (_STATUS_PRIORITY.index(each.status), each.trim))
 
-    def add_up(self, loss: torch.Tensor, gradients: Gradients, buffers_change: bool) -> torch.Tensor:
-        """The whole batch's loss. After a step's last batch, the gradients become the whole step's too."""
+    def all_reduce(self, loss: torch.Tensor, gradients: Gradients, buffers_change: bool) -> torch.Tensor:
+        """Returns the whole batch's loss. After a step's last batch, it also sums the ranks' gradients."""
         parameters = gradients.parameters() if self._trainer.accelerator.sync_gradients else []
         unused = {at for at, parameter in enumerate(parameters) if parameter.grad is None}
-        note = float(loss), unused, buffers_change, self._own_standing()
+        note = float(loss), unused, buffers_change, self._local_stats()
         notes = self.team.add_up("a training step", [_dense_gradient(each) for each in parameters], note)
-        losses, unused_by_rank, changes, standings = zip(*notes, strict=True)
+        losses, unused_by_rank, changes, stats = zip(*notes, strict=True)
         for at in set.intersection(*unused_by_rank):
-            parameters[at].grad = None  # a zero would still decay the weight, and move its momentum
-        self.standing = of_team(standings)
+            parameters[at].grad = None  # A zero would still decay the weight and update its momentum.
+        self.stats = of_team(stats)
         if any(changes):
             self.team.copy_from_first("the buffers", list(gradients.model.buffers()))
         return torch.tensor(sum(losses), device=self._trainer.args.device)
 
-    def _compare_standings(self) -> None:
-        self.standing = of_team(self.team.exchange("the sizes", self._own_standing()))
+    def _exchange_stats(self) -> None:
+        self.stats = of_team(self.team.exchange("the sizes", self._local_stats()))
 
 
 def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
