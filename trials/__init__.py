@@ -1,1 +1,1 @@
-"""The workers: everything that runs inside a trial."""
+"""Holds everything that runs on a worker, and the plain data that the head node shares with it."""

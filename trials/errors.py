@@ -1,4 +1,4 @@
-"""The error for input that the user can fix."""
+"""Defines the errors for input that the user can fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,7 +7,7 @@ MAX_CHOICES_LISTED = 12
 
 
 class InputError(Exception):
-    """Bad usage, config or data. The message names the place and the fix, and needs no traceback."""
+    """Reports bad usage, config or data. The message names the place and the fix, with no traceback."""
 
 
 class SettingError(InputError):
@@ -22,7 +22,7 @@ class SettingError(InputError):
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a mistyped name, or else lists the choices."""
+    """Returns a sentence that offers the choice nearest to a mistyped name, or else lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = get_close_matches(name.lower(), by_lower_case, n=1)
     if nearest:

@@ -8,7 +8,7 @@ from trials.errors import InputError, suggestion
 
 
 def import_object(reference: str, folder: str) -> Any:
-    """What `module:name` or `module.name` refers to. The module is sought in `folder` first."""
+    """Imports `module:name` or `module.name`, looking in `folder` first."""
     module_name, _, name = reference.rpartition(":" if ":" in reference else ".")
     if not module_name or not name:
         raise InputError(f"{reference!r} is not an import path. Write it as module:name")

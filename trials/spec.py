@@ -1,4 +1,4 @@
-"""Plain data that goes to a trial."""
+"""Defines the plain data that the head node sends to a trial."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ Goal = Literal["maximize", "minimize"]
 Job = Literal["train", "test", "dry_run", "score"]
 TRAINING_JOBS = ("train", "dry_run")
 
-# What a trial's folder holds.
+# These are the entries of a trial's folder.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
 CHECKPOINTS = ("checkpoint-a", "checkpoint-b")
 
@@ -29,7 +29,7 @@ class Affects(Flag):
 
 @dataclass(frozen=True)
 class Role:
-    """A column that a task reads."""
+    """Names a column that a task reads."""
 
     name: str
     kind: Literal["text", "class", "number", "words", "tags"]
@@ -41,14 +41,14 @@ class HubSource:
     name: str
     subset: str | None = None
     revision: str | None = None
-    splits: dict[str, str] = field(default_factory=dict)  # train, validation or test -> the hub's name
+    splits: dict[str, str] = field(default_factory=dict)  # train, validation or test -> the Hub's name
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """Where the rows come from: exactly one of `files`, `hub` and `loader`."""
+    """Says where the rows come from: exactly one of `files`, `hub` and `loader`."""
 
-    folder: str  # the config's folder, where the loader's module is sought
+    folder: str  # the config's folder, which holds the loader's module
     files: dict[str, str] = field(default_factory=dict)  # train, validation or test -> absolute path
     hub: HubSource | None = None
     loader: str | None = None
@@ -65,7 +65,7 @@ class DataSource:
 
 @dataclass(frozen=True)
 class Splits:
-    """Checked rows on disk, with one column per role, under the role's name."""
+    """Describes checked rows on disk, with one column per role, under the role's name."""
 
     directory: str
     rows: dict[str, int]  # train, validation and, if there is one, test
@@ -76,7 +76,7 @@ class Splits:
 
 
 class Settings(Mapping[str, Any]):
-    """One trial's settings, with the swept values applied.
+    """Holds one trial's settings, with the swept values applied.
 
     `settings["training.learning_rate"]` and `settings["training"]["learning_rate"]` are the same.
     """
@@ -104,7 +104,7 @@ class Settings(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class MemoryHint:
-    """What earlier trials found to fit and to fail. Unless trusted, it only says where to probe first."""
+    """Holds earlier trials' memory measurements. Unless trusted, they only say where to probe first."""
 
     findings: dict[str, Any]
     is_trusted: bool
@@ -124,16 +124,16 @@ class MemorySpec:
 class TrialSpec:
     task: str
     settings: Settings
-    splits: Splits | None  # None with the user's own Trainer, which brings its data
+    splits: Splits | None  # None with a custom Trainer, which brings its data
     metric: str
     goal: Goal
     directory: str  # the trial's own folder
-    code_folder: str  # where the user's modules are sought
+    code_folder: str  # where the user's modules are imported from
     memory: MemorySpec = field(default_factory=MemorySpec)
     evaluate_every_epoch: bool = False  # the scheduler compares trials there
     evaluate_at_epochs: tuple[float, ...] = ()  # and at these points inside epochs
     pause_at_epoch: float | None = None
-    is_mutated: bool = False  # its checkpoint was made with other values of the optimizer's
+    is_mutated: bool = False  # its checkpoint has another trial's optimizer values
     tensorboard: bool = False
     cpus: float = 1
     gpus: float = 0
@@ -143,12 +143,12 @@ class TrialSpec:
 
     @property
     def model_dir(self) -> Path:
-        """Holds the weights of the trial's best evaluation."""
+        """Returns the folder with the weights of the trial's best evaluation."""
         return Path(self.directory, MODEL)
 
     @property
     def checkpoint_dirs(self) -> list[Path]:
-        """Written in turn, so that a damaged checkpoint leaves the one before."""
+        """Returns two folders that are written in turn, so that a damaged checkpoint leaves the other."""
         return [Path(self.directory, name) for name in CHECKPOINTS]
 
     @property
@@ -162,7 +162,7 @@ class TrialSpec:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One worker's place in a data-parallel trial. `host` and `port` are where the first rank listens."""
+    """Places one worker in a data-parallel trial. The first rank listens at `host` and `port`."""
 
     rank: int
     host: str
@@ -178,7 +178,7 @@ class Assignment:
 
 
 def is_better(score: float, best: float | None, goal: Goal) -> bool:
-    """A score that is not finite is never better, and a tie keeps the earlier one."""
+    """Returns whether `score` is finite and strictly better than `best`."""
     if not math.isfinite(score):
         return False
     return best is None or (score > best if goal == "maximize" else score < best)

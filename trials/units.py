@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""Parses amounts of memory as people write them."""
 
 import re
 
@@ -11,7 +11,7 @@ _UNITS = {"b": 1} | {
 
 
 def parse_bytes(amount: int | str) -> int:
-    """Bytes in an amount such as `300MB` or `1.5 GiB`. An integer is a number of bytes."""
+    """Returns the bytes in an amount such as `300MB` or `1.5 GiB`. An integer is a number of bytes."""
     if isinstance(amount, int) and amount > 0:
         return amount
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*", str(amount).lower())

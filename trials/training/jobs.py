@@ -1,4 +1,4 @@
-"""The jobs of a worker: training a trial, and scoring a saved model on the test split."""
+"""Runs a worker's jobs: training a trial, and scoring a saved model on the test split."""
 
 import contextlib
 import gc
@@ -26,7 +26,7 @@ from trials.training.callbacks.dry_run import DryRunCallback, DryRunOver
 from trials.training.callbacks.reporter import Counters, Reporter, Send, real_metrics
 from trials.training.callbacks.run_metadata import run_metadata
 from trials.training.callbacks.tensorboard import TensorBoardLogger
-from trials.training.outcomes import ending
+from trials.training.outcomes import outcome_of_error
 from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
 from trials.training.setup.trainer import build_trainer
 
@@ -41,7 +41,7 @@ def train(
     training = _Training(spec, send, is_interrupted, rank_info, is_dry_run)
     with default_use_kernels(asks_for_kernels(spec.settings)):
         while (ended := training.attempt()) is None:
-            gc.collect()  # the last attempt's model and optimizer must be gone before the next are built
+            gc.collect()  # The last model and optimizer must be freed before the next are built.
     return ended
 
 
@@ -53,7 +53,7 @@ def test(spec: TrialSpec, send: Send) -> Ended:
             metrics = _test_metrics(spec)
     except (Exception, SystemExit) as error:
         _print_traceback()
-        return ending(error, spec)
+        return outcome_of_error(error, spec)
     if metrics is not None:
         send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
     return Ended("completed")
@@ -64,26 +64,27 @@ def score(spec: TrialSpec, send: Send) -> Ended:
     from trials.scoring.per_example import per_example_stats
 
     try:
-        evidence = per_example_stats(spec)
+        stats = per_example_stats(spec)
     except Exception as error:
         _print_traceback()
-        return ending(error, spec)
-    send(Scored(evidence))
+        return outcome_of_error(error, spec)
+    send(Scored(stats))
     return Ended("completed")
 
 
 def _test_metrics(spec: TrialSpec) -> dict[str, float] | None:
     if spec.splits is not None and "test" not in spec.splits.rows:
         return None
-    parts = _parts(spec, for_test=True)
-    if parts.test_dataset is None:
+    components = _components(spec, for_test=True)
+    if components.test_dataset is None:
         return None
-    trainer = build_trainer(spec, parts)
+    trainer = build_trainer(spec, components)
     if spec.splits is None:
         load_weights(trainer, spec.model_dir)
-    with contextlib.ExitStack() as stack:
-        stack.callback(trainer.end)
-        return real_metrics(trainer.evaluate(parts.test_dataset, metric_key_prefix="test"))
+    try:
+        return real_metrics(trainer.evaluate(components.test_dataset, metric_key_prefix="test"))
+    finally:
+        trainer.end()
 
 
 def _print_traceback() -> None:
@@ -92,14 +93,14 @@ def _print_traceback() -> None:
 
 
 def _with_batch_size(spec: TrialSpec, batch_size: int | None) -> TrialSpec:
-    """A script may derive its schedule from the batch size, so it must see the one that is trained."""
+    """Puts the trained batch size in the settings, because a script may derive its schedule from it."""
     if batch_size is None:
         return spec
     training = spec.settings["training"] | {"batch_size": batch_size}
     return replace(spec, settings=Settings({**spec.settings, "training": training}))
 
 
-def _parts(spec: TrialSpec, for_test: bool) -> TrainerComponents:
+def _components(spec: TrialSpec, for_test: bool) -> TrainerComponents:
     return custom_components(spec) if spec.splits is None else built_in_components(spec, for_test)
 
 
@@ -117,39 +118,38 @@ class _Training:
         self._rank_info = rank_info
         self._is_first_rank = rank_info is None or rank_info.rank == 0
         self._send_to_head = send
-        self._is_dismissed = False
+        self._is_disconnected = False
         self._is_interrupted = is_interrupted
         self._team: Any = None
-        self._board: TensorBoardLogger | None = None
+        self._tensorboard: TensorBoardLogger | None = None
         self._shrunk_to: int | None = None
         self._earlier_ooms = 0
         self._trained_weights: Callable[[], Any] = lambda: None
 
     def attempt(self) -> Ended | None:
-        """How the trial ended, or None if it is to start over with a smaller batch."""
+        """Returns how the trial ended, or None if it is to start over with a smaller batch."""
         try:
             return self._attempt()
         finally:
-            if self._board is not None:
-                self._board.close()
-                self._board = None
+            if self._tensorboard is not None:
+                self._tensorboard.close()
+                self._tensorboard = None
 
     def _attempt(self) -> Ended | None:
         spec = self._spec
         trainer: Any = None
         try:
             trainer, checkpoint = self._prepare()
+            folder = checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
             with numpy_numbers_allowed():
-                trainer.train(
-                    resume_from_checkpoint=checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
-                )
+                trainer.train(resume_from_checkpoint=folder)
             ended = Ended("completed")
         except DryRunOver:
             ended = Ended("completed")
         except TrialPaused:
             ended = Ended("interrupted")
         except (Exception, SystemExit) as error:
-            if self._is_dismissed:
+            if self._is_disconnected:
                 raise
             if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
                 self._shrink(error, trainer)
@@ -157,11 +157,10 @@ class _Training:
             _print_traceback()
             if trainer is None and oom.classify(error) is oom.ErrorKind.OUT_OF_MEMORY:
                 ooms = self._earlier_ooms + 1
-                self._send(
-                    Progress(0, 0, 0, 0, ooms, "unverified", {"settled_batch_size": 0, "oom_count": ooms})
-                )
+                metrics: dict[str, float] = {"settled_batch_size": 0, "oom_count": ooms}
+                self._send(Progress(0, 0, 0, 0, ooms, "unverified", metrics))
                 error = BatchCollapsed(0, spec.memory.min_batch_size, None, str(error))
-            ended = ending(error, spec)
+            ended = outcome_of_error(error, spec)
         if trainer is not None:
             # After a failure the device may not answer, so its memory is not asked for.
             trainer.reporter.report(None if ended.outcome == "failed" else {})
@@ -170,12 +169,12 @@ class _Training:
     def _send(self, record: Record) -> None:
         if not self._is_first_rank:
             return
-        if self._board is not None:
-            self._board.write(record)
+        if self._tensorboard is not None:
+            self._tensorboard.write(record)
         try:
             self._send_to_head(record)
-        except SystemExit:  # nobody is listening, which is not the script's own call of sys.exit
-            self._is_dismissed = True
+        except SystemExit:  # The head node has disconnected. This is not the script's own sys.exit.
+            self._is_disconnected = True
             raise
 
     def _prepare(self) -> tuple[Any, Checkpoint | None]:
@@ -187,14 +186,13 @@ class _Training:
         checkpoint = None if self._shrunk_to else newest_checkpoint(self._spec, send)
         shrunk_to = checkpoint.shrunk_to if checkpoint else self._shrunk_to
         spec = _with_batch_size(self._spec, shrunk_to)
-        parts = _parts(spec, for_test=False)
-        trainer = build_trainer(spec, parts, shrunk_to, self._team)
-        self._insist_on_fresh_weights(trainer)
+        components = _components(spec, for_test=False)
+        trainer = build_trainer(spec, components, shrunk_to, self._team)
+        self._check_fresh_weights(trainer)
         batch_size, facts = trainer.args.per_device_train_batch_size, run_metadata(spec, trainer)
-        start = checkpoint or Checkpoint(
-            facts["data_fingerprint"], shrunk_to, Counters(0, self._earlier_ooms)
-        )
-        if start.data_fingerprint != facts["data_fingerprint"]:
+        fingerprint = facts["data_fingerprint"]
+        start = checkpoint or Checkpoint(fingerprint, shrunk_to, Counters(0, self._earlier_ooms))
+        if start.data_fingerprint != fingerprint:
             raise InputError("the script's data has changed since the trial's checkpoint. Start a new sweep")
         best = saved_score(spec, batch_size) if self._is_first_rank else None
         saves = self._is_first_rank and not self._is_dry_run
@@ -204,17 +202,18 @@ class _Training:
             trainer.add_callback(DryRunCallback(trainer.reporter, send))
         elif saves:
             trainer.add_callback(Checkpointer(trainer, spec, send, self._is_interrupted, start))
-            self._board = TensorBoardLogger(spec, start.tally.examples_seen) if spec.tensorboard else None
+            if spec.tensorboard:
+                self._tensorboard = TensorBoardLogger(spec, start.tally.examples_seen)
         if checkpoint is not None:
             trainer.resume_position = checkpoint.epoch, checkpoint.steps_into_epoch
             trainer.args.eval_on_start = False
             send(Notice(f"it goes on from its checkpoint at step {checkpoint.step}"))
-        for notice in parts.notices:
+        for notice in components.notices:
             send(Notice(notice))
         send(Started(batch_size, trainer.args.seed, facts))
         return trainer, checkpoint
 
-    def _insist_on_fresh_weights(self, trainer: Any) -> None:
+    def _check_fresh_weights(self, trainer: Any) -> None:
         earlier = self._trained_weights()
         if any(each is earlier for each in trainer.model.parameters()):
             raise InputError(
@@ -223,11 +222,10 @@ class _Training:
             )
 
     def _shrink(self, error: CannotSplit, trainer: Any) -> None:
-        self._shrunk_to, self._earlier_ooms = error.rows_that_fit, trainer.reporter.tally.oom_count
+        self._shrunk_to, self._earlier_ooms = error.rows_that_fit, trainer.reporter.counters.oom_count
         self._trained_weights = weakref.ref(next(p for p in trainer.model.parameters() if p.requires_grad))
-        self._send(
-            Notice(f"a batch of {error.batch_size} does not fit, so it starts over with {self._shrunk_to}")
-        )
+        text = f"a batch of {error.batch_size} does not fit, so it starts over with {self._shrunk_to}"
+        self._send(Notice(text))
         if self._is_first_rank:
             for folder in (*self._spec.checkpoint_dirs, self._spec.model_dir):
                 self._spec.storage.discard(folder)

@@ -1,4 +1,4 @@
-"""Says why a trial ended, and what to change."""
+"""Turns an exception into a trial's outcome, with its cause and what to change."""
 
 import errno
 import traceback
@@ -15,7 +15,7 @@ from trials.training.callbacks.reporter import Diverged
 MAX_ERROR_LENGTH = 600
 
 
-def ending(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
+def outcome_of_error(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
     if isinstance(error, SystemExit):
         return Ended("failed", f"the script called sys.exit({error.code!r}){_place(error, spec)}")
     if isinstance(error, BatchCollapsed):
@@ -29,21 +29,21 @@ def ending(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
     text = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_ERROR_LENGTH]
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Ended("failed", f"the disk is full: {text}", "storage")
-    fault = oom.classify(error)
-    has_lost_a_loader = "DataLoader worker (pid" in text  # torch's words for one that was killed
-    if fault is oom.ErrorKind.POISONED or has_lost_a_loader:
+    kind = oom.classify(error)
+    # For a killed data-loader worker, torch raises a plain RuntimeError.
+    has_lost_a_loader = "DataLoader worker (pid" in text
+    if kind is oom.ErrorKind.POISONED or has_lost_a_loader:
         return Ended("failed", text, "crash")
-    if fault is oom.ErrorKind.NEEDS_RESTART:
+    if kind is oom.ErrorKind.NEEDS_RESTART:
         return Ended("failed", text, "memory")
-    if fault is oom.ErrorKind.OUT_OF_MEMORY:
-        return Ended(
-            "failed", f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
-        )
+    if kind is oom.ErrorKind.OUT_OF_MEMORY:
+        text = f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
+        return Ended("failed", text)
     return Ended("failed", text + _place(error, spec))
 
 
 def _place(error: BaseException, spec: TrialSpec) -> str:
-    """The last line of the user's own code on the way to the error."""
+    """Returns the traceback's last line in the user's own code."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
         is_library = "site-packages" in path.parts or path.is_relative_to(Path(__file__).parents[1])

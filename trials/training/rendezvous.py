@@ -19,17 +19,9 @@ def join_team(spec: TrialSpec, rank_info: RankInfo) -> Team:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == rank_info.own_host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    # Left to itself the store listens on every interface.
-    listener = (
-        socket.create_server((rank_info.host, rank_info.port)).detach() if rank_info.rank == 0 else None
-    )
-    store = TCPStore(
-        rank_info.host,
-        rank_info.port,
-        spec.workers,
-        rank_info.rank == 0,
-        STORE_TIMEOUT,
-        master_listen_fd=listener,
-    )
+    address, is_first = (rank_info.host, rank_info.port), rank_info.rank == 0
+    # Without a socket of ours, the store would listen on every interface.
+    listener = socket.create_server(address).detach() if is_first else None
+    store = TCPStore(*address, spec.workers, is_first, STORE_TIMEOUT, master_listen_fd=listener)
     device = torch.device("cuda", 0) if spec.gpus and torch.cuda.is_available() else torch.device("cpu")
     return Team(rank_info.rank, spec.workers, store, device)

@@ -1,4 +1,4 @@
-"""What runs inside a trial's own process."""
+"""Runs a job inside the trial's own process."""
 
 import contextlib
 import math
@@ -15,13 +15,14 @@ from pathlib import Path
 
 from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
+from trials.storage import StorageFailed
 from trials.worker import input_staging
 
 
 def serve(connection: Connection, interrupt_pipe: Connection) -> None:
     os.setpgid(0, 0)
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    multiprocessing.set_start_method(None, force=True)  # data loaders start as they do in a script
+    multiprocessing.set_start_method(None, force=True)  # Data loaders then start as they do in a script.
 
     import trials.worker.preload  # noqa: F401
 
@@ -29,7 +30,7 @@ def serve(connection: Connection, interrupt_pipe: Connection) -> None:
         assignment = connection.recv()
         connection.send(_run(assignment, connection, interrupt_pipe))
         if assignment.rank_info is not None:
-            connection.recv()  # leaving now could cut off a rank that is still reading
+            connection.recv()  # Wait, so that no other rank loses its connection.
 
 
 def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connection) -> Ended:
@@ -48,18 +49,17 @@ def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connect
     head, rank = assignment.spec.storage, assignment.rank_info.rank if assignment.rank_info else 0
     spec = input_staging.relocated(assignment.spec, rank)
     log_file = spec.log_file.with_stem(f"rank-{rank}") if rank else spec.log_file
+    node = platform.node()
     try:
         try:
             if not input_staging.sees(head):
-                return Ended(
-                    "failed", f"the node {platform.node()} cannot see the sweep's storage", "storage"
-                )
+                return Ended("failed", f"the node {node} cannot see the sweep's storage", "storage")
             spec.storage.receive(log_file)
             _write_output_to(log_file)
             spec = input_staging.with_inputs(spec, head)
             os.chdir(spec.code_folder)
-        except (OSError, input_staging.StorageFailed) as error:
-            return Ended("failed", f"the node {platform.node()} cannot use its files: {error}", "storage")
+        except (OSError, StorageFailed) as error:
+            return Ended("failed", f"the node {node} cannot use its files: {error}", "storage")
         torch.set_num_threads(max(1, math.floor(spec.cpus)))
         if assignment.job == "test":
             return jobs.test(replace(spec, workers=1), send)

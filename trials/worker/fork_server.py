@@ -20,17 +20,17 @@ from typing import Any
 
 from trials.worker.entrypoint import serve
 
-ADDRESS = "TRIALS_NURSERY"  # in the environment, which only embedded Ray passes on
+ADDRESS = "TRIALS_FORK_SERVER"  # in the environment, which only embedded Ray passes on
 _USUAL_GC_THRESHOLD = 700
 
 
 @contextlib.contextmanager
 def opened() -> Iterator[None]:
-    """Enter it before taking a lock, starting a thread or importing the user's code: a fork inherits them."""
+    """Runs the server. Enter it before any lock, thread or import of user code, which a fork inherits."""
     import trials.worker.preload  # noqa: F401, I001
     import torch
 
-    if sys.platform != "linux" or torch.accelerator.is_available():  # CUDA does not survive a fork
+    if sys.platform != "linux" or torch.accelerator.is_available():  # CUDA does not survive a fork.
         yield
         return
     name = f"trials-{uuid.uuid4().hex}"
@@ -49,10 +49,10 @@ def opened() -> Iterator[None]:
 
 
 class ForkedProcess:
-    """A trial's process in the nursery, with the methods of a `multiprocessing.Process`."""
+    """Controls a trial's process in the fork server, with the methods of a `multiprocessing.Process`."""
 
     def __init__(self, connection: Connection, interrupt_pipe: Connection) -> None:
-        """Raises OSError or EOFError if the nursery has died."""
+        """Raises OSError or EOFError if the fork server has died."""
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(f"\0{os.environ[ADDRESS]}")
             if _peer(client)[1] != os.getuid():
@@ -68,7 +68,7 @@ class ForkedProcess:
         if self.exitcode is None and self._control.poll(timeout):
             try:
                 self.exitcode = self._control.recv()
-            except (EOFError, OSError):  # the nursery has died, and its trials with it
+            except (EOFError, OSError):  # The server has died, and its trials with it.
                 self.exitcode = -signal.SIGKILL
             self._control.close()
 
@@ -83,7 +83,7 @@ class ForkedProcess:
 
 
 def _serve(listener: socket.socket) -> None:
-    os.setsid()  # Ctrl-C is for the driver
+    os.setsid()  # Ctrl-C is for the driver.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -96,7 +96,7 @@ def _serve(listener: socket.socket) -> None:
         sentinels = [each.sentinel for each in trials.values()]
         ready = wait([driver.sentinel, listener, *trials, *sentinels], timeout=1)
         if driver.sentinel in ready:
-            os._exit(0)  # without waiting for the trials, which end when it has
+            os._exit(0)  # The trials see that their parent is gone, and end too.
         for control, process in list(trials.items()):
             if control in ready or process.sentinel in ready or not process.is_alive():
                 _reap(trials.pop(control), control, has_lost_its_actor=control in ready)
@@ -126,7 +126,7 @@ def _accept(listener: socket.socket, trials: dict[Connection, BaseProcess]) -> N
 def _reap(process: BaseProcess, control: Connection, has_lost_its_actor: bool) -> None:
     assert process.pid is not None
     if not has_lost_its_actor:
-        process.join(1)  # it closes its sentinel just before it exits
+        process.join(1)  # It closes its sentinel just before it exits.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.kill()
@@ -151,5 +151,5 @@ def _begin(
 
 
 def _peer(end: socket.socket) -> tuple[int, int]:
-    """The process and the user at the other end."""
+    """Returns the ids of the process and the user at the other end."""
     return struct.unpack("iII", end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]

@@ -11,7 +11,7 @@ from filelock import FileLock
 from trials.spec import Settings, TrialSpec
 from trials.storage import Storage, StorageFailed
 
-INPUTS = "inputs"  # under the storage's root, with one entry for each data set, model or folder of code
+INPUTS = "inputs"  # under the storage's root, with one entry for each dataset, model or folder of code
 MARKER = "marker"
 
 
@@ -23,7 +23,7 @@ def on_this_node(storage: Storage) -> Storage:
 
 
 def relocated(spec: TrialSpec, rank: int) -> TrialSpec:
-    """The spec with a folder that this node can write to."""
+    """Returns the spec with a folder that this node can write to."""
     storage = on_this_node(spec.storage)
     if storage is spec.storage:
         return spec
@@ -33,7 +33,7 @@ def relocated(spec: TrialSpec, rank: int) -> TrialSpec:
 
 
 def with_inputs(spec: TrialSpec, head: Storage) -> TrialSpec:
-    """The spec with this node's copy of each input. A node fetches an input once for all its trials."""
+    """Returns the spec with this node's copy of each input, which it fetches once for all its trials."""
     storage = on_this_node(head)
 
     def fetched(value: Any) -> Any:
@@ -51,7 +51,7 @@ def with_inputs(spec: TrialSpec, head: Storage) -> TrialSpec:
 
 
 def sees(head: Storage) -> bool:
-    """Whether this node reaches the head node's storage."""
+    """Returns whether this node reaches the head node's storage."""
     storage = on_this_node(head)
     return storage.receive(storage.root / INPUTS / MARKER)
 

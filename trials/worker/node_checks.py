@@ -1,4 +1,4 @@
-"""Questions that the head node asks of each node before and after a sweep."""
+"""Holds the functions that the head node runs on each node before and after a sweep."""
 
 import platform
 import shutil
@@ -24,13 +24,12 @@ def storage_problem(head: Storage) -> str | None:
 
 
 def listing(path: Path) -> list[tuple[str, int]] | None:
-    """Enough of a file or a folder to tell whether two nodes see the same one."""
+    """Lists enough of a file or a folder to tell whether two nodes see the same one."""
     try:
         files = [each for each in path.iterdir() if each.is_file()] if path.is_dir() else [path]
         # Logs and databases beside a config grow while the nodes are asked.
-        return sorted(
-            (each.name, each.stat().st_size if each == path or each.suffix == ".py" else 0) for each in files
-        )
+        stable = {each for each in files if each == path or each.suffix == ".py"}
+        return sorted((each.name, each.stat().st_size if each in stable else 0) for each in files)
     except OSError:
         return None
 

@@ -1,4 +1,4 @@
-"""Importing this module does every import that a trial's process needs."""
+"""Imports everything that a trial's process needs."""
 
 import gc
 
@@ -12,7 +12,7 @@ try:
 
     import trials.training.jobs  # noqa: F401
 finally:
-    gc.freeze()  # every OOM collects garbage, and need not walk them either
+    gc.freeze()  # The collection after each out-of-memory error need not walk them either.
     gc.enable()
 
 datasets.disable_progress_bars()

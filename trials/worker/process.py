@@ -20,7 +20,7 @@ SECONDS_TO_UNWIND = 3
 
 
 class TrialProcess:
-    """It does its imports at once, and then waits for its job."""
+    """Starts a process that does its imports at once, and then waits for its job."""
 
     def __init__(self, uses_gpu: bool) -> None:
         self._connection, theirs = multiprocessing.Pipe()
@@ -33,15 +33,15 @@ class TrialProcess:
 
     def begin(self, assignment: Assignment) -> None:
         self._kernel_kills = count_kernel_kills()
-        with contextlib.suppress(OSError):  # its death is reported with the records
+        with contextlib.suppress(OSError):  # A dead process is reported by `next_records`.
             self._connection.send(assignment)
 
     def interrupt(self) -> None:
-        """Asks it to save a checkpoint and end."""
+        """Asks the trial to save a checkpoint and end."""
         self._interrupt_pipe.close()
 
     def next_records(self, timeout: float) -> list[Record]:
-        """What has arrived, up to a record after which the trial waits until it is asked again."""
+        """Returns the records that have arrived, up to one after which the trial waits for the next call."""
         records: list[Record] = []
         try:
             if self._is_waiting:
@@ -57,23 +57,22 @@ class TrialProcess:
                 raise EOFError
         except (EOFError, OSError):
             self._process.join(SECONDS_TO_UNWIND)
-            records.append(
-                outcome_of_exit(self._process.exitcode or 0, count_kernel_kills() > self._kernel_kills)
-            )
+            kernel_has_killed = count_kernel_kills() > self._kernel_kills
+            records.append(outcome_of_exit(self._process.exitcode or 0, kernel_has_killed))
         return records
 
     def close(self) -> None:
-        self._connection.close()  # the trial unwinds when it next reports
+        self._connection.close()  # The trial exits when it next reports.
         self._interrupt_pipe.close()
         self._process.join(SECONDS_TO_UNWIND)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()  # in case it had no group of its own yet
+        self._process.kill()  # It may have had no process group of its own yet.
         self._process.join()
 
 
 class Launcher:
-    """Keeps the next process warm: by forking, or else by a spare one that is started ahead."""
+    """Starts processes quickly: by forking, or else by starting a spare one ahead of time."""
 
     def __init__(self) -> None:
         self._spare: TrialProcess | None = None
@@ -103,7 +102,7 @@ def _start(uses_gpu: bool, connection: Connection, interrupt_pipe: Connection) -
 
 
 def can_fork(uses_gpu: bool) -> bool:
-    """Importing the libraries may start CUDA, which does not survive a fork."""
+    """Returns whether forking is safe. The imports may start CUDA, which does not survive a fork."""
     return sys.platform == "linux" and (not uses_gpu or version("torch").endswith("+cpu"))
 
 
@@ -116,7 +115,7 @@ def outcome_of_exit(exit_code: int, kernel_has_killed: bool) -> Ended:
 
 
 def count_kernel_kills() -> int:
-    """How many processes the kernel has killed for memory. It tells such a kill from a `kill -9`."""
+    """Counts the processes that the kernel has killed for memory, to tell such a kill from `kill -9`."""
     try:
         counted = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
     except OSError:

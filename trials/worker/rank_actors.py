@@ -1,4 +1,4 @@
-"""The further workers of a data-parallel trial, each in its bundle of the trial's placement group."""
+"""Runs the other ranks of a data-parallel trial, each in its bundle of the trial's placement group."""
 
 import socket
 from dataclasses import replace
@@ -14,6 +14,7 @@ from trials.worker.process import Launcher, TrialProcess
 
 
 def worker_lost(error: Exception) -> Ended:
+    # When the memory monitor kills an actor, Ray may raise a plain actor error that says so only in its text.
     if isinstance(error, OutOfMemoryError) or "running low on memory" in str(error):
         return Ended("failed", "Ray's memory monitor killed the worker for lack of host memory", "memory")
     return Ended("failed", f"the worker or its node was lost ({type(error).__name__})", "crash")
@@ -23,19 +24,18 @@ class Rank:
     def __init__(self) -> None:
         self._launcher = Launcher()
         self._process: TrialProcess | None = None
-        self._ending: Ended | None = None
+        self._ended: Ended | None = None
 
     def begin(self, assignment: Assignment) -> None:
-        rank_info = assignment.rank_info and replace(
-            assignment.rank_info, own_host=ray.util.get_node_ip_address()
-        )
-        self._process, self._ending = self._launcher.launch(replace(assignment, rank_info=rank_info)), None
+        assert assignment.rank_info is not None
+        rank_info = replace(assignment.rank_info, own_host=ray.util.get_node_ip_address())
+        self._process, self._ended = self._launcher.launch(replace(assignment, rank_info=rank_info)), None
 
-    def ending(self, timeout: float) -> Ended | None:
-        if self._ending is None and self._process is not None:
+    def ended(self, timeout: float) -> Ended | None:
+        if self._ended is None and self._process is not None:
             records = self._process.next_records(timeout)
-            self._ending = next((each for each in records if isinstance(each, Ended)), None)
-        return self._ending
+            self._ended = next((each for each in records if isinstance(each, Ended)), None)
+        return self._ended
 
     def stop(self) -> None:
         if self._process is not None:
@@ -44,18 +44,18 @@ class Rank:
 
 
 class RankActors:
-    """Their actors belong to the first rank's, and end with it."""
+    """Controls the actors of ranks 1 and up. They belong to the first rank's actor, and end with it."""
 
     def __init__(self) -> None:
         self._actors: list[Any] = []
 
     def begin(self, assignment: Assignment) -> RankInfo:
-        """Starts them, and gives the first rank's seat."""
+        """Starts the other ranks, and returns the first rank's `RankInfo`."""
         spec, host = assignment.spec, ray.util.get_node_ip_address()
         with socket.create_server((host, 0)) as unused:
             rank_info = RankInfo(0, host, unused.getsockname()[1], host)
         group = ray.util.get_current_placement_group()
-        assert group is not None  # Tune starts every trial in one
+        assert group is not None  # Tune starts every trial in one.
         self._actors = self._actors or [
             ray.remote(Rank)
             .options(
@@ -71,22 +71,22 @@ class RankActors:
         return rank_info
 
     def failure(self, timeout: float) -> Ended | None:
-        """How one of them has failed. A fault comes first, since the others' errors follow from it."""
+        """Returns a rank's failure, if any. A fault comes first, since the others' errors follow from it."""
         try:
-            endings = ray.get([actor.ending.remote(timeout) for actor in self._actors])
+            outcomes = ray.get([actor.ended.remote(timeout) for actor in self._actors])
         except RayError as error:
-            self._dismiss()
+            self._kill()
             return worker_lost(error)
-        failures = [ending for ending in endings if ending and ending.outcome == "failed"]
-        return min(failures, key=lambda ending: ending.fault is None, default=None)
+        failures = [each for each in outcomes if each and each.outcome == "failed"]
+        return min(failures, key=lambda each: each.fault is None, default=None)
 
     def stop(self) -> None:
         try:
             ray.get([actor.stop.remote() for actor in self._actors])
         except RayError:
-            self._dismiss()
+            self._kill()
 
-    def _dismiss(self) -> None:
+    def _kill(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []

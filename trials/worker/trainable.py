@@ -1,4 +1,4 @@
-"""The Ray side of a trial. The actor stays light, and is reused: the work runs in a process of its own."""
+"""Defines a trial's Ray actor. It stays light and is reused, and the job runs in a process of its own."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ MAX_WAIT_SECONDS = 1.0
 
 
 class TrialTrainable(tune.Trainable):
-    """No result is ever `done`: the scheduler would not see it, and it decides what follows an ending."""
+    """Relays a job's records. No result is marked `done`, since Tune would hide it from the scheduler."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._assignment: Assignment = config["assignment"]
@@ -50,10 +50,10 @@ class TrialTrainable(tune.Trainable):
         self._launcher.close()
 
     def _with_failure_of_others(self, records: list[Record]) -> list[Record]:
-        if not records:  # the first rank may be waiting for one that has failed
+        if not records:  # The first rank may be waiting for one that has failed.
             if (failure := self._others.failure(0)) is None:
                 return []
-            # Or they have failed because the first has ended, which it is about to say.
+            # Or they have failed because the first has ended, which it is about to report.
             assert self._process is not None
             records = self._process.next_records(SECONDS_TO_UNWIND) or [failure]
         if isinstance(records[-1], Ended) and records[-1].outcome == "failed":

@@ -41,7 +41,7 @@ def collate(rows):
 
 
 class Tower(nn.Module):
-    """A training pass of more than `most_rows` runs out of memory."""
+    """A training pass of more than `max_rows` runs out of memory."""
 
     def __init__(self, dropout, max_rows):
         super().__init__()

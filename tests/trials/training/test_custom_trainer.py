@@ -29,7 +29,7 @@ from trials.records import Evaluated, Started
 from trials.training import jobs
 
 
-@pytest.mark.parametrize("most_rows", [BATCH, 3])
+@pytest.mark.parametrize("max_rows", [BATCH, 3])
 def test_a_trial_trains_as_the_script_does(trial, max_rows):
     set_seed(42)
     script = OwnLoss(**parts(args=arguments(**SGD)))

@@ -16,7 +16,7 @@ from trials.spec import MemorySpec, TrialSpec
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "configs" / "own_trainer"
 DIFF = (EXAMPLE / "script_to_sweep.diff").read_text()
-PAGE = (ROOT / "docs" / "own-trainer.md").read_text()
+PAGE = (ROOT / "docs" / "custom-trainer.md").read_text()
 
 
 def plain_script():

@@ -11,7 +11,7 @@ from trials.training import jobs
 
 
 def build(settings):
-    return parts(Pairs(dropout=0.1, max_rows=settings.get("most_rows", 99)))
+    return parts(Pairs(dropout=0.1, max_rows=settings.get("max_rows", 99)))
 
 
 @pytest.mark.parametrize("batch_size", [2, 3, 5])
@@ -47,7 +47,7 @@ def test_a_mutation_reaches_the_live_optimizer_and_its_schedule(tmp_path):
 
 
 def test_a_trial_that_is_told_what_fits_meets_no_oom_and_ends_the_same(tmp_path):
-    spec = make_spec(tmp_path / "first", build, own={"most_rows": 3})
+    spec = make_spec(tmp_path / "first", build, own={"max_rows": 3})
     first = run(spec)
     measured = first.of(Measured)[-1]
     memory = replace(spec.memory, known={measured.device: MemoryHint(measured.findings, True)})

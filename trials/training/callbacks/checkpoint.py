@@ -1,4 +1,4 @@
-"""Saves a running trial now and then, and finds the point from which it can go on."""
+"""Checkpoints a running trial at intervals, and finds the checkpoint from which it can resume."""
 
 import json
 import math
@@ -37,7 +37,7 @@ class TrialPaused(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The defaults are those of a trial that has not begun."""
+    """Says where a trial stands. The fields are stored, and their defaults are those of a new trial."""
 
     data_fingerprint: str
     shrunk_to: int | None
@@ -49,24 +49,24 @@ class Checkpoint:
 
 
 def numpy_numbers_allowed() -> AbstractContextManager[Any]:
-    """Trainer loads a checkpoint with `weights_only`, and a schedule that uses numpy leaves its numbers."""
+    """Lets Trainer load the numpy scalars that a schedule may leave, which `weights_only` refuses."""
     numbers: list[Any] = [numpy.float64(0), numpy.float32(0), numpy.int64(0)]
     rebuild = numbers[0].__reduce__()[0]
     return torch.serialization.safe_globals([rebuild, numpy.dtype, *(type(each.dtype) for each in numbers)])
 
 
 def newest_checkpoint(spec: TrialSpec, send: Send) -> Checkpoint | None:
-    """The newest one that is whole. It is then in its slot on this node."""
-    whole = []
+    """Fetches the checkpoints to this node, and returns the newest one that is intact."""
+    intact = []
     for slot, folder in enumerate(spec.checkpoint_dirs):
         try:
             if spec.storage.receive(folder):
-                whole.append(_verified(folder, slot))
+                intact.append(_verified(folder, slot))
         except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError, TarError) as error:
             send(Notice(f"the checkpoint {folder} is damaged ({error}), so the last good state is used"))
         except OSError as error:
             raise StorageFailed(f"cannot read the checkpoint {folder}: {error}") from error
-    return max(whole, key=lambda checkpoint: checkpoint.step, default=None)
+    return max(intact, key=lambda checkpoint: checkpoint.step, default=None)
 
 
 def _verified(folder: Path, slot: int) -> Checkpoint:
@@ -140,7 +140,7 @@ class Checkpointer(TrainerCallback):
                 self._save(step)
             except StorageFailed:
                 raise
-            except Exception as error:  # such as a script's schedule that cannot be pickled
+            except Exception as error:  # A script's schedule may not be picklable, for example.
                 if oom.classify(error) in (oom.ErrorKind.POISONED, oom.ErrorKind.NEEDS_RESTART):
                     raise
                 self._can_save = False
@@ -154,26 +154,26 @@ class Checkpointer(TrainerCallback):
     def _save(self, step: int) -> None:
         checkpoint = replace(
             self._last,
-            tally=self._trainer.reporter.tally,
+            tally=self._trainer.reporter.counters,
             slot=1 - self._last.slot,
             step=step,
             epoch=self._epoch,
             steps_into_epoch=self._steps_into_epoch,
         )
-        draft = checkpoint_folder(self._trainer)
-        for left_by_a_kill in draft.parent.glob("checkpoint-*"):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        with storing(draft, "a checkpoint"):
+        temporary = checkpoint_folder(self._trainer)
+        for leftover in temporary.parent.glob("checkpoint-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with storing(temporary, "a checkpoint"):
             write_checkpoint(self._trainer)
-            _check_loadable(draft)
-            (draft / POSITION).write_text(json.dumps(asdict(checkpoint)))
-            (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": _checksums(draft)}))
-            self._spec.storage.publish(draft, self._spec.checkpoint_dirs[checkpoint.slot])
+            _check_loadable(temporary)
+            (temporary / POSITION).write_text(json.dumps(asdict(checkpoint)))
+            (temporary / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": _checksums(temporary)}))
+            self._spec.storage.publish(temporary, self._spec.checkpoint_dirs[checkpoint.slot])
         self._last = checkpoint
 
 
 def _check_loadable(folder: Path) -> None:
-    """State that Trainer would refuse to load must not make every restart fail."""
+    """Refuses state that Trainer would not load, because it would make every restart fail."""
     for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
         with numpy_numbers_allowed():
             refused = torch.serialization.get_unsafe_globals_in_checkpoint(folder / name)

@@ -23,14 +23,10 @@ class DryRunCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         now, examples, steps = time.monotonic(), self._reporter.examples_seen, state.global_step
-        if steps == 1 and not control.should_training_stop:  # its time includes the probes
+        if steps == 1 and not control.should_training_stop:  # The first step's time includes the probes.
             self._began, self._examples_before = now, examples
         elif control.should_training_stop or steps > MAX_STEPS or now - self._began > MAX_SECONDS:
             seconds = now - self._began
-            self._send(
-                Timed(
-                    (examples - self._examples_before) / seconds,
-                    seconds / max(steps - 1, 1) * state.max_steps,
-                )
-            )
+            per_step = seconds / max(steps - 1, 1)
+            self._send(Timed((examples - self._examples_before) / seconds, per_step * state.max_steps))
             raise DryRunOver

@@ -10,7 +10,7 @@ _MUTABLE = ("weight_decay", "betas", "eps")
 
 
 class PbtMixin:
-    """A base of the Trainer. Loading the donor's checkpoint would bring the donor's values back."""
+    """Sets the mutated values again, after loading the donor's checkpoint has restored the donor's."""
 
     optimizer: Any
     add_callback: Any
@@ -25,14 +25,14 @@ class _Reapply(TrainerCallback):
     def __init__(self, wanted: list[dict[str, Any]]) -> None:
         self._wanted = wanted
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        groups, schedule = parts["optimizer"].param_groups, parts["lr_scheduler"]
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        groups, schedule = kwargs["optimizer"].param_groups, kwargs["lr_scheduler"]
         for group, wanted in zip(groups, self._wanted, strict=True):
             group.update({name: wanted[name] for name in _MUTABLE if name in wanted})
             peak = wanted.get("initial_lr", wanted["lr"])
-            if "initial_lr" not in group:  # a schedule that only reacts to the scores
+            if "initial_lr" not in group:  # This schedule only reacts to the scores.
                 group["lr"] = peak
-            elif group["initial_lr"] != peak:  # it keeps its place in the schedule
+            elif group["initial_lr"] != peak:  # The rate keeps its place in the schedule.
                 group["lr"] = group["lr"] * peak / group["initial_lr"] if group["initial_lr"] else peak
                 group["initial_lr"] = peak
         if hasattr(schedule, "base_lrs"):

@@ -23,8 +23,8 @@ Send = Callable[[Record], None]
 # One such loss may come from a batch without labels. Under fp16, the scaler skips the step and recovers.
 STEPS_TO_DIVERGE = 3
 STEPS_TO_DIVERGE_WITH_SCALER = 20
-# A sign of life comes after this share of the time so far, within bounds.
-BEAT_SHARE, MIN_HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS = 0.01, 1, 30
+# The heartbeat interval is this share of the time so far, within bounds.
+HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS = 0.01, 1, 30
 _BOOKKEEPING = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
 _NO_METRICS = (
     "Trainer gives no metrics without labels: name their inputs with label_names in the script's "
@@ -38,7 +38,7 @@ class Diverged(Exception):
 
 @dataclass(frozen=True)
 class Counters:
-    """What a trial's record carries from one attempt to the next."""
+    """Holds the counts that a trial carries from one attempt to the next."""
 
     examples_seen: int = 0
     oom_count: int = 0
@@ -46,18 +46,17 @@ class Counters:
 
 
 def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
-    plain = {
-        name: each.item() if getattr(each, "ndim", None) == 0 else each for name, each in metrics.items()
-    }
-    return {
-        name: float(value)
-        for name, value in plain.items()
-        if isinstance(value, Real) and name != "epoch" and not name.endswith(_BOOKKEEPING)
-    }
+    """Returns the metrics that are real numbers, without Trainer's own bookkeeping."""
+    found = {}
+    for name, each in metrics.items():
+        value = each.item() if getattr(each, "ndim", None) == 0 else each
+        if isinstance(value, Real) and name != "epoch" and not name.endswith(_BOOKKEEPING):
+            found[name] = float(value)
+    return found
 
 
 class ReportingMixin:
-    """The outermost base of a trial's Trainer. It sees what a subclass's own `evaluate` returns."""
+    """Feeds the reporter. It is the Trainer's first base, so it sees what a custom `evaluate` returns."""
 
     reporter: "Reporter | None" = None
     _is_evaluating = False
@@ -65,11 +64,11 @@ class ReportingMixin:
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         if self.reporter is not None:
-            self.reporter.note_batch(Batch(inputs).rows, float(loss))
+            self.reporter.record_batch(Batch(inputs).rows, float(loss))
         return loss
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        is_inner, self._is_evaluating = self._is_evaluating, True  # it calls itself for each of several sets
+        is_inner, self._is_evaluating = self._is_evaluating, True  # It calls itself for each named set.
         try:
             metrics = super().evaluate(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -77,7 +76,7 @@ class ReportingMixin:
         if self.reporter is not None and not is_inner:
             has_other_data = (args[0] if args else kwargs.get("eval_dataset")) is not None
             is_validation = not has_other_data and kwargs.get("metric_key_prefix", "eval") == "eval"
-            self.reporter.note_evaluation(real_metrics(metrics), is_validation)
+            self.reporter.record_evaluation(real_metrics(metrics), is_validation)
         return metrics
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -86,13 +85,7 @@ class ReportingMixin:
 
 class Reporter(TrainerCallback):
     def __init__(
-        self,
-        trainer: Any,
-        spec: TrialSpec,
-        send: Send,
-        saves: bool,
-        earlier: Counters,
-        best: float | None,
+        self, trainer: Any, spec: TrialSpec, send: Send, saves: bool, earlier: Counters, best: float | None
     ) -> None:
         self._saves = saves
         self._trainer = trainer
@@ -108,11 +101,11 @@ class Reporter(TrainerCallback):
         self._best = best
         self._evaluated_step: int | None = None
         self._reported_sizes: tuple[int | None, int] | None = None
-        self._began = self._last_beat = self._step_began = time.monotonic()
+        self._began = self._reported_at = self._step_began = time.monotonic()
         self._timed_seconds, self._timed_examples = 0.0, 0
 
     @property
-    def tally(self) -> Counters:
+    def counters(self) -> Counters:
         trainer, earlier = self._trainer, self._earlier
         is_approximate = earlier.is_approximate or trainer.exactness == "approximate"
         return Counters(self.examples_seen, earlier.oom_count + trainer.oom_count, is_approximate)
@@ -121,14 +114,14 @@ class Reporter(TrainerCallback):
         self._send(Notice(text))
 
     def report(self, metrics: dict[str, float] | None = None) -> None:
-        """With `metrics`, even empty ones, the sizes and the memory go on record beside them."""
+        """Sends a `Progress`. If `metrics` are given, even empty ones, it adds the sizes and the memory."""
         trainer = self._trainer
-        settled, tally = trainer.settled_batch_size, self.tally
+        settled, counters = trainer.settled_batch_size, self.counters
         if metrics is not None:
             sizes = {
                 "batch_size": trainer.args.per_device_train_batch_size,
                 "settled_batch_size": settled,
-                "oom_count": tally.oom_count,
+                "oom_count": counters.oom_count,
                 "peak_memory_mb": trainer.peak_memory_mb,
             }
             metrics = metrics | real_metrics(sizes)
@@ -137,20 +130,12 @@ class Reporter(TrainerCallback):
             self._findings = trainer.findings
             self._send(Measured(device_name(trainer.args.device), trainer.findings))
         steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
-        self._last_beat = time.monotonic()
-        self._send(
-            Progress(
-                self.examples_seen,
-                steps,
-                steps / all_steps,
-                settled,
-                tally.oom_count,
-                "approximate" if tally.is_approximate else trainer.exactness,
-                metrics or {},
-            )
-        )
+        self._reported_at = time.monotonic()
+        position = self.examples_seen, steps, steps / all_steps
+        exactness = "approximate" if counters.is_approximate else trainer.exactness
+        self._send(Progress(*position, settled, counters.oom_count, exactness, metrics or {}))
 
-    def note_batch(self, rows: int, loss: float) -> None:
+    def record_batch(self, rows: int, loss: float) -> None:
         self._rows_in_step = rows
         if self._reported_sizes != (self._trainer.settled_batch_size, self._trainer.oom_count):
             self.report({})
@@ -162,10 +147,10 @@ class Reporter(TrainerCallback):
                 f"the training loss was {loss} for {self._bad_steps} steps in a row, up to step {step}"
             )
 
-    def note_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
+    def record_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
         trainer, spec = self._trainer, self._spec
         self.report(metrics)
-        if not is_validation:  # a callback's own look at other data
+        if not is_validation:  # A callback has evaluated other data.
             return
         self._evaluated_step = trainer.state.global_step
         sets = trainer.eval_dataset
@@ -191,7 +176,7 @@ class Reporter(TrainerCallback):
         return int(epochs) * self._epoch_size if epochs and epochs.is_integer() else self._rung_just_passed()
 
     def _rung_just_passed(self) -> int | None:
-        """Each batch size comes to a point inside an epoch within one step of it."""
+        """Returns the comparison point inside an epoch that the last step has passed, if any."""
         points = (math.ceil(epochs * (self._epoch_size or 0)) for epochs in self._spec.evaluate_at_epochs)
         before = self.examples_seen - self._rows_in_step
         return max((point for point in points if before < point <= self.examples_seen), default=None)
@@ -201,15 +186,15 @@ class Reporter(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         now = time.monotonic()
-        if self._is_timed:  # the first step's time includes the probes
+        if self._is_timed:  # The first step's time includes the probes.
             self._timed_seconds += now - self._step_began
             self._timed_examples += self._rows_in_step
         self._is_timed = True
         self.examples_seen += self._rows_in_step
         control.should_evaluate |= self._rung_just_passed() is not None
         control.should_log |= control.should_evaluate
-        beat = min(max((now - self._began) * BEAT_SHARE, MIN_HEARTBEAT_SECONDS), MAX_HEARTBEAT_SECONDS)
-        if now - self._last_beat > beat:
+        interval = max((now - self._began) * HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS)
+        if now - self._reported_at > min(interval, MAX_HEARTBEAT_SECONDS):
             self.report()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -218,7 +203,7 @@ class Reporter(TrainerCallback):
         control.should_log |= control.should_evaluate
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._evaluated_step != state.global_step:  # a stream ran dry, or a callback stopped the run
+        if self._evaluated_step != state.global_step:  # A stream ended, or a callback stopped the run.
             control.should_training_stop = True
             self._trainer.evaluate()
 

@@ -9,13 +9,13 @@ class TensorBoardLogger:
         from tensorboardX import SummaryWriter
 
         spec.storage.receive(spec.tensorboard_dir)
-        # TensorBoard hides what an earlier attempt wrote after the point from which this one goes on.
+        # TensorBoard hides what an earlier attempt wrote after the point from which this one resumes.
         first_new_step = examples_seen + 1 if examples_seen else 0
         earlier_files = len(list(spec.tensorboard_dir.glob("events.*")))
         self._writer = SummaryWriter(
             str(spec.tensorboard_dir),
             purge_step=first_new_step if earlier_files else None,
-            filename_suffix=f".{earlier_files}",  # the rest of the name changes only once a second
+            filename_suffix=f".{earlier_files}",  # The rest of the name changes only once a second.
             flush_secs=10,
         )
 

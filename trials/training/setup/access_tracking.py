@@ -1,4 +1,4 @@
-"""Stand-ins that note which settings a script reads, since one that nothing reads has no effect."""
+"""Tracks which settings a script reads, since a setting that nothing reads has no effect."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,11 +8,11 @@ from trials.spec import Settings
 
 
 class MissingSetting(KeyError, InputError):
-    __str__ = Exception.__str__  # KeyError's would quote the message
+    __str__ = Exception.__str__  # That of KeyError would quote the message.
 
 
 class TrackedSettings(Settings):
-    """To fetch a section is to read all of it, but for `training`, whose keys are noted one by one."""
+    """Records each key that is read. A whole section counts as read, except for `training`."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
         super().__init__(tree)
@@ -37,7 +37,7 @@ class TrackedSettings(Settings):
 
 
 class _TrackedSection(dict[str, Any]):
-    """A real dict, so that a script can merge it, unpack it and write it as JSON."""
+    """Records reads of `training`. It is a real dict, so that a script can unpack it or write it as JSON."""
 
     def __init__(self, values: dict[str, Any], read: set[str]) -> None:
         super().__init__(values)
@@ -51,12 +51,12 @@ class _TrackedSection(dict[str, Any]):
         self._read.add(f"training.{name}")
         return super().get(name, default)
 
-    def __iter__(self) -> Iterator[str]:  # without this, unpacking would go around __getitem__
+    def __iter__(self) -> Iterator[str]:  # Without this, unpacking would bypass __getitem__.
         return super().__iter__()
 
 
 class AccessTracker:
-    """Passes for the target, and notes the attributes that are read. A call is noted as `__call__`."""
+    """Wraps the target, and records the attributes that are read. A call is recorded as `__call__`."""
 
     def __init__(self, target: Any, read: set[str]) -> None:
         vars(self).update(_target=target, _read=read)

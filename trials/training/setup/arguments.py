@@ -10,10 +10,10 @@ from transformers import TrainingArguments
 
 from trials.errors import InputError
 
-# Fixed, so that it is the same on any hardware. Only its passes adapt to memory.
+# The evaluation batch is the same on any hardware. Only its micro-batches adapt to memory.
 EVALUATION_BATCH_SIZE = 64
 BUILT_IN_DEFAULTS = {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE, "logging_steps": 0.02}
-_OWNED = {
+_SET_BY_THE_SWEEP = {
     "gradient_accumulation_steps": 1,
     "auto_find_batch_size": False,
     "save_strategy": "no",
@@ -26,14 +26,14 @@ _OWNED = {
     "push_to_hub": False,
     "report_to": "none",
     "disable_tqdm": True,
-    "logging_nan_inf_filter": False,  # it would log a NaN loss as 0.0
+    "logging_nan_inf_filter": False,  # It would log a NaN loss as 0.0.
 }
 # The newer name wins in transformers, and its alias gets the same value.
 _ALIASES = {"gradient_checkpointing": "activation_checkpointing"}
 
 
 def chosen_fields(args: TrainingArguments, training: Mapping[str, Any]) -> dict[str, Any]:
-    """What a script has set, but for what would defeat the config. The rest is derived again."""
+    """Returns the fields that a script has set, except those that would defeat the config."""
     untouched = type(args)(output_dir=args.output_dir, use_cpu=args.use_cpu)
     chosen = {
         field.name: getattr(args, field.name)
@@ -52,7 +52,7 @@ def chosen_fields(args: TrainingArguments, training: Mapping[str, Any]) -> dict[
 
 
 def notices(args: TrainingArguments, training: Mapping[str, Any]) -> list[str]:
-    """What the sweep changes in a script's own arguments that bears on the experiment."""
+    """Returns a notice for each change to a script's arguments that affects the experiment."""
     found = []
     steps, rows = args.gradient_accumulation_steps, args.per_device_train_batch_size
     if steps > 1:
@@ -86,7 +86,7 @@ def merge_arguments(
     fields = {"eval_strategy": "epoch", **base, **configured}
     scripts_batch = fields.get("per_device_train_batch_size", arguments_class.per_device_train_batch_size)
     batch_size = training.get("batch_size") or scripts_batch * fields.get("gradient_accumulation_steps", 1)
-    fields |= _OWNED | {"per_device_train_batch_size": batch_size, "output_dir": str(folder)}
+    fields |= _SET_BY_THE_SWEEP | {"per_device_train_batch_size": batch_size, "output_dir": str(folder)}
     fields["use_cpu"] = not use_gpu
     if not (use_gpu and torch.cuda.is_available()):
         fields |= {"dataloader_pin_memory": False, "tf32": None}

@@ -1,4 +1,4 @@
-"""Refuses a configured value that a script's own objects would ignore, since the record would then lie."""
+"""Refuses a configured value that a script's own objects would ignore, since the record would be false."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _IGNORED_BY = {
 
 
 class IgnoredSettingsMixin:
-    """A base of the user's own Trainer. It checks in the first step, before any update.
+    """Checks in a custom Trainer's first step, before any update, that the configured values are used.
 
     A value counts as used if the script reads it, from its settings or from `self.args`, or if the
     optimizer holds it.
@@ -28,10 +28,12 @@ class IgnoredSettingsMixin:
     optimizer: Any
     label_smoother: Any
     reporter: Any
-    _pending_check: "_Pending | None" = None
+    _pending_check: "_PendingCheck | None" = None
 
-    def honour(self, settings: TrackedSettings, training: dict[str, Any], optimizer_class: Any) -> None:
-        self._pending_check = _Pending(settings, training, optimizer_class)
+    def check_settings(
+        self, settings: TrackedSettings, training: dict[str, Any], optimizer_class: Any
+    ) -> None:
+        self._pending_check = _PendingCheck(settings, training, optimizer_class)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         create, pending = super().create_optimizer, self._pending_check  # type: ignore[misc]
@@ -89,7 +91,7 @@ class IgnoredSettingsMixin:
         return loss
 
 
-class _Pending:
+class _PendingCheck:
     def __init__(self, settings: TrackedSettings, training: dict[str, Any], optimizer_class: Any) -> None:
         self._settings = settings
         self.training = training

@@ -10,14 +10,14 @@ from trials.errors import InputError, suggestion
 from trials.importing import import_object
 
 _NAMED = {"lamb": "pytorch_optimizer:Lamb"}
-# The config's keys, and their names in an optimizer's parameter groups.
+# These map the config's keys to their names in an optimizer's parameter groups.
 _IN_GROUPS = {"learning_rate": "lr", "weight_decay": "weight_decay", "adam_epsilon": "eps"}
 _BETAS = ("adam_beta1", "adam_beta2")
 OPTIMIZER_KEYS = ("optim", "optim_args", "optim_kwargs", *_IN_GROUPS, *_BETAS)
 
 
 def find_optimizer(name: str | None, code_folder: str) -> Any:
-    """The class behind `lamb` or an import path. None for Trainer's own names."""
+    """Returns the class behind `lamb` or an import path, or None for one of Trainer's own names."""
     reference = _NAMED.get(name or "", name or "")
     if "." not in reference and ":" not in reference:
         return None
@@ -30,7 +30,7 @@ def find_optimizer(name: str | None, code_folder: str) -> Any:
 def choose_optimizer(
     given: dict[str, Any], optimizer_class: Any, args: Any, training: dict[str, Any], notices: list[str]
 ) -> tuple[Any, dict[str, Any]] | None:
-    """Trainer's `optimizer_cls_and_kwargs`: the config's choice over the one that a script has `given`."""
+    """Returns Trainer's `optimizer_cls_and_kwargs`, preferring the config's choice to the script's."""
     scripts_choice: Any = given.get("optimizer_cls_and_kwargs") or (None, {})
     scripts_class, scripts_kwargs = scripts_choice
     if "learning_rate" not in training and scripts_kwargs.get("lr") is not None:
@@ -49,13 +49,13 @@ def choose_optimizer(
 
 
 def configure_ready_made(optimizer: Any, has_schedule: bool, training: dict[str, Any]) -> None:
-    """Trainer ignores its arguments for such an optimizer. This sets those that have one clear place."""
+    """Sets the configured values that have one clear place in an optimizer that the script has built."""
     groups = optimizer.param_groups
     wanted = {name: training[key] for key, name in _IN_GROUPS.items() if key in training}
     wanted |= training.get("optim_kwargs") or {}
     if "betas" in groups[0] and training.keys() & set(_BETAS):
         wanted["betas"] = _betas(groups[0]["betas"], training)
-    if has_schedule:  # it has copied the rate already
+    if has_schedule:  # The schedule has already copied the rate.
         wanted.pop("lr", None)
     for name, value in wanted.items():
         # Biases and norms are often exempt from decay, and stay so.
@@ -66,7 +66,7 @@ def configure_ready_made(optimizer: Any, has_schedule: bool, training: dict[str,
 
 
 def keys_held(optimizer: Any, training: dict[str, Any], optimizer_class: Any) -> list[str]:
-    """The configured keys whose values this optimizer has. Of several groups' values, the highest counts."""
+    """Returns the configured keys whose values the optimizer has. Of several groups, the highest counts."""
     groups = optimizer.param_groups
 
     def values(name: str) -> list[Any]:
@@ -87,7 +87,7 @@ def keys_held(optimizer: Any, training: dict[str, Any], optimizer_class: Any) ->
 def _with_configured(
     optimizer_class: Any, kwargs: dict[str, Any], training: dict[str, Any]
 ) -> dict[str, Any]:
-    """The rate, and Adam's betas and epsilon, where the config sets them. Trainer adds the weight decay."""
+    """Adds the configured rate, betas and epsilon to `kwargs`. Trainer adds the weight decay."""
     accepted, kwargs = inspect.signature(optimizer_class).parameters, dict(kwargs)
     if "learning_rate" in training:
         kwargs["lr"] = training["learning_rate"]
@@ -99,7 +99,7 @@ def _with_configured(
 
 
 def _betas(before: Any, training: dict[str, Any]) -> tuple[Any, ...]:
-    """A beta that the config does not set stays. Some optimizers have three."""
+    """Replaces the betas that the config sets. Some optimizers have three."""
     first, second, *others = before if isinstance(before, list | tuple) else (0.9, 0.999)
     return training.get("adam_beta1", first), training.get("adam_beta2", second), *others
 
@@ -118,15 +118,15 @@ def _check_keywords(optimizer_class: Any, extra: dict[str, Any], training: dict[
         if isinstance(value, str) and name in accepted and isinstance(accepted[name].default, bool):
             raise InputError(f"training.optim_kwargs.{name}: got the text {value!r}. Write true or false")
     named = [name for name, each in accepted.items() if each.kind is not each.VAR_KEYWORD]
-    doubts = [
+    unknown = [
         f"training.optim_kwargs.{name}: {optimizer_class.__name__} names no such argument"
         f"{', and may ignore it' if len(named) < len(accepted) else ''}. {suggestion(name, named[1:])}"
         for name in extra
         if name not in named
     ]
-    if doubts and len(named) == len(accepted):
-        raise InputError(doubts[0])
-    return doubts
+    if unknown and len(named) == len(accepted):
+        raise InputError(unknown[0])
+    return unknown
 
 
 def _plain(value: Any) -> Any:

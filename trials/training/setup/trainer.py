@@ -1,4 +1,4 @@
-"""Builds a trial's Trainer from its parts."""
+"""Builds a trial's Trainer from its components."""
 
 from pathlib import Path
 from typing import Any
@@ -25,37 +25,30 @@ CUDA_CONTEXT_BYTES = 700 * MB
 
 
 def build_trainer(
-    spec: TrialSpec, parts: TrainerComponents, batch_size: int | None = None, team: Any = None
+    spec: TrialSpec, components: TrainerComponents, batch_size: int | None = None, team: Any = None
 ) -> Any:
-    """`batch_size` replaces the requested one, when the trial starts over with a smaller batch."""
+    """Returns the Trainer. `batch_size` replaces the requested one if the trial starts over smaller."""
     training = dict(spec.settings["training"])
     if batch_size is not None:
         training["batch_size"] = batch_size
     optimizer_class = find_optimizer(training.get("optim"), spec.code_folder)
     fields = {key: value for key, value in training.items() if key != "optim" or optimizer_class is None}
-    args = merge_arguments(
-        parts.arguments_class,
-        parts.base_arguments,
-        fields,
-        Path(spec.directory, TRAINER_OUTPUT),
-        spec.gpus > 0,
-    )
-    keywords = parts.keywords | _optimizer_keywords(parts, optimizer_class, args, training)
+    folder, use_gpu = Path(spec.directory, TRAINER_OUTPUT), spec.gpus > 0
+    args = merge_arguments(components.arguments_class, components.base_arguments, fields, folder, use_gpu)
+    keywords = components.keywords | _optimizer_keywords(components, optimizer_class, args, training)
     _complete_arguments(args, keywords, spec)
-    bases: list[type] = [
-        ReportingMixin,
-        ResumePositionMixin,
-        *([IgnoredSettingsMixin] if parts.settings is not None else []),
-    ]
+    bases: list[type] = [ReportingMixin, ResumePositionMixin]
+    if components.settings is not None:
+        bases.append(IgnoredSettingsMixin)
     if spec.is_mutated:
         bases.insert(0, PbtMixin)
-    if not issubclass(parts.trainer_class, AutoBatchMixin):
+    if not issubclass(components.trainer_class, AutoBatchMixin):
         bases.append(AutoBatchMixin)
     memory, limit = spec.memory, spec.memory.limit_bytes
     if args.device.type == "cuda":
         limit = limit_for_share(limit, spec.gpus, torch.cuda.get_device_properties(args.device).total_memory)
     known = memory.known.get(device_name(args.device))
-    trainer = type(parts.trainer_class.__name__, (*bases, parts.trainer_class), {})(
+    trainer = type(components.trainer_class.__name__, (*bases, components.trainer_class), {})(
         **keywords,
         args=args,
         min_batch_size=memory.min_batch_size,
@@ -66,13 +59,13 @@ def build_trainer(
         trust_findings=bool(known and known.is_trusted),
         splitting="never" if memory.on_oom == "shrink" else "always" if memory.allow_inexact else "exact",
     )
-    if parts.settings is not None:
-        trainer.honour(parts.settings, training, optimizer_class)
+    if components.settings is not None:
+        trainer.check_settings(components.settings, training, optimizer_class)
     return trainer
 
 
 def limit_for_share(limit: int | None, share: float, device_bytes: int) -> int | None:
-    """Ray only counts a GPU's shares. Capping each trial keeps it from starving its neighbours."""
+    """Caps a trial's memory at its share of the GPU, because Ray counts shares without enforcing them."""
     if share >= 1:
         return limit
     cap = int(device_bytes * share) - CUDA_CONTEXT_BYTES
@@ -85,18 +78,19 @@ def limit_for_share(limit: int | None, share: float, device_bytes: int) -> int |
 
 
 def _optimizer_keywords(
-    parts: TrainerComponents, optimizer_class: Any, args: Any, training: dict[str, Any]
+    components: TrainerComponents, optimizer_class: Any, args: Any, training: dict[str, Any]
 ) -> Any:
-    ready_made, schedule = parts.keywords.get("optimizers") or (None, None)
-    if ready_made is None or parts.settings is None:
-        chosen = choose_optimizer(parts.keywords, optimizer_class, args, training, parts.notices)
+    given, settings = components.keywords, components.settings
+    ready_made, schedule = given.get("optimizers") or (None, None)
+    if ready_made is None or settings is None:
+        chosen = choose_optimizer(given, optimizer_class, args, training, components.notices)
         # A subclass's constructor need not take this keyword.
-        is_needed = chosen is not None or "optimizer_cls_and_kwargs" in parts.keywords
+        is_needed = chosen is not None or "optimizer_cls_and_kwargs" in given
         return {"optimizer_cls_and_kwargs": chosen} if is_needed else {}
-    unread = {key: value for key, value in training.items() if not parts.settings.was_read(f"training.{key}")}
+    unread = {key: value for key, value in training.items() if not settings.was_read(f"training.{key}")}
     configure_ready_made(ready_made, schedule is not None, unread)
     if schedule is not None:
-        parts.notices += [
+        components.notices += [
             f"training.{key} sets the number of steps, but the script's schedule was made without reading it"
             for key in ("batch_size", "num_train_epochs", "max_steps")
             if key in unread

@@ -43,7 +43,7 @@ def call_build(task: str, build: Any, settings: Settings) -> dict[str, Any]:
 
 
 def _without_command_line(task: str, function: Any, *arguments: Any) -> Any:
-    """argparse would otherwise read the arguments of the worker's own process."""
+    """Calls the function with an empty `sys.argv`, so that argparse does not read the worker's own."""
     try:
         with replaced(sys, "argv", [task.partition(":")[0]]):
             return function(*arguments)
