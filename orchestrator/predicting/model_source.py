@@ -6,11 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 from orchestrator.config import uris
 from orchestrator.tracking.connection import database_file, described, open_client
+from orchestrator.tracking.models.registry import download_model
 from trials.errors import InputError
 from trials.prediction.model_info import MODEL_SUFFIXES
 
@@ -60,7 +59,7 @@ def _from_registry(model: str, given_uri: str | None, scratch: str) -> Path:
         raise InputError(f"{model}: write a registered model as models:/name@alias or models:/name/version")
     uri = _checked_uri(model, given_uri)
     try:
-        folder = _download(open_client(uri), scratch, **wanted.groupdict()) / INSIDE_PYFUNC
+        folder = download_model(open_client(uri), Path(scratch), **wanted.groupdict()) / INSIDE_PYFUNC
     except Exception as error:
         raise InputError(
             f"{model}: the registry at {uris.redact_uri(uri)} did not give it ({described(error, uri)}). "
@@ -84,14 +83,3 @@ def _checked_uri(model: str, given: str | None) -> str:
     if (database := database_file(uri)) and not database.is_file():  # MLflow would make an empty one
         raise InputError(f"--tracking-uri: there is no database at {database}. Give the sweep's own")
     return uri
-
-
-def _download(client: Any, target: str, name: str, alias: str | None, version: str | None) -> Path:
-    import mlflow
-
-    version = version or client.get_model_version_by_alias(name, alias).version
-    # Logged models and a server's artifacts are looked up in the process's own store, not in the client's.
-    with mock.patch.dict(
-        os.environ, MLFLOW_TRACKING_URI=client.tracking_uri, MLFLOW_REGISTRY_URI=client.tracking_uri
-    ):
-        return Path(mlflow.artifacts.download_artifacts(f"models:/{name}/{version}", dst_path=target))

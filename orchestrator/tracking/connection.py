@@ -61,14 +61,23 @@ def unless_error(code: str, call: Any, *arguments: Any) -> Any:
 
 
 @contextmanager
-def long_timeout() -> Iterator[None]:
-    """Raises the request timeout for moving weights, since a server replies only once it has them."""
-    before = os.environ[_TIMEOUT]
-    os.environ[_TIMEOUT] = str(max(int(before), WEIGHTS_TIMEOUT_SECONDS))
+def moving_weights(client: Any) -> Iterator[None]:
+    """Sets MLflow's environment for an upload or a download of a model."""
+    wanted = {
+        # A server replies only once it has stored the weights.
+        _TIMEOUT: str(max(int(os.environ[_TIMEOUT]), WEIGHTS_TIMEOUT_SECONDS)),
+        # Logged models and a server's artifacts are looked up in the process's store, not in the client's.
+        "MLFLOW_TRACKING_URI": client.tracking_uri,
+        "MLFLOW_REGISTRY_URI": client.tracking_uri,
+    }
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
     try:
         yield
     finally:
-        os.environ[_TIMEOUT] = before
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _create_database(path: Path) -> None:

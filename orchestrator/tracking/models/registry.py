@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.uris import redact_uri
-from orchestrator.tracking.connection import described, long_timeout, open_client, unless_error
+from orchestrator.tracking.connection import described, moving_weights, open_client, unless_error
 from orchestrator.tracking.models.packaging import DoesNotLoad, package, smoke_test
 from trials.errors import InputError
 from trials.storage import StorageFailed
@@ -50,11 +50,22 @@ def open_registry(uri: str, name: str, alias: str, scratch: Path) -> Iterator["R
         raise StorageFailed(f"cannot use MLflow at {redact_uri(uri)}: {described(error, uri)}") from None
 
 
+def download_model(
+    client: Any, target: Path, name: str, version: str | None, alias: str | None = None
+) -> Path:
+    """Downloads a version, or else the version that has the alias, and returns its folder."""
+    import mlflow
+
+    version = version or client.get_model_version_by_alias(name, alias).version
+    with moving_weights(client):
+        return Path(mlflow.artifacts.download_artifacts(f"models:/{name}/{version}", dst_path=str(target)))
+
+
 class Registry:
     def __init__(self, client: Any, name: str, alias: str, scratch: Path) -> None:
         import mlflow
 
-        # Artifacts are looked up in the process's own store, not in the client's.
+        # Saving and loading a model take no client, and would use the process's default store.
         mlflow.set_tracking_uri(client.tracking_uri)
         mlflow.set_registry_uri(client.tracking_uri)
         self.client, self.name, self.alias = client, name, alias
@@ -88,7 +99,7 @@ class Registry:
     def register(self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], reason: str) -> Version:
         folder = self.scratch / "package"
         package(weights, folder)
-        with long_timeout():
+        with moving_weights(self.client):
             self.client.log_artifacts(run_id, str(folder), "model")
         shutil.rmtree(folder)
         if unless_error(_MISSING, self.client.get_registered_model, self.name) is None:
@@ -99,14 +110,10 @@ class Registry:
         return self._read(self.client.create_model_version(self.name, source, run_id, tags, None, reason))
 
     def download(self, version: Version) -> Path:
-        import mlflow
-
         target = self.scratch / f"version-{version.number}"
         target.mkdir(exist_ok=True)
         try:
-            with long_timeout():
-                uri = f"models:/{self.name}/{version.number}"
-                return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(target)))
+            return download_model(self.client, target, self.name, str(version.number))
         except Exception as error:
             self.version(version.number)  # This raises if MLflow itself is down.
             raise CannotDownload(described(error, self.client.tracking_uri)) from error
