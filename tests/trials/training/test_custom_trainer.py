@@ -191,9 +191,9 @@ class Quitting(TrainerCallback):
         (lambda _: parts(args={"seed": 1}), "returned dict as args"),
         (lambda _: parts(trainer_class=Pairs), "as trainer_class, not a subclass of Trainer"),
         (lambda _: parts(tokeniser=1), "unexpected keyword argument 'tokeniser'"),
-        (lambda _: 1 / 0, "ZeroDivisionError: division by zero (test_own_trainer.py:"),
+        (lambda _: 1 / 0, "ZeroDivisionError: division by zero (test_custom_trainer.py:"),
         (lambda _: sys.exit(0), "my_module:build called sys.exit(0)"),
-        (lambda _: parts(callbacks=[Quitting()]), "called sys.exit('enough') (test_own_trainer.py:"),
+        (lambda _: parts(callbacks=[Quitting()]), "called sys.exit('enough') (test_custom_trainer.py:"),
     ],
 )
 def test_a_bad_script_fails_with_a_reason(trial, build, reason):
