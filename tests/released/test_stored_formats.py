@@ -37,8 +37,8 @@ def test_the_ledger_gives_the_summary_that_was_stored(folder):
     assert_holds(summarise(read_state(folder.ledger), folder), json.loads(folder.summary.read_text()))
 
 
-def test_a_night_keeps_its_decision(folder):
-    assert RetrainRun(folder, "intents@champion").read()["decision"] == "promoted"
+def test_a_retraining_run_keeps_its_decision(folder):
+    assert RetrainRun.read(folder) == RetrainRun(folder, "intents@champion", "promoted")
 
 
 def test_a_model_keeps_how_it_reads_rows(folder):
