@@ -1,4 +1,4 @@
-"""Models and Trainers whose loss couples the rows of a batch."""
+"""Defines models and Trainers whose loss couples the rows of a batch."""
 
 import torch
 from torch import nn

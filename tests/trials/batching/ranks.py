@@ -1,73 +1,73 @@
-"""Runs a function on every rank of a team, in real processes on loopback."""
+"""Runs a function in real processes, such as the ranks of a team on loopback."""
 
-import gc
+import atexit
 import multiprocessing
-import os
 import pickle
-import socket
+import subprocess
 import sys
+from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 
 from torch.distributed import TCPStore
 
 from trials.batching.team import Team
 
-HANG_SECONDS = 120
-# The server imports these once, and every rank is forked from it.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")]
-_CONTEXT.set_forkserver_preload([__name__, "tests.trials.batching.losses", "pytest", *_MODELS])
+# A team that is freed closes its sockets, which would wake a rank that hangs.
+_TEAMS = []
 
 
 def on_ranks(size, work, *args, device="cpu", **kwargs):
-    """Each rank's `work(team, *args, **kwargs)`, or its error, or None if it died.
+    """Returns each rank's `work(team, *args, **kwargs)`, or its error, or None if it died."""
+    return _request(size, partial(_as_rank, size, device, work, args, kwargs), device)
 
-    No rank leaves before all have answered, so that none is freed from a hang by another's exit.
-    """
-    pipes, processes = [], []
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
-            place = rank, size, listener.getsockname()[1], listener if rank == 0 else None, device
-            processes.append(_CONTEXT.Process(target=_run_rank, args=(place, theirs, work, args, kwargs)))
-            processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
+
+def in_processes(count, work, *args):
+    """Returns each new process's `work(index, *args)`, and raises the first error."""
+    answers = _request(count, partial(_as_process, work, args), "cpu")
+    for answer in answers:
+        if isinstance(answer, Exception):
+            raise answer
+    return answers
+
+
+def _as_rank(size, device, work, args, kwargs, rank, listener):
+    port, listener_fd = listener.getsockname()[1], listener.detach() if rank == 0 else None
+    store = TCPStore("127.0.0.1", port, size, rank == 0, master_listen_fd=listener_fd)
+    _TEAMS.append((store, team := Team(rank, size, store, device)))
+    return work(team, *args, **kwargs)
+
+
+def _as_process(work, args, index, listener):
+    return work(index, *args)
+
+
+def _request(count, call, device):
+    connection = _server(device)
     try:
-        return [_answer(pipe) for pipe in pipes]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+        connection.send((count, pickle.dumps(call)))
+        answers = connection.recv()
+    except BaseException:  # The next test must not read this one's late answer.
+        connection.close()
+        _server.cache_clear()
+        raise
+    assert answers is not None, "a process hangs"
+    return [pickle.loads(answer) for answer in answers]
 
 
-def _answer(pipe):
-    assert pipe.poll(HANG_SECONDS), "a rank hangs"
-    try:
-        return pickle.loads(pipe.recv_bytes())
-    except EOFError:
-        return None
-
-
-def _run_rank(place, pipe, work, args, kwargs):
-    rank, size, port, listener, device = place
-    gc.freeze()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if device == "cuda":
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-        os.environ.update(CUDA_VISIBLE_DEVICES=visible[rank], NCCL_SOCKET_IFNAME="lo")
-    store = TCPStore("127.0.0.1", port, size, rank == 0, master_listen_fd=listener and listener.detach())
-    team = Team(rank, size, store, device)
-    try:
-        answer = work(team, *args, **kwargs)
-    except Exception as error:
-        answer = error
-    pipe.send_bytes(pickle.dumps(answer))
-    pipe.poll(None)
+@cache
+def _server(device):
+    """Starts a fork server of these tests' own, because trials configure the one of `multiprocessing`."""
+    ours, theirs = multiprocessing.Pipe()
+    command = [sys.executable, "-m", "tests.trials.batching.fork_server", str(theirs.fileno()), device]
+    with theirs:
+        server = subprocess.Popen(command, cwd=Path(__file__).parents[3], pass_fds=[theirs.fileno()])
+    atexit.register(server.kill)
+    return ours
 
 
 def outcome(trainer, **more):
-    """What `weight_gap` and `logged` read from a Trainer, and its sizes."""
+    """Returns a Trainer's sizes, and what `weight_gap` and `logged` read from it."""
     names = "settled_batch_size", "oom_count", "peak_memory_mb", "exactness"
     return SimpleNamespace(
         model=_Weights({name: each.cpu() for name, each in trainer.model.state_dict().items()}),

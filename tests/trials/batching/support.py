@@ -1,4 +1,4 @@
-"""Tiny real models, seeded data, and ways to make memory run out."""
+"""Provides tiny real models, seeded data, and injected out-of-memory errors."""
 
 import random
 
@@ -34,19 +34,19 @@ def build_model(kind, dropout=0.0, **overrides):
 
 
 def make_rows(kind, count, seed=0, lengths=(3, 14)):
-    """Rows of uneven length. Token labels are uneven too, and some rows have none."""
-    draw = random.Random(seed)
+    """Returns rows of uneven length. Token labels are uneven too, and some rows have none."""
+    rng = random.Random(seed)
     rows = []
     for _ in range(count):
-        ids = [draw.randrange(2, VOCABULARY) for _ in range(draw.randint(*lengths))]
+        ids = [rng.randrange(2, VOCABULARY) for _ in range(rng.randint(*lengths))]
         if kind == "bert":
-            labels = draw.randrange(3)
+            labels = rng.randrange(3)
         elif kind == "bert-tokens":
-            labels = [draw.choice([0, 1, 2, -100]) for _ in ids]
+            labels = [rng.choice([0, 1, 2, -100]) for _ in ids]
         elif kind == "t5":
-            labels = [draw.randrange(2, VOCABULARY) for _ in range(draw.randint(1, 9))]
+            labels = [rng.randrange(2, VOCABULARY) for _ in range(rng.randint(1, 9))]
         else:
-            prompt = draw.randint(0, len(ids))
+            prompt = rng.randint(0, len(ids))
             labels = [-100] * prompt + ids[prompt:]
         rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})
     return rows
@@ -82,7 +82,7 @@ def arguments(folder, arguments_class=TrainingArguments, **overrides):
 
 
 def make_trainer(folder, kind="bert", cls=AutoBatchTrainer, rows=None, args=None, model=None, **parts):
-    """By default 71 rows, so that every epoch ends in a short batch."""
+    """Returns a Trainer with 71 rows by default, so that every epoch ends in a short batch."""
     return cls(
         model=build_model(kind) if model is None else model,
         args=arguments(folder, **args or {}),
@@ -97,6 +97,22 @@ def trained_stock(folder, kind="bert", cls=Trainer, **options):
     return trainer
 
 
+def once(run):
+    """Shares the result of `run(folder, ...)` among the tests that pass the same arguments after the folder.
+
+    No test may change that result.
+    """
+    results = {}
+
+    def shared(folder, *args, **kwargs):
+        key = args, frozenset(kwargs.items())
+        if key not in results:
+            results[key] = run(folder, *args, **kwargs)
+        return results[key]
+
+    return shared
+
+
 def weight_gap(first, second):
     pairs = zip(first.model.state_dict().values(), second.model.state_dict().values(), strict=True)
     return max(float((one.double() - other.double()).abs().max()) for one, other in pairs)
@@ -106,8 +122,8 @@ def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
-class Squeeze(TrainerCallback):
-    """Raises in every pass over token ids for which `too_big(rows, length)` holds, and notes the passes."""
+class OomInjector(TrainerCallback):
+    """Raises in every micro-batch for which `too_big(rows, length)` holds, and records all their shapes."""
 
     def __init__(self, trainer, too_big, phase="forward", message=CUDA_OOM, from_step=0):
         self.too_big, self.phase, self.message, self.from_step = too_big, phase, message, from_step

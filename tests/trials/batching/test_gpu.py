@@ -1,4 +1,4 @@
-"""Real CUDA out-of-memory. Run with `pytest -m gpu tests/trials/batching/test_gpu.py`."""
+"""Tests real CUDA out-of-memory errors. Run them with `pytest -m gpu tests/trials/batching`."""
 
 import gc
 from types import SimpleNamespace

@@ -1,8 +1,6 @@
 """Each fails when a library changes a private name that the batching core uses."""
 
 import inspect
-import subprocess
-import sys
 
 import torch
 from torch.utils.data import DataLoader
@@ -27,6 +25,20 @@ def test_gradient_hooks_are_seen():
         True,
         True,
     ]
+
+
+def test_an_optimizers_hooks_are_found():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(repr)
+    registries = [value for name, value in vars(optimizer).items() if private_torch.is_hook_registry(name)]
+    assert {hook for registry in registries for hook in registry.values()} == {print, repr}
+
+
+def test_a_compiled_model_is_unwrapped():
+    model = torch.nn.Linear(1, 1)
+    assert private_torch.uncompiled(torch.compile(model, backend="eager")) is model
+    assert private_torch.uncompiled(model) is model
 
 
 def test_persistent_workers_can_be_stopped():
@@ -69,9 +81,3 @@ def test_a_checkpoint_can_be_written_with_saving_turned_off(tmp_path):
         "rng_state.pth",
         "trainer_state.json",
     } <= written
-
-
-def test_the_core_imports_without_the_sweeps_libraries():
-    hidden = "ray", "mlflow", "datasets", "optuna", "pyarrow", "sklearn", "pandas", "peft"
-    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import trials.batching"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

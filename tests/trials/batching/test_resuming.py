@@ -1,11 +1,14 @@
+from pathlib import Path
+
 import pytest
 
 from tests.trials.batching.support import (
-    Squeeze,
+    OomInjector,
     build_model,
     logged,
     make_rows,
     make_trainer,
+    once,
     over,
     weight_gap,
 )
@@ -14,7 +17,7 @@ from trials.batching import AutoBatchTrainer
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
-class Noting(AutoBatchTrainer):
+class Recording(AutoBatchTrainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
         self.examples.append(inputs["input_ids"].tolist())
         return super().training_step(model, inputs, num_items_in_batch)
@@ -22,11 +25,14 @@ class Noting(AutoBatchTrainer):
 
 def run(folder, most, checkpoint=None, dropout=0.0, **args):
     model, validation = build_model("bert", dropout), make_rows("bert", 9, 1)
-    trainer = make_trainer(folder, cls=Noting, model=model, args=SAVING | args, eval_dataset=validation)
+    trainer = make_trainer(folder, cls=Recording, model=model, args=SAVING | args, eval_dataset=validation)
     trainer.examples = []
-    Squeeze(trainer, over(most))
+    OomInjector(trainer, over(most))
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     return trainer
+
+
+unbroken_run = once(run)
 
 
 def test_settled_at_2_from_8_it_resumes_at_2_with_the_same_examples(tmp_path):
@@ -52,7 +58,7 @@ def test_saved_with_little_memory_it_resumes_with_more(tmp_path):
 def test_a_split_run_with_dropout_resumes_bit_for_bit(tmp_path, step, workers):
     args = {"dropout": 0.3, "optim": "adamw_torch", "learning_rate": 1e-2, "dataloader_num_workers": workers}
     args |= {"eval_strategy": "steps", "eval_steps": 2}
-    unbroken = run(tmp_path, 5, **args)
-    resumed = run(tmp_path / "again", 5, tmp_path / f"checkpoint-{step}", **args)
+    unbroken = unbroken_run(tmp_path, 5, **args)
+    resumed = run(tmp_path / "again", 5, Path(unbroken.args.output_dir, f"checkpoint-{step}"), **args)
     assert (resumed.settled_batch_size, len(resumed.examples)) == (5, 10 - step)
     assert weight_gap(unbroken, resumed) == 0

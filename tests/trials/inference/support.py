@@ -1,4 +1,4 @@
-"""Tiny random models, texts for them, and devices that run out of memory."""
+"""Provides tiny random models, texts for them, and injected out-of-memory errors."""
 
 import random
 from contextlib import contextmanager
@@ -38,8 +38,8 @@ def make_model(kind, head=None, **changes):
 
 
 def make_texts(count, longest=12):
-    draw = random.Random(count)
-    return [" ".join(draw.choices(WORDS, k=draw.randint(1, longest))) for _ in range(count)]
+    rng = random.Random(count)
+    return [" ".join(rng.choices(WORDS, k=rng.randint(1, longest))) for _ in range(count)]
 
 
 def make_prompts(model, count=5):
@@ -49,7 +49,7 @@ def make_prompts(model, count=5):
 
 
 def save_for(task, folder):
-    """A model with the task's head, as the hub would have it."""
+    """Saves a model with the task's head, as the Hub would have it."""
     kind, head, labels = {
         "text-classification": ("bert", "SequenceClassification", ["no", "=maybe", "yes"]),
         "text-regression": ("bert", "SequenceClassification", ["score"]),
@@ -69,26 +69,28 @@ def weight_bytes(model):
 
 
 @contextmanager
-def squeezed(model, fits, message="CUDA out of memory. Tried to allocate 2.00 GiB"):
-    """Fails each pass for which `fits(rows, tokens)` is false, in its last layer, when the cache is half
-    written. Gives the rows of each pass that was tried, negative if it failed."""
-    passes = []
+def injected_ooms(model, fits, message="CUDA out of memory. Tried to allocate 2.00 GiB"):
+    """Fails each forward pass for which `fits(rows, tokens)` is false, late, when the cache is half written.
 
-    def squeeze(module, arguments):
+    It yields the size of each micro-batch that was tried, negative if it failed.
+    """
+    sizes = []
+
+    def inject(module, arguments):
         rows, tokens = arguments[0].shape[:2]
         is_fitting = fits(rows, tokens)
-        passes.append(rows if is_fitting else -rows)
+        sizes.append(rows if is_fitting else -rows)
         if not is_fitting:
             raise RuntimeError(message)
 
     decoder = model.get_decoder() if model.config.is_encoder_decoder else model
     norms = [module for module in decoder.modules() if type(module).__name__.endswith("Norm")]
-    with norms[-1].register_forward_pre_hook(squeeze):
-        yield passes
+    with norms[-1].register_forward_pre_hook(inject):
+        yield sizes
 
 
 def assert_same(found, wanted):
-    """Equal up to rounding, in any nesting."""
+    """Asserts equality up to rounding, in any nesting."""
     if isinstance(wanted, dict):
         assert list(found) == list(wanted)
         for key in wanted:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.trials.inference.support import assert_same, make_model, make_texts, squeezed, weight_bytes
+from tests.trials.inference.support import assert_same, injected_ooms, make_model, make_texts, weight_bytes
 from tests.trials.tasks.support import make_tokenizer
 from trials.inference import RowTooLarge, batcher, run_pipeline
 
@@ -18,11 +18,11 @@ def make_pipe(task="text-classification", kind="bert", head="SequenceClassificat
     return transformers.pipeline(task, model=make_model(kind, head, **changes), tokenizer=tokenizer)
 
 
-def check(pipe, rows, shares_passes=True, **options):
+def check(pipe, rows, is_batched=True, **options):
     wanted = [pipe(row, **options) for row in rows]
-    with squeezed(pipe.model, lambda count, _: count <= 5) as seen:
+    with injected_ooms(pipe.model, lambda count, _: count <= 5) as seen:
         assert_same(list(run_pipeline(pipe, iter(rows), window=32, **options)), wanted)
-    assert (max(seen) > 1) == shares_passes
+    assert (max(seen) > 1) == is_batched
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": None}, {"truncation": True, "max_length": 5}])
@@ -36,7 +36,7 @@ def test_pairs_and_rows_that_are_lists():
 
 
 def test_a_decoder_without_a_pad_token_classifies_row_by_row():
-    check(make_pipe(kind="gpt2"), TEXTS[:10], shares_passes=False)
+    check(make_pipe(kind="gpt2"), TEXTS[:10], is_batched=False)
 
 
 def test_tagging_in_overlapping_chunks():
@@ -72,11 +72,11 @@ def test_generated_text_does_not_depend_on_padding(options):
     check(make_pipe("text-generation", "gpt2", None), TEXTS[:16], **options)
 
 
-def test_a_pipelines_beams_run_in_parts():
+def test_a_pipelines_beams_are_split():
     check(make_pipe("text-generation", "gpt2", None), TEXTS[:3], **GREEDY, num_beams=8)
 
 
-def test_a_pipeline_of_the_users_own_gets_no_padding():
+def test_a_custom_pipeline_gets_no_padding():
     class Summing(transformers.FeatureExtractionPipeline):
         def postprocess(self, outputs):
             return float(outputs[0].mean(1)[0, 0])
@@ -102,7 +102,7 @@ def test_200_rows_of_which_one_is_too_large_even_alone():
 
 def test_each_row_runs_once_however_memory_falls():
     pipe = make_pipe()
-    with squeezed(pipe.model, lambda rows, _: rows <= (8 if len(seen) < 6 else 2)) as seen:
+    with injected_ooms(pipe.model, lambda rows, _: rows <= (8 if len(seen) < 6 else 2)) as seen:
         assert len(list(run_pipeline(pipe, TEXTS * 3))) == 120
     assert min(seen) < 0
     assert sum(rows for rows in seen if rows > 0) == 120
@@ -119,18 +119,18 @@ def test_an_endless_stream_is_read_one_window_ahead():
 @pytest.mark.parametrize(("seconds", "is_batched"), [(lambda rows: rows**2, False), (lambda _: 1, True)])
 def test_the_size_follows_throughput_and_not_what_fits(monkeypatch, seconds, is_batched):
     pipe = make_pipe()
-    with squeezed(pipe.model, lambda *_: True) as seen:
+    with injected_ooms(pipe.model, lambda *_: True) as seen:
         monkeypatch.setattr(batcher, "perf_counter", lambda: sum(map(seconds, seen)))
         list(run_pipeline(pipe, ["w1 w2"] * 150))
     assert len(seen) < 12 if is_batched else seen.count(1) > 100
 
 
-def test_without_a_limit_a_cpu_pass_stays_within_the_free_ram(monkeypatch):
+def test_without_a_limit_a_cpu_micro_batch_stays_within_the_free_ram(monkeypatch):
     pipe = make_pipe()
     monkeypatch.setattr("trials.batching.memory.device.free_ram", lambda: 600_000)
     monkeypatch.setattr(batcher, "UNCOUNTED_TOKENS", 0)
     monkeypatch.setattr(batcher, "perf_counter", itertools.count().__next__)  # so larger is always faster
-    with squeezed(pipe.model, lambda *_: True) as seen:
+    with injected_ooms(pipe.model, lambda *_: True) as seen:
         assert len(list(run_pipeline(pipe, ["w1 " * 100] * 100))) == 100
     assert 1 < max(seen) < 16
 

@@ -10,7 +10,7 @@ from transformers import Trainer
 from tests.trials.batching.losses import Cached, Pooler, WeightedAndCounted, contrastive, mixed, pairs
 from tests.trials.batching.ranks import on_ranks, outcome
 from tests.trials.batching.support import (
-    Squeeze,
+    OomInjector,
     build_model,
     collate,
     logged,
@@ -22,16 +22,16 @@ from tests.trials.batching.support import (
 )
 
 
-def train(team, folder, options, squeeze=None, checkpoint=None):
-    """The last rank alone is short of memory. All but the first start from other weights."""
+def train(team, folder, options, oom=None, checkpoint=None):
+    """Only the last rank runs out of memory. All but the first start from other weights."""
     options = options()
     trainer = make_trainer(
         folder / str(team.rank), team=team, **options | {"cls": mixed(options.get("cls", Trainer))}
     )
     for parameter in trainer.model.parameters():
         parameter.data += team.rank
-    is_short = squeeze is not None and team.rank == team.size - 1
-    watch = Squeeze(trainer, over(3 if is_short else 10_000), **squeeze or {})
+    is_short = oom is not None and team.rank == team.size - 1
+    watch = OomInjector(trainer, over(3 if is_short else 10_000), **oom or {})
     trainer.train(resume_from_checkpoint=checkpoint)
     return outcome(trainer, tried=watch.tried, raised=watch.raised)
 
@@ -46,8 +46,8 @@ class Given:
         return self.options
 
 
-def assert_as_one_process(folder, size, options, squeeze=None):
-    ranks, stock = on_ranks(size, train, folder, options, squeeze), trained_stock(folder, **options())
+def assert_as_one_process(folder, size, options, oom=None):
+    ranks, stock = on_ranks(size, train, folder, options, oom), trained_stock(folder, **options())
     assert not any(isinstance(rank, Exception) for rank in ranks), ranks
     assert weight_gap(stock, ranks[0]) < 1e-5 < weight_gap(stock, make_trainer(folder, **options())) / 100
     for rank in ranks:
@@ -59,11 +59,11 @@ def assert_as_one_process(folder, size, options, squeeze=None):
 
 
 @pytest.mark.parametrize(
-    "squeeze", [{"phase": "forward"}, {"phase": "backward", "from_step": 2}], ids=["forward", "backward"]
+    "oom", [{"phase": "forward"}, {"phase": "backward", "from_step": 2}], ids=["forward", "backward"]
 )
 @pytest.mark.parametrize("kind", ["bert", "llama"])
-def test_two_ranks_of_which_one_runs_out_of_memory(tmp_path, kind, squeeze):
-    ample, short = assert_as_one_process(tmp_path, 2, Given(kind=kind), squeeze)
+def test_two_ranks_of_which_one_runs_out_of_memory(tmp_path, kind, oom):
+    ample, short = assert_as_one_process(tmp_path, 2, Given(kind=kind), oom)
     assert ample.settled_batch_size == short.settled_batch_size == 3
     assert ample.oom_count == short.oom_count == short.raised > ample.raised == 0
     assert [rows for rows, _ in ample.tried[-10:]] == [8, 8, 8, 8, 3] * 2  # its share, and nothing redone
@@ -153,7 +153,7 @@ def mask_at_random(rows, generator=None):
     return batch | {"labels": batch["labels"].masked_fill(hidden, -100)}
 
 
-def test_a_collator_that_draws_at_random(tmp_path):
+def test_a_collator_that_masks_at_random(tmp_path):
     assert_as_one_process(tmp_path, 2, Given(kind="llama", data_collator=mask_at_random), {})
 
 
@@ -215,9 +215,9 @@ def note_masks(team, folder):
 
 
 def test_dropout_differs_by_rank_and_step_while_the_datas_generators_do_not(tmp_path):
-    (first_masks, first_draws), (second_masks, second_draws) = on_ranks(2, note_masks, tmp_path)
+    (first_masks, first_samples), (second_masks, second_samples) = on_ranks(2, note_masks, tmp_path)
     assert len({str(mask) for mask in first_masks + second_masks}) == 4
-    assert first_draws == second_draws
+    assert first_samples == second_samples
 
 
 SAVING = {"save_strategy": "steps", "save_steps": 3, "optim": "adamw_torch", "learning_rate": 1e-2}
@@ -253,7 +253,7 @@ def evaluate(team, folder, options, rows):
     trainer = make_trainer(folder, team=team, **options | {"cls": mixed(options.get("cls", Trainer))})
     for parameter in trainer.model.parameters():
         parameter.data += team.rank if team else 0
-    watch = Squeeze(trainer, over(2 if team and team.rank == 1 else 16), "evaluation")
+    watch = OomInjector(trainer, over(2 if team and team.rank == 1 else 16), "evaluation")
     output = trainer.predict(rows)
     metrics = {name: output.metrics.get(name) for name in ("test_loss", "test_mean")}
     return metrics, output.predictions, watch.tried[-2:], trainer.oom_count
@@ -263,10 +263,10 @@ def evaluate(team, folder, options, rows):
 def test_evaluation_is_shared_and_gives_what_one_process_does(tmp_path, options, rows):
     ranks = on_ranks(3, evaluate, tmp_path, options, rows)
     expected, expected_predictions, _, _ = evaluate(None, tmp_path, options, rows)
-    for metrics, predictions, last_passes, oom_count in ranks:
+    for metrics, predictions, last_shapes, oom_count in ranks:
         assert metrics == ranks[0][0] == pytest.approx(expected, abs=1e-5)
         assert predictions == pytest.approx(expected_predictions, abs=1e-5)
-        assert max(rows for rows, _ in last_passes) <= 6
+        assert max(rows for rows, _ in last_shapes) <= 6
         assert oom_count == ranks[1][3] > 0
 
 
@@ -283,3 +283,16 @@ def test_the_peak_is_the_largest_and_the_size_the_least(tmp_path):
     limited, ample = on_ranks(2, train_under_limits, tmp_path)
     assert limited.peak_memory_mb == ample.peak_memory_mb > 0.3
     assert 0 < limited.settled_batch_size == ample.settled_batch_size < 8
+
+
+def findings_of_a_team(team, folder):
+    trainer = make_trainer(folder, team=team, args={"max_steps": 1})
+    OomInjector(trainer, over(3 + 2 * team.rank))
+    trainer.train()
+    return trainer.findings
+
+
+def test_a_team_reports_its_most_cautious_rank(tmp_path):
+    first, second = on_ranks(2, findings_of_a_team, tmp_path)
+    assert first == second
+    assert first["probe"]["14"] == {"fit": 3, "fail": 4}

@@ -1,10 +1,14 @@
 """The examples of docs/memory.md run."""
 
+import io
 import os
 import re
-import subprocess
+import runpy
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+
+from tests.trials.batching.ranks import in_processes
 
 ROOT = Path(__file__).parents[3]
 *ALONE, TEAM = re.findall(r"```python\n(.*?)```", (ROOT / "docs/memory.md").read_text(), re.DOTALL)
@@ -19,14 +23,14 @@ def test_the_examples_for_one_process(tmp_path, monkeypatch):
         assert (names[name].exactness, 4 <= names[name].settled_batch_size < 64) == ("exact", True)
 
 
+def run_script(rank, folder):
+    os.chdir(folder)
+    sys.argv = ["script.py", str(rank)]
+    with redirect_stdout(io.StringIO()) as output:
+        runpy.run_path("script.py", run_name="__main__")
+    return output.getvalue().splitlines()[-1]
+
+
 def test_the_example_for_a_team(tmp_path):
     (tmp_path / "script.py").write_text(ALONE[0] + TEAM)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback}
-    options = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([sys.executable, "script.py", rank], **options) for rank in "01"]
-    try:
-        assert [rank.communicate(timeout=300)[0].splitlines()[-1] for rank in ranks] == ["32 exact"] * 2
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert in_processes(2, run_script, tmp_path) == ["32 exact"] * 2

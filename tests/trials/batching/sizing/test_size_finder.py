@@ -8,13 +8,14 @@ import torch
 from transformers import TrainerCallback
 
 from tests.trials.batching.support import (
-    Squeeze,
+    OomInjector,
     build_model,
     collate,
     first_times,
     logged,
     make_rows,
     make_trainer,
+    once,
     over,
     trained_stock,
     weight_gap,
@@ -29,11 +30,11 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3}
 def test_settles_at_the_largest_size_in_few_tries(tmp_path, most):
     args = {"per_device_train_batch_size": 64, "max_steps": 1}
     trainer = make_trainer(tmp_path, rows=make_rows("bert", 200), args=args)
-    squeeze = Squeeze(trainer, over(most))
+    injector = OomInjector(trainer, over(most))
     trainer.train()
-    check_passes, step_passes = 4, math.ceil(64 / most)
+    check_runs, step_runs = 4, math.ceil(64 / most)
     assert trainer.settled_batch_size == most
-    assert len(squeeze.tried) - check_passes - step_passes <= math.log2(64) + 3
+    assert len(injector.tried) - check_runs - step_runs <= math.log2(64) + 3
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Rprop, torch.optim.NAdam])
@@ -55,13 +56,13 @@ def test_the_probe_leaves_weights_and_random_state_untouched(tmp_path, optimizer
         trainer.train()
         return trainer
 
-    (stock, stock_draws), (trainer, draws) = run(trained_stock), run(train_ours)
-    assert (weight_gap(stock, trainer), draws) == (0, stock_draws)
+    (stock, stock_samples), (trainer, samples) = run(trained_stock), run(train_ours)
+    assert (weight_gap(stock, trainer), samples) == (0, stock_samples)
 
 
 def test_two_rows_fit_under_a_minimum_of_eight(tmp_path):
     trainer = make_trainer(tmp_path, min_batch_size=8)
-    Squeeze(trainer, over(2))
+    OomInjector(trainer, over(2))
     with pytest.raises(BatchCollapsed, match=r"only 2 rows fit at length 14.*minimum of 8.*CUDA out of mem"):
         trainer.train()
     assert (trainer.settled_batch_size, trainer.state.global_step) == (2, 0)
@@ -91,23 +92,31 @@ class LazyRows(torch.utils.data.Dataset):
         return self.rows[index]
 
 
+def ten_thousand_rows(container):
+    args = {"per_device_train_batch_size": 256, "max_steps": 40}
+    return {"rows": container(with_outlier(10_000, at=4321)), "args": args}
+
+
+@once
+def stock_on_ten_thousand_rows(folder):
+    return trained_stock(folder, **ten_thousand_rows(list))
+
+
 @pytest.mark.parametrize("container", [list, datasets.Dataset.from_list, LazyRows])
 def test_one_long_row_in_ten_thousand_prunes_nothing(tmp_path, container):
-    args = {"per_device_train_batch_size": 256, "max_steps": 40}
-    options = {"rows": container(with_outlier(10_000, at=4321)), "args": args}
-    stock = trained_stock(tmp_path, **options)
-    trainer = make_trainer(tmp_path, min_batch_size=32, **options)
-    squeeze = Squeeze(trainer, lambda rows, length: rows * length > 399)
+    stock = stock_on_ten_thousand_rows(tmp_path)
+    trainer = make_trainer(tmp_path, min_batch_size=32, **ten_thousand_rows(container))
+    injector = OomInjector(trainer, lambda rows, length: rows * length > 399)
     trainer.train()
     assert trainer.settled_batch_size == 39
-    assert squeeze.tried[::-1].index((1, 200)) < 40 * 7  # it was trained on, alone
+    assert injector.tried[::-1].index((1, 200)) < 40 * 7  # it was trained on, alone
     assert weight_gap(stock, trainer) < 1e-5
 
 
 @pytest.mark.parametrize("container", [list, datasets.Dataset.from_list])
 def test_settles_at_zero_if_the_longest_row_does_not_fit_alone(tmp_path, container):
     trainer = make_trainer(tmp_path, rows=container(with_outlier(500, at=77)))
-    Squeeze(trainer, lambda rows, length: length > 100)
+    OomInjector(trainer, lambda rows, length: length > 100)
     with pytest.raises(BatchCollapsed, match="a row of length 200 does not fit even alone"):
         trainer.train()
     assert (trainer.settled_batch_size, trainer.state.global_step) == (0, 0)
@@ -124,15 +133,15 @@ class Stream(torch.utils.data.IterableDataset):
 def test_a_stream_settles_on_its_first_rows_and_loses_none(tmp_path):
     stock = trained_stock(tmp_path, rows=Stream(with_outlier(160, at=100)))
     trainer = make_trainer(tmp_path, rows=Stream(with_outlier(160, at=100)), min_batch_size=16)
-    Squeeze(trainer, lambda rows, length: rows * length > 250)
+    OomInjector(trainer, lambda rows, length: rows * length > 250)
     trainer.train()
     assert trainer.settled_batch_size == 16
     assert weight_gap(stock, trainer) < 1e-5
 
 
-def test_a_shortage_at_step_30_of_50_is_logged_and_keeps_the_progress(tmp_path):
+def test_an_oom_at_step_30_of_50_is_logged_and_keeps_the_progress(tmp_path):
     trainer = make_trainer(tmp_path, args={"max_steps": 50})
-    Squeeze(trainer, over(6), from_step=30)
+    OomInjector(trainer, over(6), from_step=30)
     trainer.train()
     assert logged(trainer, "settled_batch_size")[:50] == [16] * 30 + [6] * 20
     assert logged(trainer, "step")[:50] == list(range(1, 51))
@@ -140,16 +149,16 @@ def test_a_shortage_at_step_30_of_50_is_logged_and_keeps_the_progress(tmp_path):
 
 def test_a_late_fall_under_the_floor_collapses(tmp_path):
     trainer = make_trainer(tmp_path, min_batch_size=8)
-    Squeeze(trainer, over(3), from_step=2)
+    OomInjector(trainer, over(3), from_step=2)
     with pytest.raises(BatchCollapsed, match="only 3 rows fit"):
         trainer.train()
     assert trainer.state.global_step == 2
 
 
-def test_a_passing_shortage_does_not_count_as_a_collapse(tmp_path):
+def test_a_transient_oom_does_not_count_as_a_collapse(tmp_path):
     stock = trained_stock(tmp_path)
     trainer = make_trainer(tmp_path, min_batch_size=8)
-    Squeeze(trainer, first_times(5), from_step=2)  # the step, and every try of the first probe
+    OomInjector(trainer, first_times(5), from_step=2)  # the step, and every try of the first probe
     trainer.train()
     assert trainer.settled_batch_size >= 8
     assert weight_gap(stock, trainer) < 1e-5
@@ -172,7 +181,7 @@ def test_the_cpu_limit_is_enforced_and_used(tmp_path):
     assert 9 * 0.85 < sizes[0][1] <= 9 < sizes[1][1] <= 11 < sizes[2][1]
 
 
-def test_room_is_left_for_adams_state(tmp_path):
+def test_memory_is_reserved_for_adams_state(tmp_path):
     sgd = limited(tmp_path, "5MB")
     sgd.train()
     assert sgd.settled_batch_size > 0
@@ -185,17 +194,17 @@ def test_room_is_left_for_adams_state(tmp_path):
 def test_probes_stay_within_the_free_ram(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "free_ram", lambda: 8_000_000)
     trainer = limited(tmp_path, None, per_device_train_batch_size=4096, max_steps=1)
-    squeeze = Squeeze(trainer, over(math.inf))
+    injector = OomInjector(trainer, over(math.inf))
     trainer.train()
     assert 1 < trainer.settled_batch_size < 200
-    assert max(rows for rows, _ in squeeze.tried) < 1000
+    assert max(rows for rows, _ in injector.tried) < 1000
     assert trainer.peak_memory_mb < 1.4 + 8
 
 
 def test_trainers_own_memory_metrics_keep_working(tmp_path):
     args = {"skip_memory_metrics": False, "max_steps": 2}
     trainer = make_trainer(tmp_path, args=args, eval_dataset=make_rows("bert", 8))
-    Squeeze(trainer, over(4))
+    OomInjector(trainer, over(4))
     assert "train_mem_cpu_peaked_delta" in trainer.train().metrics
     assert "eval_mem_cpu_peaked_delta" in trainer.evaluate()
 

@@ -8,17 +8,17 @@ from transformers import TrainerCallback
 
 from tests.trials.batching.losses import Weighted, mixed
 from tests.trials.batching.ranks import on_ranks
-from tests.trials.batching.support import Squeeze, make_rows, make_trainer, over
+from tests.trials.batching.support import OomInjector, make_rows, make_trainer, over
 from trials.batching import BatchCollapsed, CannotSplit, TeammateFailed
 from trials.batching.team import collectives
 
 EVALUATING = {"args": {"eval_strategy": "steps", "eval_steps": 2}, "eval_dataset": make_rows("bert", 20, 1)}
-PLACES = {"settling": {}, "a step": {"from_step": 3}, "evaluation": {"phase": "evaluation"}}
+PLACES = {"probing": {}, "a step": {"from_step": 3}, "evaluation": {"phase": "evaluation"}}
 
 
-def train_short(team, folder, most_by_rank, squeeze, **options):
+def train_short(team, folder, most_by_rank, oom, **options):
     trainer = make_trainer(folder, team=team, **EVALUATING | options)
-    Squeeze(trainer, over(most_by_rank[team.rank]), **squeeze)
+    OomInjector(trainer, over(most_by_rank[team.rank]), **oom)
     try:
         trainer.train()
     except Exception as error:
@@ -27,7 +27,7 @@ def train_short(team, folder, most_by_rank, squeeze, **options):
     return None, trainer.settled_batch_size
 
 
-@pytest.mark.parametrize(("place", "fitting"), [("settling", 2), ("a step", 2), ("evaluation", 0)])
+@pytest.mark.parametrize(("place", "fitting"), [("probing", 2), ("a step", 2), ("evaluation", 0)])
 def test_a_collapse_on_one_rank_is_a_collapse_on_all(tmp_path, place, fitting):
     for error, settled in on_ranks(2, train_short, tmp_path, [16, fitting], PLACES[place], min_batch_size=4):
         assert isinstance(error, BatchCollapsed)
@@ -46,15 +46,15 @@ def test_all_ranks_are_told_the_same_batch_that_fits_whole(tmp_path):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_an_error_on_one_rank_is_named_on_the_others(tmp_path, place):
-    squeeze = PLACES[place] | {"message": "shape mismatch"}
-    (heard, _), (own, _) = on_ranks(2, train_short, tmp_path, [16, 0], squeeze)
+    oom = PLACES[place] | {"message": "shape mismatch"}
+    (heard, _), (own, _) = on_ranks(2, train_short, tmp_path, [16, 0], oom)
     assert (type(own), str(own)) == (RuntimeError, "shape mismatch")
     assert (type(heard), str(heard)) == (TeammateFailed, "Rank 1 failed with RuntimeError: shape mismatch")
 
 
 def train_weighted(team, folder):
     trainer = make_trainer(folder, cls=mixed(Weighted), team=team)
-    Squeeze(trainer, over(1 if team.rank == 0 else 16))  # too little for the check
+    OomInjector(trainer, over(1 if team.rank == 0 else 16))  # too little for the check
     trainer.train()
 
 

@@ -1,8 +1,5 @@
-import pytest
 import torch
 
-from trials.batching.memory.cpu_tracker import LiveTensors
-from trials.batching.memory.host_ram import free_ram
 from trials.batching.microbatch.batch import Batch
 
 MASK = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]])
@@ -42,25 +39,3 @@ def test_a_target_as_wide_as_its_source_is_trimmed_on_its_own():
         "labels": (1, 1),
         "decoder_input_ids": (1, 1),
     }
-
-
-def test_live_tensors_count_storage_once_and_until_it_dies():
-    with LiveTensors() as counter:
-        tensor = torch.zeros(1000)
-        view = tensor[:10].add_(1)
-        del tensor
-        assert counter.live == 4000
-        del view
-        assert (counter.live, counter.peak) == (0, 4000)
-        counter.limit = 3999
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.zeros(1000)
-
-
-def test_free_ram_obeys_a_containers_limit(tmp_path):
-    files = {"memory.max": "5000\n", "memory.current": "4000\n", "memory.stat": "anon 1\ninactive_file 300\n"}
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert free_ram(tmp_path) == 1300
-    (tmp_path / "memory.max").write_text("max\n")
-    assert free_ram(tmp_path) > 10**6

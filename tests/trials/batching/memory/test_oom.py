@@ -1,11 +1,20 @@
-import subprocess
 import sys
-from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
-from tests.trials.batching.support import Squeeze, first_times, make_trainer, over
+from tests.trials.batching.ranks import in_processes
+from tests.trials.batching.support import (
+    OomInjector,
+    build_model,
+    first_times,
+    make_rows,
+    make_trainer,
+    over,
+    trained_stock,
+    weight_gap,
+)
 from trials.batching import BatchCollapsed
 from trials.batching.memory import oom
 from trials.batching.memory.oom import ErrorKind, classify
@@ -13,7 +22,7 @@ from trials.batching.memory.oom import ErrorKind, classify
 NVML = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830'
 CUDNN = "Unable to find a valid cuDNN algorithm to run convolution"
 CUBLAS = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
-WORDINGS = {
+MESSAGES = {
     ErrorKind.OUT_OF_MEMORY: [
         "CUDA out of memory. Tried to allocate 20.00 MiB",
         "CUDA error: out of memory",
@@ -45,9 +54,9 @@ WORDINGS = {
 
 
 @pytest.mark.parametrize("recase", [str, str.upper, str.lower])
-@pytest.mark.parametrize(("fault", "text"), [(f, text) for f, texts in WORDINGS.items() for text in texts])
-def test_wordings(fault, text, recase):
-    assert classify(RuntimeError(recase(text))) is fault
+@pytest.mark.parametrize(("kind", "text"), [(f, text) for f, texts in MESSAGES.items() for text in texts])
+def test_messages(kind, text, recase):
+    assert classify(RuntimeError(recase(text))) is kind
 
 
 @pytest.mark.parametrize("cause", [MemoryError(), torch.OutOfMemoryError("?")])
@@ -57,9 +66,9 @@ def test_types_count_anywhere_in_the_chain(cause):
     assert classify(cause) is classify(wrapper) is ErrorKind.OUT_OF_MEMORY
 
 
-def test_the_mps_wording_shrinks_the_pass(tmp_path):
+def test_the_mps_message_shrinks_the_micro_batch(tmp_path):
     trainer = make_trainer(tmp_path)
-    Squeeze(trainer, first_times(1), message="MPS backend out of memory", from_step=3)
+    OomInjector(trainer, first_times(1), message="MPS backend out of memory", from_step=3)
     trainer.train()
     assert trainer.settled_batch_size < 16
     assert trainer.state.global_step == 10
@@ -67,15 +76,15 @@ def test_the_mps_wording_shrinks_the_pass(tmp_path):
 
 def test_the_mig_assertion_is_retried_and_its_text_kept(tmp_path):
     trainer = make_trainer(tmp_path, min_batch_size=8)
-    squeeze = Squeeze(trainer, over(4), message=NVML)
+    injector = OomInjector(trainer, over(4), message=NVML)
     with pytest.raises(BatchCollapsed, match=r"only 4 rows fit.*NVML_SUCCESS == r"):
         trainer.train()
-    assert squeeze.raised < 10
+    assert injector.raised < 10
 
 
 def test_a_cudnn_failure_above_16_settles_at_16(tmp_path):
     trainer = make_trainer(tmp_path, args={"per_device_train_batch_size": 64})
-    Squeeze(trainer, over(16), message=CUDNN)
+    OomInjector(trainer, over(16), message=CUDNN)
     trainer.train()
     assert trainer.settled_batch_size == 16
 
@@ -83,7 +92,7 @@ def test_a_cudnn_failure_above_16_settles_at_16(tmp_path):
 @pytest.mark.parametrize("from_step", [0, 2])
 def test_a_cudnn_failure_at_every_size_is_an_error_not_a_collapse(tmp_path, from_step):
     trainer = make_trainer(tmp_path)
-    Squeeze(trainer, over(0), message=CUDNN, from_step=from_step)
+    OomInjector(trainer, over(0), message=CUDNN, from_step=from_step)
     with pytest.raises(RuntimeError, match="cuDNN algorithm"):
         trainer.train()
 
@@ -91,25 +100,25 @@ def test_a_cudnn_failure_at_every_size_is_an_error_not_a_collapse(tmp_path, from
 def test_a_cublas_failure_on_a_broken_device_is_not_retried(tmp_path, monkeypatch):
     monkeypatch.setattr(oom, "device_works", lambda device: False)
     trainer = make_trainer(tmp_path)
-    squeeze = Squeeze(trainer, over(4), message=CUBLAS, from_step=2)
+    injector = OomInjector(trainer, over(4), message=CUBLAS, from_step=2)
     with pytest.raises(RuntimeError, match="CUBLAS_STATUS_ALLOC_FAILED"):
         trainer.train()
-    assert (squeeze.raised, trainer.settled_batch_size) == (1, 16)
+    assert (injector.raised, trainer.settled_batch_size) == (1, 16)
 
 
 @pytest.mark.parametrize("from_step", [0, 2])
 @pytest.mark.parametrize("message", ["shape mismatch", "CUDA error: device-side assert triggered"])
 def test_any_other_error_fails_at_once(tmp_path, message, from_step):
     trainer = make_trainer(tmp_path)
-    squeeze = Squeeze(trainer, over(0), message=message, from_step=from_step)
+    injector = OomInjector(trainer, over(0), message=message, from_step=from_step)
     with pytest.raises(RuntimeError, match=message):
         trainer.train()
-    assert (squeeze.raised, trainer.oom_count) == (1, 0)
+    assert (injector.raised, trainer.oom_count) == (1, 0)
 
 
 def test_an_oom_that_the_caller_is_handling_is_not_blamed(tmp_path):
     trainer = make_trainer(tmp_path)
-    Squeeze(trainer, over(0), message="shape mismatch")
+    OomInjector(trainer, over(0), message="shape mismatch")
     try:
         raise MemoryError
     except MemoryError:
@@ -117,12 +126,28 @@ def test_an_oom_that_the_caller_is_handling_is_not_blamed(tmp_path):
             trainer.train()
 
 
+def wide_vocabulary():
+    """A whole batch's logits take 64 * 32 * 20,000 * 4 bytes, or 164 MB, several times over."""
+    model = build_model("llama", vocab_size=20_000)
+    rows = make_rows("llama", 200, lengths=(24, 32))
+    return {"model": model, "rows": rows, "args": {"per_device_train_batch_size": 64}}
+
+
+def train_under_a_process_limit(index, folder):
+    import resource
+
+    torch.backends.mkldnn.enabled = False  # It has its own message for a failed allocation.
+    stock = trained_stock(folder, **wide_vocabulary())  # This also starts the threads, whose stacks count.
+    trainer = make_trainer(folder, **wide_vocabulary())
+    allowance = psutil.Process().memory_info().data + 300_000_000
+    resource.setrlimit(resource.RLIMIT_DATA, (allowance, resource.RLIM_INFINITY))
+    trainer.train()
+    return trainer.settled_batch_size, weight_gap(stock, trainer), trainer._oom_guard.last_failure.text
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA bounds mapped memory only on Linux")
 def test_a_real_allocator_failure_leaves_the_weights_exact(tmp_path):
-    command = [sys.executable, "-m", "tests.trials.batching.starved_run", str(tmp_path)]
-    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
-    assert run.returncode == 0, run.stderr
-    settled, gap, cause = run.stdout.splitlines()[-1].split(maxsplit=2)
-    assert 0 < int(settled) < 64
-    assert float(gap) < 1e-5
+    [(settled, gap, cause)] = in_processes(1, train_under_a_process_limit, tmp_path)
+    assert 0 < settled < 64
+    assert gap < 1e-5
     assert "DefaultCPUAllocator" in cause

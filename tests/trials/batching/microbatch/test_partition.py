@@ -38,30 +38,33 @@ def test_a_guess_changes_only_the_number_of_tries(most, upper, guess):
     st.integers(1, 64),
     st.integers(1, 300),
 )
-def test_a_plan_holds_each_row_once_in_passes_that_fit(lengths, rows, length):
+def test_a_plan_holds_each_row_once_in_micro_batches_that_fit(lengths, rows, length):
     capacity = Capacity.tight(rows, length)
-    passes = partition_rows(lengths, capacity.rows_at)
-    assert sorted(row for each in passes for row in each) == list(range(len(lengths)))
+    groups = partition_rows(lengths, capacity.rows_at)
+    assert sorted(row for each in groups for row in each) == list(range(len(lengths)))
     assert all(
-        len(each) <= capacity.rows_at(padded_length([lengths[row] for row in each])) for each in passes
+        len(each) <= capacity.rows_at(padded_length([lengths[row] for row in each])) for each in groups
     )
 
 
 @seeded
 @given(st.lists(st.tuples(st.integers(1, 300)), min_size=1, max_size=80), st.integers(1, 8))
-def test_a_deal_gives_each_row_to_one_rank_and_balances_them(lengths, ranks):
-    hands = shard_rows(lengths, ranks)
-    counts, tokens = [len(hand) for hand in hands], [sum(lengths[row][0] for row in hand) for hand in hands]
-    assert sorted(row for hand in hands for row in hand) == list(range(len(lengths)))
+def test_sharding_gives_each_row_to_one_rank_and_balances_them(lengths, ranks):
+    shards = shard_rows(lengths, ranks)
+    counts, tokens = (
+        [len(shard) for shard in shards],
+        [sum(lengths[row][0] for row in shard) for shard in shards],
+    )
+    assert sorted(row for shard in shards for row in shard) == list(range(len(lengths)))
     assert max(counts) - min(counts) <= 1 <= counts[0]
     assert max(tokens) - min(tokens) <= max(lengths)[0]
 
 
-def test_passes_are_even():
+def test_micro_batches_are_even():
     assert [len(each) for each in partition_rows([(5,)] * 64, lambda length: 20)] == [16] * 4
 
 
-def test_longer_rows_go_in_smaller_passes():
+def test_longer_rows_go_in_smaller_micro_batches():
     capacity = Capacity.tight(20, 50)
     assert [capacity.rows_at(length) for length in (10, 50, 100, 1000)] == [20, 20, 5, 1]
     assert capacity.after_oom(5, 100).rows_at(100) == 2

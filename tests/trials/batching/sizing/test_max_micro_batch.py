@@ -4,24 +4,33 @@ import pytest
 
 from tests.trials.batching.losses import Weighted, mixed
 from tests.trials.batching.support import (
-    Squeeze,
+    OomInjector,
     collate,
     make_rows,
     make_trainer,
+    once,
     over,
     trained_stock,
     weight_gap,
 )
 from trials.batching import BatchCollapsed, CannotSplit
 
+HELD_OUT = make_rows("bert", 32, 1)
+
+
+@once
+def evaluated_stock(folder):
+    stock = trained_stock(folder)
+    return stock, stock.evaluate(HELD_OUT)["eval_loss"]
+
 
 @pytest.mark.parametrize("bound", [1, 5, 16, 100])
-def test_no_pass_is_larger_and_the_weights_are_the_same(tmp_path, bound):
+def test_no_micro_batch_is_larger_and_the_weights_are_the_same(tmp_path, bound):
     trainer = make_trainer(tmp_path, max_micro_batch=bound)
-    watches = [Squeeze(trainer, over(math.inf), phase) for phase in ("forward", "evaluation")]
+    watches = [OomInjector(trainer, over(math.inf), phase) for phase in ("forward", "evaluation")]
     trainer.train()
-    stock, rows = trained_stock(tmp_path), make_rows("bert", 32, 1)
-    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(stock.evaluate(rows)["eval_loss"], abs=1e-5)
+    stock, stock_loss = evaluated_stock(tmp_path)
+    assert trainer.evaluate(HELD_OUT)["eval_loss"] == pytest.approx(stock_loss, abs=1e-5)
     assert all(max(rows for rows, _ in watch.tried) <= bound for watch in watches)
     assert trainer.settled_batch_size == trainer.settled_eval_batch_size == min(bound, 16)
     assert (trainer.oom_count, weight_gap(stock, trainer) < 1e-5) == (0, True)
@@ -29,15 +38,15 @@ def test_no_pass_is_larger_and_the_weights_are_the_same(tmp_path, bound):
 
 def test_memory_may_still_settle_it_lower(tmp_path):
     trainer = make_trainer(tmp_path, max_micro_batch=8)
-    Squeeze(trainer, over(3))
+    OomInjector(trainer, over(3))
     trainer.train()
     assert trainer.settled_batch_size == 3
 
 
-def test_rows_over_the_typical_length_go_in_smaller_passes(tmp_path):
+def test_rows_over_the_typical_length_go_in_smaller_micro_batches(tmp_path):
     rows = make_rows("bert", 200, lengths=(8, 10)) + make_rows("bert", 1, lengths=(100, 100))
     trainer = make_trainer(tmp_path, rows=rows, max_micro_batch=8, args={"max_steps": 13})
-    watch = Squeeze(trainer, over(math.inf))
+    watch = OomInjector(trainer, over(math.inf))
     trainer.train()
     assert [rows for rows, length in watch.tried if length == 100] == [1, 1]  # a probe and a step
 

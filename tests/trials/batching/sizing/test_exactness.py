@@ -18,7 +18,7 @@ from tests.trials.batching.losses import (
 )
 from tests.trials.batching.support import (
     VOCABULARY,
-    Squeeze,
+    OomInjector,
     build_model,
     first_times,
     make_rows,
@@ -50,7 +50,7 @@ INEXACT = {
 def test_an_inexact_split_is_refused_with_the_ways_out(tmp_path, case):
     cls, options = INEXACT[case]
     trainer = make_trainer(tmp_path, cls=mixed(cls), **options())
-    Squeeze(trainer, over(9))
+    OomInjector(trainer, over(9))
     ways_out = r"count_loss_items.*encode_rows.*on_oom: shrink.*allow_inexact"
     with pytest.raises(CannotSplit, match=ways_out) as refusal:
         trainer.train()
@@ -66,17 +66,17 @@ def test_with_ample_memory_it_runs_whole_and_the_check_leaves_no_trace(tmp_path,
     assert (trainer.exactness, weight_gap(stock, trainer)) == ("unsplittable", 0)
 
 
-def test_a_passing_shortage_is_redone_whole_with_the_running_statistics_put_back(tmp_path):
+def test_a_transient_oom_is_redone_whole_with_the_running_statistics_put_back(tmp_path):
     stock = trained_stock(tmp_path, model=Pooler(nn.BatchNorm1d, dropout=0.2))
     trainer = make_trainer(tmp_path, model=Pooler(nn.BatchNorm1d, dropout=0.2))
-    Squeeze(trainer, first_times(1), "backward", from_step=3)
+    OomInjector(trainer, first_times(1), "backward", from_step=3)
     trainer.train()
     assert (trainer.oom_count, weight_gap(stock, trainer)) == (1, 0)
 
 
-def test_a_lasting_shortage_later_is_refused_too(tmp_path):
+def test_a_lasting_oom_later_is_refused_too(tmp_path):
     trainer = make_trainer(tmp_path, cls=mixed(Weighted))
-    Squeeze(trainer, over(9), from_step=2)
+    OomInjector(trainer, over(9), from_step=2)
     with pytest.raises(CannotSplit, match="about 9 rows"):
         trainer.train()
 
@@ -97,8 +97,8 @@ def test_class_weights_are_caught_in_bf16(tmp_path):
 def test_a_count_of_loss_items_makes_class_weights_exact(tmp_path):
     stock = trained_stock(tmp_path, cls=Weighted)
     trainer = make_trainer(tmp_path, cls=mixed(WeightedAndCounted))
-    Squeeze(trainer, over(5))
-    Squeeze(trainer, over(3), "evaluation")
+    OomInjector(trainer, over(5))
+    OomInjector(trainer, over(3), "evaluation")
     trainer.train()
     rows = make_rows("bert", 16, 1)
     assert (trainer.exactness, weight_gap(stock, trainer) < 1e-5) == ("exact", True)
@@ -111,8 +111,8 @@ def test_cached_gradients_of_64_pairs_where_8_fit(tmp_path, phase, accumulation)
     args = {"per_device_train_batch_size": 64, "gradient_accumulation_steps": accumulation}
     stock = trained_stock(tmp_path, **contrastive(args=args))
     trainer = make_trainer(tmp_path, cls=mixed(Cached), **contrastive(args=args))
-    Squeeze(trainer, over(8), phase, from_step=2 if phase == "backward" else 0)
-    Squeeze(trainer, over(3), "evaluation")
+    OomInjector(trainer, over(8), phase, from_step=2 if phase == "backward" else 0)
+    OomInjector(trainer, over(3), "evaluation")
     trainer.train()
     rows = pairs(32, seed=5)
     assert (trainer.exactness, trainer.settled_batch_size) == ("exact", 8)
@@ -122,24 +122,24 @@ def test_cached_gradients_of_64_pairs_where_8_fit(tmp_path, phase, accumulation)
 
 def test_gradient_caching_replays_dropout(tmp_path):
     trainer = make_trainer(tmp_path, cls=mixed(Cached), **contrastive(dropout=0.5, args={"max_steps": 1}))
-    Squeeze(trainer, over(8))
+    OomInjector(trainer, over(8))
     outputs = []
     trainer.model.head.register_forward_hook(lambda module, inputs, output: outputs.append(output.detach()))
     trainer.train()
-    first, second = outputs[-8:-4], outputs[-4:]  # two passes over two sides, twice
+    first, second = outputs[-8:-4], outputs[-4:]  # two micro-batches over two sides, twice
     assert all(torch.equal(one, other) for one, other in zip(first, second, strict=True))
 
 
 def test_the_approximation_can_be_accepted_and_is_recorded(tmp_path):
     trainer = make_trainer(tmp_path, cls=mixed(Weighted), splitting="always")
-    Squeeze(trainer, over(9))
+    OomInjector(trainer, over(9))
     trainer.train()
     assert (trainer.exactness, trainer.state.global_step) == ("approximate", 10)
 
 
 def test_unverified_if_two_rows_do_not_fit(tmp_path):
     trainer = make_trainer(tmp_path)
-    Squeeze(trainer, over(1))
+    OomInjector(trainer, over(1))
     trainer.train()
     assert trainer.exactness == "unverified"
 
@@ -147,7 +147,7 @@ def test_unverified_if_two_rows_do_not_fit(tmp_path):
 def test_padding_stays_for_a_model_that_reads_it(tmp_path):
     stock = trained_stock(tmp_path, model=Pooler(masked=False))
     trainer = make_trainer(tmp_path, model=Pooler(masked=False))
-    Squeeze(trainer, over(8))
+    OomInjector(trainer, over(8))
     trainer.train()
     assert (trainer.exactness, weight_gap(stock, trainer) < 1e-5) == ("exact", True)
 
@@ -162,7 +162,7 @@ def test_evaluation_splits_batchnorm_but_not_class_weights(tmp_path):
         trainer.train()
     whole = normed.evaluate(rows)["eval_loss"]
     for trainer in (normed, weighted):
-        Squeeze(trainer, over(9), "evaluation")
+        OomInjector(trainer, over(9), "evaluation")
     assert normed.evaluate(rows)["eval_loss"] == pytest.approx(whole, abs=1e-6)
     with pytest.raises(CannotSplit, match="evaluation loss changes"):
         weighted.evaluate(rows)
@@ -170,7 +170,7 @@ def test_evaluation_splits_batchnorm_but_not_class_weights(tmp_path):
 
 def test_evaluation_without_training_is_checked_too(tmp_path):
     trainer = make_trainer(tmp_path, cls=mixed(Trainer), **contrastive())
-    Squeeze(trainer, over(3), "evaluation")
+    OomInjector(trainer, over(3), "evaluation")
     with pytest.raises(CannotSplit, match="evaluation loss changes"):
         trainer.evaluate(pairs(16))
 

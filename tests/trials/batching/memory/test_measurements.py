@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from tests.trials.batching.ranks import on_ranks
 from tests.trials.batching.support import (
-    Squeeze,
+    OomInjector,
     build_model,
     logged,
     make_rows,
     make_trainer,
+    once,
     over,
     weight_gap,
 )
@@ -24,19 +24,25 @@ def over_tokens(most):
     return lambda rows, length: rows * length > most
 
 
-def squeezed(folder, batch=32, tokens=150, **options):
+def short_of_memory(folder, batch=32, tokens=150, **options):
     args = {"per_device_train_batch_size": batch, "max_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
     parts = {"model": build_model("bert", dropout=0.3), "eval_dataset": make_rows("bert", 40, 1)}
     trainer = make_trainer(folder, rows=ROWS, args=args, **parts, **options)
-    trainer.squeeze = Squeeze(trainer, over_tokens(tokens))
-    Squeeze(trainer, over_tokens(100), "evaluation")
+    trainer.injector = OomInjector(trainer, over_tokens(tokens))
+    OomInjector(trainer, over_tokens(100), "evaluation")
     return trainer
 
 
 def run(folder, **options):
-    trainer = squeezed(folder, **options)
+    trainer = short_of_memory(folder, **options)
     trainer.train()
     return trainer
+
+
+@once
+def first_run(folder, batch, tokens):
+    """Returns a run that had no earlier findings."""
+    return run(folder, batch=batch, tokens=tokens)
 
 
 def assert_same_result(one, other):
@@ -47,8 +53,8 @@ def assert_same_result(one, other):
 @pytest.mark.parametrize("tokens", [150, 35], ids=["the check fits", "the check does not"])
 @pytest.mark.parametrize("batch", [8, 32, 64])
 def test_trusted_findings_leave_no_oom_at_any_batch_size(tmp_path, batch, tokens):
-    findings = json.loads(json.dumps(run(tmp_path, tokens=tokens).findings))
-    alone = run(tmp_path, batch=batch, tokens=tokens)
+    findings = json.loads(json.dumps(first_run(tmp_path, 32, tokens).findings))
+    alone = first_run(tmp_path, batch, tokens)
     later = run(tmp_path, batch=batch, tokens=tokens, findings=findings, trust_findings=True)
     assert (later.oom_count, later.findings) == (0, {})
     assert alone.oom_count > 0
@@ -57,24 +63,24 @@ def test_trusted_findings_leave_no_oom_at_any_batch_size(tmp_path, batch, tokens
 
 @pytest.mark.parametrize("earlier_tokens", [20, 90, 150, 300, 10_000])
 def test_stale_hints_change_nothing(tmp_path, earlier_tokens):
-    earlier = squeezed(tmp_path, tokens=earlier_tokens)
+    earlier = short_of_memory(tmp_path, tokens=earlier_tokens)
     try:
         earlier.train()
     except BatchCollapsed:
         assert earlier_tokens == 20
-    alone, hinted = run(tmp_path), run(tmp_path, findings=earlier.findings, min_batch_size=10)
+    alone, hinted = first_run(tmp_path, 32, 150), run(tmp_path, findings=earlier.findings, min_batch_size=10)
     assert_same_result(alone, hinted)
     assert hinted.findings == alone.findings
     if earlier_tokens == 150:
-        assert len(hinted.squeeze.tried) < len(alone.squeeze.tried)
+        assert len(hinted.injector.tried) < len(alone.injector.tried)
 
 
-@pytest.mark.parametrize("limit", ["5KB", "1GB"], ids=["no room for the weights", "too few rows"])
+@pytest.mark.parametrize("limit", ["5KB", "1GB"], ids=["no memory for the weights", "too few rows"])
 def test_a_known_collapse_is_raised_without_an_oom(tmp_path, limit):
-    first = squeezed(tmp_path, min_batch_size=16, memory_limit=limit)
+    first = short_of_memory(tmp_path, min_batch_size=16, memory_limit=limit)
     with pytest.raises(BatchCollapsed) as measured:
         first.train()
-    later = squeezed(
+    later = short_of_memory(
         tmp_path, min_batch_size=16, memory_limit=limit, findings=first.findings, trust_findings=True
     )
     with pytest.raises(BatchCollapsed, match="an earlier trial") as known:
@@ -82,9 +88,9 @@ def test_a_known_collapse_is_raised_without_an_oom(tmp_path, limit):
     assert (known.value.finding, later.oom_count) == (measured.value.finding, 0)
 
 
-def test_a_late_shortage_is_on_record_but_does_not_steer_a_later_run(tmp_path):
+def test_a_late_oom_is_on_record_but_does_not_steer_a_later_run(tmp_path):
     first = make_trainer(tmp_path)
-    Squeeze(first, over(6), from_step=3)
+    OomInjector(first, over(6), from_step=3)
     first.train()
     later = make_trainer(tmp_path, findings=first.findings, trust_findings=True)
     later.train()
@@ -93,7 +99,7 @@ def test_a_late_shortage_is_on_record_but_does_not_steer_a_later_run(tmp_path):
 
 
 def test_a_probe_has_padding_where_the_longest_rows_are_equally_long(tmp_path):
-    """As truncated rows are. The mask takes room, which a probe without one would leave to the steps."""
+    """Truncated rows are equally long. Their mask takes memory, which a probe without one would miss."""
     rows = make_rows("bert", 40, lengths=(100, 100)) + make_rows("bert", 40, lengths=(95, 99))
     model = build_model("bert", dropout=0.1)
     args = {"per_device_train_batch_size": 40, "max_steps": 2}
@@ -101,19 +107,6 @@ def test_a_probe_has_padding_where_the_longest_rows_are_equally_long(tmp_path):
     trainer.train()
     assert trainer.settled_batch_size < 40
     assert "training" not in trainer.findings
-
-
-def findings_of_a_team(team, folder):
-    trainer = make_trainer(folder, team=team, args={"max_steps": 1})
-    Squeeze(trainer, over(3 + 2 * team.rank))
-    trainer.train()
-    return trainer.findings
-
-
-def test_a_team_reports_its_most_cautious_rank(tmp_path):
-    first, second = on_ranks(2, findings_of_a_team, tmp_path)
-    assert first == second
-    assert first["probe"]["14"] == {"fit": 3, "fail": 4}
 
 
 def probed(**bounds):
