@@ -90,7 +90,7 @@ class Tested:
 
 @dataclass(frozen=True)
 class Scored:
-    """Holds an array with a row for each test example, as `trials.scoring.aggregate` reads it."""
+    """Holds an array with a row for each test example, as the task's `Metric` aggregates it."""
 
     evidence: Any
 

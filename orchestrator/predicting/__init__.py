@@ -1,1 +1,1 @@
-"""The `predict` command: a file of rows in, a file of results out, resumable in between."""
+"""Runs the `predict` command, which turns a file of rows into a file of results and can be resumed."""

@@ -3,55 +3,50 @@
 import hashlib
 import json
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trials.data.cells import as_list, as_text
+from trials.data.cells import as_text
 from trials.data.columns import ColumnFinder
 from trials.data.errors import CellError
 from trials.data.readers.files import read_file
 from trials.errors import InputError, SettingError, suggestion
-from trials.prediction.model_info import InferenceOptions
+from trials.prediction.model_info import InferenceOptions, as_input
 from trials.spec import DataSource, Role
+from trials.tasks import find_task
 
 Row = dict[str, Any]
-_KEPT = "kept "  # starts the role of a column that is only copied
-# The readers name config keys, where this command has options.
-_OPTIONS = {
-    r" Set data\.columns\.kept .*? to the right one\.": " Check --keep.",
-    r"Set data\.columns\.(\w+) to the right one": r"Give --column \1=NAME",
-    r"data\.(encoding|delimiter)": r"--\1",
-    r"data\.files\.input": "INPUT",
-}
+_KEPT = "kept "  # This starts the role of a column that is only copied.
+# The readers name config keys, where this command has arguments.
+_ARGUMENTS = {"data.encoding": "--encoding", "data.delimiter": "--delimiter", "data.files.input": "INPUT"}
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    columns: dict[str, str] = field(default_factory=dict)  # role -> column
+    columns: dict[str, str] = field(default_factory=dict)  # Each role maps to its column.
     keep: Sequence[str] = ()
     encoding: str | None = None
     delimiter: str | None = None
 
 
 class Input:
-    """Every row is checked when it is opened, so that a bad one is found before hours of work."""
+    """Reads an input file. It first checks every row, so that a bad one is found before hours of work."""
 
-    def __init__(self, path: Path, usage: InferenceOptions, reading: ReadOptions) -> None:
+    def __init__(self, path: Path, options: InferenceOptions, reading: ReadOptions) -> None:
         self.path = path
-        self._kinds = {role.name: role.kind for role in usage.roles}
+        self._roles = {role.name: role for role in options.head.roles}
         source = DataSource("", {"input": str(path)}, encoding=reading.encoding, delimiter=reading.delimiter)
-        with _naming_options():
-            self._table = read_file("input", source, _Finder(usage, reading))
+        with _naming_arguments():
+            self._table = read_file("input", source, _Finder(options, reading))
         self.columns = self._table.columns
-        self.warnings = [_with_options(warning) for warning in self._table.warnings]
+        self.warnings = [_with_arguments(warning) for warning in self._table.warnings]
         self.count, self.fingerprint = self._check()
 
     def rows(self) -> Iterator[Row]:
-        """By role. Raises at the end if they are not the rows that were checked."""
+        """Yields the rows by role, and raises at the end if they are not the rows that were checked."""
         digest = self._new_digest()
         for number, (_, row) in enumerate(self._placed_rows(), 1):
             digest.update(json.dumps(row).encode())
@@ -62,14 +57,14 @@ class Input:
             raise InputError(f"{self.path}: it changed while it was being read. Run again with --restart")
 
     def for_model(self, row: Row) -> Row:
-        return {role: value for role, value in row.items() if role in self._kinds}
+        return {role: value for role, value in row.items() if role in self._roles}
 
     def _new_digest(self) -> Any:
         return hashlib.sha256(json.dumps(self.columns).encode())
 
     def _check(self) -> tuple[int, str]:
         digest, count, blanks, first_blank = self._new_digest(), 0, 0, ""
-        main_role = next(iter(self._kinds))
+        main_role = next(iter(self._roles))
         for place, row in self._placed_rows():
             digest.update(json.dumps(row).encode())
             count += 1
@@ -85,26 +80,23 @@ class Input:
         return count, digest.hexdigest()
 
     def _placed_rows(self) -> Iterator[tuple[str, Row]]:
-        with _naming_options():
+        with _naming_arguments():
             for place, cells in self._table.rows():
                 row = {}
                 for role, cell in zip(self.columns, cells, strict=True):
                     try:
-                        row[role] = self._clean(role, cell)
+                        row[role] = (
+                            as_input(self._roles[role], cell) if role in self._roles else _copied(cell)
+                        )
                     except CellError as error:
                         raise self._table.origin.error(
                             f"column {self.columns[role]!r} {error}", place
                         ) from None
                 yield place, row
 
-    def _clean(self, role: str, cell: Any) -> Any:
-        if role not in self._kinds:
-            return _copied(cell)
-        return [as_text(word) for word in as_list(cell)] if self._kinds[role] == "words" else as_text(cell)
-
 
 def _copied(cell: Any) -> Any:
-    """A cell that is only passed on, as plain JSON."""
+    """Returns a cell that is only passed on, as plain JSON."""
     if isinstance(cell, list):
         return [_copied(item) for item in cell]
     if isinstance(cell, dict):
@@ -116,45 +108,49 @@ def _copied(cell: Any) -> Any:
     return as_text(cell if isinstance(cell, bytes) else str(cell))
 
 
+class _ColumnFlags(ColumnFinder):
+    def how_to_name(self, role: str) -> str:
+        return "Check --keep." if role.startswith(_KEPT) else f"Give --column {role}=NAME."
+
+
 class _Finder(ColumnFinder):
     """Takes a role's column by the name that it had in training, or else by the role's own."""
 
-    def __init__(self, usage: InferenceOptions, reading: ReadOptions) -> None:
-        names = [role.name for role in usage.roles]
-        for role in reading.columns.keys() - names:
+    def __init__(self, options: InferenceOptions, reading: ReadOptions) -> None:
+        names = [role.name for role in options.head.roles]
+        for name in reading.columns.keys() - names:
             raise InputError(
-                f"--column: a {usage.task} model has no role {role!r}. {suggestion(role, names)}"
+                f"--column: a {options.task} model has no role {name!r}. {suggestion(name, names)}"
             )
         kept = {f"{_KEPT}{name}": name for name in reading.keep}
-        roles = [*(Role(role, "text") for role in kept), *usage.roles]
-        self._options = [
-            ColumnFinder(roles, mapped | reading.columns | kept)
-            for mapped in _namings(usage, reading.columns)
-        ]
+        roles = [*(Role(name, "text") for name in kept), *options.head.roles]
+        # A model needs each column that it was trained on, unless its head can do without a required one.
+        spare = {role.name for role in options.head.roles if not role.required} & {
+            role.name for role in find_task(options.task or "").roles if role.required
+        }
+        trained = {
+            role: name for role, name in options.columns.items() if name not in reading.columns.values()
+        }
+        needed = {role: name for role, name in trained.items() if role not in spare}
+        namings = [trained, needed, {role: role for role in options.columns if role not in spare}]
+        self._finders = [_ColumnFlags(roles, naming | reading.columns | kept) for naming in namings]
 
     def count_missing(self, header: Sequence[str]) -> int:
-        return min(option.count_missing(header) for option in self._options)
+        return min(finder.count_missing(header) for finder in self._finders)
 
     def find(self, header: Sequence[str], place: str) -> dict[str, str]:
-        return min(self._options, key=lambda option: option.count_missing(header)).find(header, place)
-
-
-def _namings(usage: InferenceOptions, given: Mapping[str, str]) -> list[dict[str, str]]:
-    trained = {role: name for role, name in usage.columns.items() if name not in given.values()}
-    if usage.task == "dual-encoder":  # it also embeds one side alone
-        return [trained, {role: name for role, name in trained.items() if role == "text"}, {}]
-    return [trained, {role: role for role in usage.columns}]
+        return min(self._finders, key=lambda finder: finder.count_missing(header)).find(header, place)
 
 
 @contextmanager
-def _naming_options() -> Iterator[None]:
+def _naming_arguments() -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        raise InputError(_with_options(error.problem)) from error
+        raise InputError(_with_arguments(error.problem)) from error
 
 
-def _with_options(message: str) -> str:
-    for key, option in _OPTIONS.items():
-        message = re.sub(key, option, message)
+def _with_arguments(message: str) -> str:
+    for key, argument in _ARGUMENTS.items():
+        message = message.replace(key, argument)
     return message

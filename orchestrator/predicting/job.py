@@ -1,6 +1,7 @@
 """Runs one `predict` job, or the rest of it."""
 
 import os
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,8 +17,8 @@ from orchestrator.predicting.progress import progress
 from orchestrator.predicting.ray_data import ClusterFailed, attached, cluster_address
 from orchestrator.report.terminal import Terminal
 from orchestrator.signals import Interrupted, Signals
-from trials.prediction.model_info import InferenceOptions, fingerprint, inference_options
-from trials.prediction.workers import ChunkPredictor, Predicted, WorkerSpec, settled_size
+from trials.prediction.model_info import InferenceOptions, fingerprint, inference_options, model_files
+from trials.prediction.workers import ChunkPredictor, Predicted, WorkerSpec
 
 # Rows are sorted by length within a chunk, and a kill loses the chunk in hand.
 CHUNK_ROWS = 1024
@@ -33,7 +34,7 @@ class PredictRequest:
     model: str
     input: Path
     output: Path
-    usage: InferenceOptions
+    options: InferenceOptions
     reading: ReadOptions
     memory_limit: int | None
     tracking_uri: str | None
@@ -41,13 +42,13 @@ class PredictRequest:
     restart: bool
 
 
-def run_job(order: PredictRequest, terminal: Terminal, signals: Signals) -> int:
-    """Returns the number of rows that failed."""
-    check_output(order.output, order.input)
-    journal = Journal(order.output)
+def run_job(request: PredictRequest, terminal: Terminal, signals: Signals) -> int:
+    """Runs or resumes a job, and returns the number of rows that failed."""
+    check_output(request.output, request.input)
+    journal = Journal(request.output)
     try:
-        with journal.locked(), model_folder(order.model, order.tracking_uri) as folder:
-            _Run(order, folder, journal, terminal, signals).finish()
+        with journal.locked(), model_folder(request.model, request.tracking_uri) as folder:
+            _Run(request, folder, journal, terminal, signals).finish()
     except Interrupted:
         if journal.done:
             terminal.say(f"{journal.done:,} rows are saved. Run the same command to go on.")
@@ -61,31 +62,35 @@ def run_job(order: PredictRequest, terminal: Terminal, signals: Signals) -> int:
 
 class _Run:
     def __init__(
-        self, order: PredictRequest, folder: Path, journal: Journal, terminal: Terminal, signals: Signals
+        self, request: PredictRequest, folder: Path, journal: Journal, terminal: Terminal, signals: Signals
     ) -> None:
-        self._order = order
+        self._request = request
         self._journal = journal
         self._terminal = terminal
         self._signals = signals
-        usage = inference_options(folder, order.usage)
-        self._input = Input(order.input, usage, order.reading)
-        self._job = WorkerSpec(folder, fingerprint(folder), usage, order.memory_limit)
-        self._chunk_rows = GENERATING_CHUNK_ROWS if usage.generates else CHUNK_ROWS
+        options = inference_options(folder, request.options)
+        self._input = Input(request.input, options, request.reading)
+        self._spec = WorkerSpec(folder, fingerprint(model_files(folder)), options, request.memory_limit)
+        self._chunk_rows = GENERATING_CHUNK_ROWS if options.head.generates else CHUNK_ROWS
         self._sizes: Counter[int] = Counter()
         self._oom_count = 0
         self._workers: set[str] = set()
 
     def finish(self) -> None:
-        journal, job = self._journal, self._job
+        journal, spec = self._journal, self._spec
         for warning in self._input.warnings:
             self._terminal.warn(warning)
-        identity = {"input": self._input.fingerprint, "model": job.fingerprint, "options": asdict(job.usage)}
-        journal.resume(identity, self._order.restart)
+        identity = {
+            "input": self._input.fingerprint,
+            "model": spec.fingerprint,
+            "options": asdict(spec.options),
+        }
+        journal.resume(identity, self._request.restart)
         if journal.done:
             self._terminal.say(f"Resuming after row {journal.done:,}")
         if journal.done < self._input.count:
             self._predict()
-        write_output(self._order.output, journal.records)
+        write_output(self._request.output, journal.records)
         journal.remove()
         self._report()
 
@@ -93,7 +98,7 @@ class _Run:
         journal, total = self._journal, self._input.count
         with ExitStack() as stack:
             show = stack.enter_context(progress(self._terminal, journal.done, total))
-            # A second reading, so that rows need not be held while a cluster works on them.
+            # The rows are read twice, so that rows need not be held while a cluster works on them.
             chunks = self._chunks(journal.done)
             for predicted, rows in zip(self._predictions(stack), chunks, strict=True):
                 numbered = enumerate(zip(rows, predicted.results, strict=True), journal.done + 1)
@@ -104,20 +109,20 @@ class _Run:
                 show(journal.done)
 
     def _predictions(self, stack: ExitStack) -> Iterator[Predicted]:
-        job, done = self._job, self._journal.done
+        spec, done = self._spec, self._journal.done
         chunks = (list(map(self._input.for_model, rows)) for rows in self._chunks(done))
-        start = f"Predicting {self._input.count - done:,} rows ({job.usage.task}) on"
-        address = cluster_address(self._order.ray_address)
+        start = f"Predicting {self._input.count - done:,} rows ({spec.options.task}) on"
+        address = cluster_address(self._request.ray_address)
         if address is None:
             self._terminal.say(f"{start} this machine")
-            return map(ChunkPredictor(job.folder, job, "local"), chunks)
+            return map(ChunkPredictor(spec.folder, spec, "local"), chunks)
         stack.enter_context(self._terminal.redirected_to(Path(os.devnull)))  # Ray keeps its own logs.
         devices = stack.enter_context(attached(address))
-        self._signals.install()  # ray.init has put in a handler of its own
+        self._signals.install()  # ray.init has put in its own handler.
         self._terminal.say(
             f"{start} the Ray cluster at {address}, with up to {_many(devices.count, devices.kind)}"
         )
-        return devices.predict(job, chunks)
+        return devices.predict(spec, chunks)
 
     def _chunks(self, skipped: int) -> Iterator[list[Row]]:
         rows = islice(self._input.rows(), skipped, None)
@@ -125,18 +130,19 @@ class _Run:
             yield chunk
 
     def _record(self, number: int, row: Row, result: Record) -> Record:
-        taken = {"row", "error", *self._job.usage.result_names}
+        taken = {"row", "error", *self._spec.options.head.result_names}
         names = ((role, name.strip()) for role, name in self._input.columns.items())
         given = {f"input_{name}" if name in taken else name: row[role] for role, name in names}
         return {"row": number, **given, **result}
 
     def _report(self) -> None:
         journal, result = self._journal, self._terminal.result
-        result(f"Wrote {_many(journal.done, 'row')} to {self._order.output}")
-        if self._sizes:
+        result(f"Wrote {_many(journal.done, 'row')} to {self._request.output}")
+        if sizes := self._sizes:
             result(
-                f"Settled batch size: {settled_size(self._sizes)} (passes of {min(self._sizes)} to "
-                f"{max(self._sizes)} rows, by length). Ran out of memory {_many(self._oom_count, 'time')}"
+                f"Settled batch size: {statistics.median_low(sizes.elements())} "
+                f"(micro-batches of {min(sizes)} to {max(sizes)} rows, by length). "
+                f"Ran out of memory {_many(self._oom_count, 'time')}"
             )
         if self._workers - {"local"}:
             nodes = {worker.partition("/")[0] for worker in self._workers}

@@ -1,4 +1,4 @@
-"""The rows that are done, kept beside the output until the last one is."""
+"""Keeps the rows that are done beside the output, until the last one is."""
 
 import json
 import os
@@ -17,7 +17,7 @@ FORMAT = 1
 
 
 class Journal:
-    """A line that says what the job is, then one for each row. A kill can tear only the last ones."""
+    """Holds a line that says what the job is, then one for each row. A kill can tear only the last ones."""
 
     def __init__(self, output: Path) -> None:
         self.path = output.with_name(f"{output.name}.partial")
@@ -43,7 +43,7 @@ class Journal:
                 path.unlink(missing_ok=True)
 
     def resume(self, job: dict[str, Any], restart: bool) -> None:
-        """`job` has a fingerprint for each thing that the results depend on."""
+        """Takes up the saved rows. `job` has a fingerprint for each thing that the results depend on."""
         self._heading = _line({"format": FORMAT, **job})
         if restart:
             self.remove()

@@ -1,4 +1,4 @@
-"""Finds the folder of a model given as a path, a hub name or a registered model."""
+"""Finds the folder of a model given as a path, a Hub name or a registered model."""
 
 import os
 import re
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from orchestrator.config import uris
 from orchestrator.tracking.connection import database_file, described, open_client
+from orchestrator.tracking.models.packaging import WEIGHTS
 from orchestrator.tracking.models.registry import download_model
 from trials.errors import InputError
 from trials.prediction.model_info import MODEL_SUFFIXES
 
 REGISTERED = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/@]+)|/(?P<version>\d+))")
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-INSIDE_PYFUNC = Path("artifacts", "model")
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def model_folder(model: str, tracking_uri: str | None) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="predict-") as scratch:
             yield _from_registry(model, tracking_uri, scratch)
     elif (path := Path(model).expanduser().absolute()).is_dir():
-        yield path / INSIDE_PYFUNC if (path / "MLmodel").exists() else path
+        yield path / WEIGHTS if (path / "MLmodel").exists() else path
     elif path.exists():
         raise InputError(
             f"{model}: this is a file. MODEL comes first, and is the folder that has config.json"
@@ -37,19 +37,19 @@ def _from_hub(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     if not HUB_NAME.fullmatch(name):
-        raise InputError(f"{name}: no such folder. Give a model's folder, a hub name or models:/name@alias")
+        raise InputError(f"{name}: no such folder. Give a model's folder, a Hub name or models:/name@alias")
 
     def download(without: str) -> Path:
         patterns = [f"*{suffix}" for suffix in MODEL_SUFFIXES if suffix != without]
         return Path(str(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")))
 
     try:
-        folder = download(without=".bin")  # many models have their weights in both forms
+        folder = download(without=".bin")  # Many models have their weights in both forms.
         return folder if any(folder.glob("*.safetensors")) else download(without=".safetensors")
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"{name}: no such folder, and the hub did not give a model of that name: {cause}"
+            f"{name}: no such folder, and the Hub did not give a model of that name: {cause}"
         ) from error
 
 
@@ -59,16 +59,14 @@ def _from_registry(model: str, given_uri: str | None, scratch: str) -> Path:
         raise InputError(f"{model}: write a registered model as models:/name@alias or models:/name/version")
     uri = _checked_uri(model, given_uri)
     try:
-        folder = download_model(open_client(uri), Path(scratch), **wanted.groupdict()) / INSIDE_PYFUNC
+        folder = download_model(open_client(uri), Path(scratch), **wanted.groupdict()) / WEIGHTS
     except Exception as error:
         raise InputError(
             f"{model}: the registry at {uris.redact_uri(uri)} did not give it ({described(error, uri)}). "
             "Check the name and --tracking-uri"
         ) from error
     if not folder.is_dir():
-        raise InputError(
-            f"{model}: it has no Hugging Face folder at {INSIDE_PYFUNC}. Register it with `retrain`"
-        )
+        raise InputError(f"{model}: it has no Hugging Face folder at {WEIGHTS}. Register it with `retrain`")
     return folder
 
 
@@ -80,6 +78,6 @@ def _checked_uri(model: str, given: str | None) -> str:
         uri = uris.tracking_uri(uri, Path.cwd())
     except ValueError as error:
         raise InputError(f"--tracking-uri: {error}") from None
-    if (database := database_file(uri)) and not database.is_file():  # MLflow would make an empty one
+    if (database := database_file(uri)) and not database.is_file():  # MLflow would make an empty one.
         raise InputError(f"--tracking-uri: there is no database at {database}. Give the sweep's own")
     return uri

@@ -16,7 +16,7 @@ from trials.errors import InputError
 Records = Callable[[], Iterator[Record]]
 PARQUET_ROWS = 4096
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-# What a spreadsheet would turn into a number, a date or a time: 007, 1e5, 1.10, 3/4, 12:30, 50%, (5), Mar 1.
+# A spreadsheet turns these into a number, date or time: 007, 1e5, 1.10, 3/4, 12:30, 50%, (5), Mar 1.
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _CONVERTED = re.compile(rf"(?=\D*\d)([\d\s.,:/%()$€£+-]|(?<=\d)e|\b[ap]m\b|(?<=\d)[ap]m|{_MONTH})++", re.I)
 _SHOWN_AS_WRITTEN = re.compile(r"0|-?[1-9]\d{0,10}|-?(0|[1-9]\d{0,4})\.\d{0,4}[1-9]")
@@ -38,19 +38,19 @@ def check_output(output: Path, given_input: Path) -> None:
 
 
 def write_output(output: Path, records: Records) -> None:
-    """It appears whole or not at all."""
-    draft = output.with_name(f".{output.name}.draft")
+    """Writes the output so that it appears whole or not at all."""
+    temporary = output.with_name(f".{output.name}.tmp")
     try:
-        _WRITERS[output.suffix.lower()](draft, records)
-        with draft.open("rb+") as file:
+        _WRITERS[output.suffix.lower()](temporary, records)
+        with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(output)
+        temporary.replace(output)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def spreadsheet_cell(value: Any) -> Any:
-    """A text that a spreadsheet would run or convert starts with an apostrophe."""
+    """Puts an apostrophe before a text that a spreadsheet would run or convert."""
     if isinstance(value, list | dict | bool):
         return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str) or _SHOWN_AS_WRITTEN.fullmatch(value):
@@ -59,7 +59,7 @@ def spreadsheet_cell(value: Any) -> Any:
 
 
 def _names(records: Records) -> list[str]:
-    """Those of a row that has results, if any has, and `error` last."""
+    """Returns the column names of a row that has results, if any has, with `error` last."""
     fullest = next((record for record in records() if "error" not in record), None) or next(records())
     return [*(name for name in fullest if name != "error"), "error"]
 

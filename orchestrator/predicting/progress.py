@@ -16,8 +16,8 @@ SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress(terminal: Terminal, done: int, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the number of rows done."""
-    with os.fdopen(os.dup(2), "w") as stream:  # its own, as Ray's noise is turned away from standard error
+    """Yields a function that takes the number of rows done."""
+    with os.fdopen(os.dup(2), "w") as stream:  # Standard error itself is redirected while Ray runs.
         console = Console(file=stream)
         if not console.is_terminal or console.is_dumb_terminal:
             yield _Lines(terminal, total)
@@ -45,7 +45,7 @@ class _Lines:
 
     def __call__(self, done: int) -> None:
         now, line = time.monotonic(), f"{time.strftime('%H:%M:%S')} {done:,} of {self._total:,} rows"
-        if self._first is None:  # the rate leaves out the loading of the model
+        if self._first is None:  # The rate leaves out the loading of the model.
             self._first = now, done
         elif now - self._last_shown < SECONDS_BETWEEN_LINES:
             return

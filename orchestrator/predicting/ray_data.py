@@ -1,8 +1,7 @@
 """Spreads chunks of rows over a cluster's devices through Ray Data. Its nodes need no shared storage."""
 
-import json
 import os
-from collections import Counter
+import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from trials.errors import InputError, SettingError
 from trials.prediction.model_info import model_files
 from trials.prediction.workers import Predicted, RemotePredictor, WorkerSpec
 
-PIECE_BYTES = 16 * 2**20
+PART_BYTES = 16 * 2**20
 
 
 class ClusterFailed(Exception):
@@ -42,7 +41,7 @@ def attached(address: str) -> Iterator["Devices"]:
 
 
 class Devices:
-    """The cluster's GPUs, or its CPUs if it has none."""
+    """Predicts on the cluster's GPUs, or its CPUs if it has none."""
 
     def __init__(self, nodes: list[Node], address: str) -> None:
         usable = [node for node in nodes if node.get("CPU", 0) >= 1]
@@ -54,36 +53,35 @@ class Devices:
         self.kind = "GPU" if any(node.get("GPU", 0) >= 1 for node in usable) else "CPU"
         self.count = sum(int(min(node.get(self.kind, 0), node["CPU"])) for node in usable)
 
-    def predict(self, job: WorkerSpec, chunks: Iterable[list[dict[str, Any]]]) -> Iterator[Predicted]:
-        """In order. Rows and weights wait in the object store, which spills to disk when it is full."""
+    def predict(self, spec: WorkerSpec, chunks: Iterable[list[dict[str, Any]]]) -> Iterator[Predicted]:
+        """Yields in order. Rows and weights wait in the object store, which spills to disk when full."""
         import ray.data
 
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.enable_progress_bars = False
-        blocks: list[Any] = [ray.put(pa.table({"rows": [json.dumps(chunk)]})) for chunk in chunks]
+        blocks: list[Any] = [ray.put(pa.table({"rows": [pickle.dumps(chunk)]})) for chunk in chunks]
         workers = min(self.count, len(blocks))
         try:
             answers = ray.data.from_arrow_refs(blocks).map_batches(
                 RemotePredictor,
-                fn_constructor_args=(job, list(_stored_pieces(job.folder))),
+                fn_constructor_args=(spec, list(_file_parts(spec.folder))),
                 batch_size=1,
                 compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
                 num_cpus=1,
                 num_gpus=1 if self.kind == "GPU" else 0,
             )
             for row in answers.iter_rows():
-                answer = json.loads(row["answer"])
-                if "refusal" in answer:
-                    raise InputError(answer["refusal"])
-                yield Predicted(**answer | {"rows_by_pass_size": Counter(dict(answer["rows_by_pass_size"]))})
+                if isinstance(answer := pickle.loads(row["answer"]), InputError):
+                    raise answer
+                yield answer
         except ray.exceptions.RayError as error:
             last_line = str(error).strip().rpartition("\n")[2]
             raise ClusterFailed(f"The cluster's workers failed: {last_line}") from error
 
 
-def _stored_pieces(folder: Path) -> Iterator[tuple[str, Any]]:
+def _file_parts(folder: Path) -> Iterator[tuple[str, Any]]:
     for path in model_files(folder):
         with path.open("rb") as file:
-            while piece := file.read(PIECE_BYTES):
-                yield path.name, ray.put(piece)
+            while part := file.read(PART_BYTES):
+                yield path.name, ray.put(part)

@@ -1,6 +1,6 @@
 """Checks a sweep's data, model and settings before any trial starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,52 +9,44 @@ from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.fingerprint import digest
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import corners
-from orchestrator.preflight.checks import (
-    check_arguments,
-    check_code,
-    check_model,
-    file_fingerprint,
-    idle_settings,
-)
+from orchestrator.preflight import checks
 from trials.data.loading import load_splits
-from trials.errors import SettingError
 from trials.spec import Splits
 from trials.tasks import find_task
 
-MAX_VALUES_CHECKED = 50  # of one key. A bad value past these fails only its own trials
+MAX_VALUES_CHECKED = 50  # This counts the values of one key. A bad value past them fails only its own trials.
 
 
 class Inputs:
-    """Each distinct data source is read once, into a folder of its own under `directory`."""
+    """Reads each distinct data source once, into a folder of its own under `directory`."""
 
     def __init__(self, loaded: LoadedConfig, directory: Path) -> None:
         self._loaded = loaded
         self._directory = directory
         self._splits: dict[str, Splits] = {}
-        self._models: dict[str, str] = {}
         self.warnings = list(loaded.warnings)
 
     def check(self) -> dict[str, str]:
-        """Raises InputError for what would fail trials. Gives the inputs' fingerprints."""
-        loaded = self._loaded
-        data = [splits.fingerprint for params in self._corners() if (splits := self.splits(params))]
-        own_files: dict[str, str] = {}
-        for params in self._corners():
-            settings = loaded.settings(params)
-            check_code(loaded, settings)
+        """Returns the inputs' fingerprints. Raises SettingError for what would fail trials."""
+        loaded, task, swept = self._loaded, self._loaded.config.task, self._loaded.config.parameters
+        samples = list(corners(swept, MAX_VALUES_CHECKED))
+        data = [splits.fingerprint for params in samples if (splits := self.splits(params))]
+        models: dict[str, str] = {}
+        files: dict[str, str] = {}
+        for settings in map(loaded.settings, samples):
+            checks.check_code(task, settings, str(loaded.path.parent))
             if data:
-                check_arguments(loaded, settings)
+                checks.check_arguments(settings["training"])
                 key = digest([settings["model"], settings["data.max_length"]])
-                self._models[key] = self._models.get(key) or check_model(loaded, settings)
-                self.warnings += [
-                    each for each in idle_settings(loaded, settings) if each not in self.warnings
-                ]
+                models[key] = models.get(key) or checks.check_model(task, settings)
+                idle = checks.idle_settings(task, settings["training"], swept)
+                self._warn(str(loaded.error(key, warning)) for key, warning in idle.items())
             else:
-                named = (
+                names = (
                     str(each) for key, each in flatten(dict(settings)).items() if is_within(key, "data.files")
                 )
-                own_files |= {name: file_fingerprint(name) for name in named if name not in own_files}
-        found = {"data": data, "base model": self._models.values(), "data files": own_files.values()}
+                files |= {name: checks.file_fingerprint(name) for name in names if name not in files}
+        found = {"data": data, "base model": models.values(), "data files": files.values()}
         return {name: " ".join(dict.fromkeys(prints)) for name, prints in found.items() if prints}
 
     def splits(self, params: dict[str, Any]) -> Splits | None:
@@ -64,15 +56,12 @@ class Inputs:
         key = digest(asdict(source))
         if key not in self._splits:
             roles = find_task(self._loaded.config.task).roles
-            try:
-                self._splits[key] = load_splits(source, roles, self._directory / f"data-{key}")
-            except SettingError as error:
-                raise self._loaded.error(error.key, error.problem) from None
-            self.warnings += [each for each in self._splits[key].warnings if each not in self.warnings]
+            self._splits[key] = load_splits(source, roles, self._directory / f"data-{key}")
+            self._warn(self._splits[key].warnings)
         return self._splits[key]
 
     def all_splits(self) -> list[Splits]:
         return list(self._splits.values())
 
-    def _corners(self) -> Iterator[dict[str, Any]]:
-        return corners(self._loaded.config.parameters, MAX_VALUES_CHECKED)
+    def _warn(self, warnings: Iterable[str]) -> None:
+        self.warnings += [each for each in warnings if each not in self.warnings]

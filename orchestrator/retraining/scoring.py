@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from orchestrator.retraining.decision import Comparison, compare
 from orchestrator.signals import Signals
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.errors import InputError
-from trials.prediction.model_info import InferenceOptions, inference_options
+from trials.prediction.model_info import InferenceOptions, data_settings, inference_options
 from trials.records import Ended, Record, Scored
-from trials.scoring.aggregate import LOSSES, aggregate_metric
+from trials.tasks import find_task
 
 CHALLENGER, CHAMPION = "challenger", "champion"
 
@@ -32,12 +31,12 @@ class _Scorer:
         self._queue = deque(trials)
         self._max_restarts = max_restarts
         self._is_busy = False
-        self.evidence: dict[str, Any] = {}
+        self.statistics: dict[str, Any] = {}
         self.failure: CannotScore | None = None
         self.stopping: tuple[str, str] | None = None
 
     def next_attempt(self) -> Attempt | None:
-        """One at a time: the second starts warm, on the same device."""
+        """Scores one model at a time, so that the second starts warm on the same device."""
         if self._is_busy or self.stopping or self.failure or not self._queue:
             return None
         self._is_busy = True
@@ -50,12 +49,12 @@ class _Scorer:
         trial = attempt.trial
         for record in records:
             if isinstance(record, Scored):
-                self.evidence[trial.id] = record.evidence
+                self.statistics[trial.id] = record.evidence
             elif isinstance(record, Ended):
                 if record.fault and trial.restarts < self._max_restarts:
                     trial.restarts += 1
                     self._queue.append(trial)
-                elif trial.id not in self.evidence:
+                elif trial.id not in self.statistics:
                     self.failure = CannotScore(trial.id, record.reason)
                 self._is_busy = False
                 return False
@@ -70,43 +69,37 @@ def compare_on_cluster(
     terminal: Terminal,
     signals: Signals,
 ) -> Comparison:
-    """`params` say which rows are held out. Each model gets the resources on which the winner trained."""
+    """Scores each model on the resources of the winner. `params` say which rows are held out."""
     config = loaded.config
-    trials = [
-        Trial(who, params | reading, tier=winner.tier)
-        for who, reading in readings(config.task, folders).items()
-    ]
+    own_params = scoring_params(config.task, folders)
+    trials = [Trial(who, params | own, tier=winner.tier) for who, own in own_params.items()]
     scorer = _Scorer(trials, config.recovery.max_restarts)
     with scratch_session(loaded, terminal, list(folders), is_checked=True) as session:
         run_to_the_end(scorer, session, signals, terminal)
     if scorer.failure is not None:
         raise scorer.failure
-    name, challenger, champion = (
-        config.metric.name,
-        scorer.evidence[CHALLENGER],
-        scorer.evidence.get(CHAMPION),
-    )
-    if champion is not None and name in LOSSES:
+    name, metric = config.metric.name, find_task(config.task).metrics[config.metric.name]
+    challenger, champion = scorer.statistics[CHALLENGER], scorer.statistics.get(CHAMPION)
+    if champion is not None and metric.statistics is None:
         champion = champion.copy()
-        champion[:, 1] = challenger[:, 1]  # another tokenizer cuts the same text into more or fewer items
-    formula = partial(aggregate_metric, config.task, name)
-    return compare(name, config.metric.goal, formula, challenger, champion, config.retrain.confidence)
+        champion[:, 1] = challenger[:, 1]  # Another tokenizer splits the same text into more or fewer items.
+    return compare(name, config.metric.goal, metric.score, challenger, champion, config.retrain.confidence)
 
 
-def readings(task: str, folders: dict[str, Path]) -> dict[str, Params]:
-    """Each model reads as it was trained to, but a loss by token must cover the same tokens for both."""
+def scoring_params(task: str, folders: dict[str, Path]) -> dict[str, Params]:
+    """Returns the settings with which each model reads rows as it was trained to."""
+    keys = ["data.max_length", *(option.key for option in find_task(task).options if option.is_per_model)]
     found: dict[str, Params] = {}
     for who, folder in folders.items():
         try:
-            usage = inference_options(folder, InferenceOptions())
+            options = inference_options(folder, InferenceOptions())
         except InputError as error:
             raise CannotScore(who, error) from None
-        if usage.task != task:
-            raise CannotScore(who, f"its task is {usage.task}. Give this model another retrain.model")
-        found[who] = {"model.name": str(folder), "data.max_length": usage.max_length}
-        if task == "seq2seq":
-            found[who]["data.prefix"] = usage.prefix
-    if task in ("causal-lm", "token-classification"):
+        if options.task != task:
+            raise CannotScore(who, f"its task is {options.task}. Give this model another retrain.model")
+        data = data_settings(folder, options)
+        found[who] = {"model.name": str(folder)} | {key: data[key.removeprefix("data.")] for key in keys}
+    if find_task(task).shares_max_length:
         shortest = min(each["data.max_length"] for each in found.values())
         return {who: each | {"data.max_length": shortest} for who, each in found.items()}
     return found

@@ -47,9 +47,13 @@ class ColumnFinder:
                 raise self._missing(role, header, place)
         return found
 
+    def how_to_name(self, role: str) -> str:
+        """Returns the advice for a column that is missing."""
+        return f"Set data.columns.{role} to the right one."
+
     def _missing(self, role: str, header: Sequence[str], place: str) -> SettingError:
         others = {folded(column) for other, column in self._wanted.items() if other != role}
         choices = [name.strip() for name in header if name.strip() and folded(name) not in others]
         wanted, key = self._wanted[role], f"data.columns.{role}"
-        fix = f"Set {key} to the right one. {suggestion(wanted, choices)}" if choices else "Add one."
+        fix = f"{self.how_to_name(role)} {suggestion(wanted, choices)}" if choices else "Add one."
         return SettingError(key, f"{place}: no column named {wanted!r}. {fix}")

@@ -13,62 +13,54 @@ import transformers
 from safetensors import SafetensorError
 
 from trials.batching.memory.oom import classify
-from trials.data.cells import as_list, as_text
 from trials.data.errors import CellError
 from trials.errors import InputError
 from trials.inference.batcher import AdaptiveBatcher
 from trials.inference.errors import RowTooLarge
 from trials.inference.pipelines import WINDOW_ROWS
 from trials.inference.token_budget import limit_in_bytes
-from trials.prediction.generation_heads import CausalLMHead, Seq2SeqHead
-from trials.prediction.heads import (
-    ClassificationHead,
-    Columns,
-    EmbeddingHead,
-    Head,
-    RegressionHead,
-    Result,
-    TaggingHead,
+from trials.prediction.model_info import (
+    InferenceOptions,
+    as_input,
+    data_settings,
+    inference_options,
+    trained_with_kernels,
 )
-from trials.prediction.model_info import InferenceOptions, inference_options, trained_with_kernels
+from trials.spec import Settings
+from trials.tasks import find_task
+from trials.tasks.heads.base import Columns, Result
 from trials.units import MB
 
-_HEADS: dict[str | None, type[Head]] = {
-    "text-classification": ClassificationHead,
-    "text-regression": RegressionHead,
-    "token-classification": TaggingHead,
-    "causal-lm": CausalLMHead,
-    "seq2seq": Seq2SeqHead,
-    "dual-encoder": EmbeddingHead,
-}
-USUAL_MAX_LENGTH = 512  # where neither the tokenizer nor the model has a bound
+USUAL_MAX_LENGTH = 512  # This applies where neither the tokenizer nor the model has a bound.
 _NO_BOUND = 10**9
 
 
 class Predictor:
-    """`Predictor(folder).predict([{"text": "..."}])` gives one dict for each row, in order."""
+    """Gives one dict for each row, in order, as in `Predictor(folder).predict([{"text": "..."}])`."""
 
     def __init__(
-        self, folder: str | Path, usage: InferenceOptions | None = None, memory_limit: int | str | None = None
+        self, folder: str | Path, given: InferenceOptions | None = None, memory_limit: int | str | None = None
     ) -> None:
-        usage = inference_options(Path(folder), usage or InferenceOptions())
-        limit = limit_in_bytes(memory_limit)
-        model, tokenizer = _load(Path(folder), usage)
-        self.usage = replace(usage, max_length=_max_length(model, tokenizer, usage.max_length))
-        self._head = _HEADS[usage.task](_on_device(model, limit), tokenizer, self.usage)
-        self._passes = AdaptiveBatcher(model, limit)
-        self._lock = threading.Lock()  # a server calls from many threads
+        folder, limit = Path(folder), limit_in_bytes(memory_limit)
+        options = inference_options(folder, given or InferenceOptions())
+        model, tokenizer = _load(folder, options.task or "")
+        self.options = replace(options, max_length=_max_length(model, tokenizer, options.max_length))
+        settings = Settings({"data": data_settings(folder, self.options)})
+        task = find_task(options.task or "")(settings, tokenizer, labels_of(model.config))
+        self._head = task.head(task, on_device(model, limit), **options.generation)
+        self._batcher = AdaptiveBatcher(model, limit)
+        self._lock = threading.Lock()  # A server calls from many threads.
 
     @property
     def rows_by_micro_batch_size(self) -> Counter[int]:
-        return Counter(self._passes.rows_by_micro_batch_size)
+        return Counter(self._batcher.rows_by_micro_batch_size)
 
     @property
     def oom_count(self) -> int:
-        return self._passes.oom_count + self._head.oom_count
+        return self._batcher.oom_count + self._head.oom_count
 
     def predict(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Result]:
-        """Rows are dicts by role. One that does not fit even alone gets `{"error": "..."}`."""
+        """Takes dicts by role. A row that does not fit even alone gets `{"error": "..."}`."""
         numbered = enumerate(rows, 1)
         while window := list(islice(numbered, WINDOW_ROWS)):
             with self._lock, torch.no_grad():
@@ -76,11 +68,9 @@ class Predictor:
             yield from results
 
     def _predict_window(self, columns: Columns, count: int) -> list[Result]:
-        pieces = self._head.pieces(columns)
-        outputs = dict(self._passes.run(pieces, self._head.run))
-        return [
-            self._combined([outputs[at] for at in range(row, len(pieces), count)]) for row in range(count)
-        ]
+        items = self._head.items(columns)
+        outputs = dict(self._batcher.run(items, self._head.run))
+        return [self._combined([outputs[at] for at in range(row, len(items), count)]) for row in range(count)]
 
     def _combined(self, outputs: list[Any]) -> Result:
         for output in outputs:
@@ -92,7 +82,7 @@ class Predictor:
 
     def _columns(self, window: list[tuple[int, Mapping[str, Any]]]) -> Columns:
         columns: Columns = {}
-        for role in self.usage.roles:
+        for role in self._head.roles:
             if not (role.required or any(role.name in row for _, row in window)):
                 continue
             column = columns[role.name] = []
@@ -100,32 +90,35 @@ class Predictor:
                 if role.name not in row:
                     raise InputError(f"row {number} has no {role.name!r}, only {list(row)}. Add it")
                 try:
-                    cell = row[role.name]
-                    column.append(
-                        list(map(as_text, as_list(cell))) if role.kind == "words" else as_text(cell)
-                    )
+                    column.append(as_input(role, row[role.name]))
                 except CellError as error:
                     raise InputError(f"row {number}: {role.name!r} {error}") from None
-        if self.usage.prefix:
-            columns["text"] = [self.usage.prefix + text for text in columns["text"]]
+        if self.options.prefix and (first := self._head.roles[0]).kind == "text":
+            columns[first.name] = [self.options.prefix + text for text in columns[first.name]]
         return columns
 
 
-def _load(folder: Path, usage: InferenceOptions) -> tuple[Any, Any]:
+def labels_of(config: Any) -> list[str]:
+    return [name for _, name in sorted((config.id2label or {}).items())]
+
+
+def _load(folder: Path, task: str) -> tuple[Any, Any]:
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        model, report = _HEADS[usage.task].load(str(folder), use_kernels=trained_with_kernels(folder))
+        model, report = find_task(task).from_pretrained(
+            str(folder), output_loading_info=True, use_kernels=trained_with_kernels(folder)
+        )
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{folder}: it cannot be loaded as a {usage.task} model: {cause}") from error
+        raise InputError(f"{folder}: it cannot be loaded as a {task} model: {cause}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"{folder}: the model has no weights for {missing[0]}, so its {usage.task} results would be "
+            f"{folder}: the model has no weights for {missing[0]}, so its {task} results would be "
             "random. Train it for that task first, or set --task to the one that it has"
         )
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes up without the files
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes one up without files.
         raise InputError(f"{folder}: it has no tokenizer. Save one there with tokenizer.save_pretrained")
-    if tokenizer.pad_token is None:  # as in training
+    if tokenizer.pad_token is None:  # Training does the same.
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
@@ -139,14 +132,14 @@ def _max_length(model: Any, tokenizer: Any, chosen: int | None) -> int:
     elif (table := getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)) and (
         getattr(table, "padding_idx", None) is not None
     ):
-        positions -= table.padding_idx + 1  # RoBERTa's start after its pad token
+        positions -= table.padding_idx + 1  # RoBERTa's positions start after its pad token.
     if chosen and chosen > positions:
         raise InputError(f"--max-length: the model reads at most {positions} tokens. Lower it")
     bound = min(tokenizer.model_max_length, positions)
     return chosen or (bound if bound < _NO_BOUND else USUAL_MAX_LENGTH)
 
 
-def _on_device(model: Any, limit: int | None) -> Any:
+def on_device(model: Any, limit: int | None) -> Any:
     weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
     if limit is not None and weights >= limit:
         raise InputError(

@@ -11,23 +11,32 @@ from trials.prediction.predictor import Predictor
 
 
 class Served:
+    """Serves a saved model of a built-in task.
+
+    Args:
+        folder: The model's folder, with its tokenizer.
+    """
+
     def __init__(self, folder: str) -> None:
         self._predictor = Predictor(folder)
-        self._usage = self._predictor.usage
+        options = self._predictor.options
+        self._roles, self._columns = options.head.roles, options.columns
 
     def predict(self, given: Any) -> pandas.DataFrame:
-        """One row of results for each text, pair, list of words, mapping or row of a data frame."""
-        results = pandas.DataFrame(
-            self._predictor.predict(map(self._by_role, _examples(given, self._usage.columns)))
-        )
+        """Returns a row of results for each example.
+
+        Args:
+            given: A data frame, a mapping, a text, or a list of texts, pairs, lists of words or mappings.
+        """
+        results = pandas.DataFrame(self._predictor.predict(map(self._by_role, self._examples(given))))
         return results.astype(object).where(results.notna(), None) if "error" in results else results
 
     def _by_role(self, example: Any) -> dict[str, Any]:
-        roles = [role.name for role in self._usage.roles]
+        roles = [role.name for role in self._roles]
         example = _plain(example)
         if isinstance(example, Mapping):
             names = {folded(str(name)): name for name in example}
-            wanted = {role: (folded(self._usage.columns.get(role, role)), folded(role)) for role in roles}
+            wanted = {role: (folded(self._columns.get(role, role)), folded(role)) for role in roles}
             found = {
                 role: _plain(example[names[name]])
                 for role, choices in wanted.items()
@@ -37,31 +46,32 @@ class Served:
             if roles[0] in found:
                 return found
             if len(example) > 1 and not all(name.isdigit() for name in names):
-                column = self._usage.columns.get(roles[0], roles[0])
+                column = self._columns.get(roles[0], roles[0])
                 raise InputError(f"the input has no column {column!r}, only {list(example)}")
             values = [_plain(value) for value in example.values()]
             example = values[0] if len(values) == 1 else values
-        if roles == ["tokens"]:
-            return {"tokens": example.split() if isinstance(example, str) else example}
+        if self._roles[0].kind == "words":
+            return {roles[0]: example.split() if isinstance(example, str) else example}
         texts = example if isinstance(example, list | tuple) else [example]
         if not 1 <= len(texts) <= len(roles):
             raise InputError(f"an example has {len(texts)} texts, but the model takes {' and '.join(roles)}")
         return dict(zip(roles, texts, strict=False))
 
-
-def _examples(given: Any, columns: Mapping[str, str]) -> list[Any]:
-    if isinstance(given, Mapping):
-        given = {name: _plain(column) for name, column in given.items()}
-        is_table = all(isinstance(column, list) for column in given.values())
-        words = given.get(columns.get("tokens"), given.get("tokens"))
-        is_sentence = isinstance(words, list) and any(isinstance(word, str) for word in words)
-        given = pandas.DataFrame(given) if is_table and not is_sentence else [given]
-    if isinstance(given, pandas.DataFrame):
-        return given.to_dict("records")
-    given = _plain(given)
-    return [given] if isinstance(given, str) else list(given)
+    def _examples(self, given: Any) -> list[Any]:
+        if isinstance(given, Mapping):
+            given, role = {name: _plain(column) for name, column in given.items()}, self._roles[0]
+            is_table = all(isinstance(column, list) for column in given.values())
+            words = (
+                given.get(self._columns.get(role.name), given.get(role.name)) if role.kind == "words" else ()
+            )
+            is_sentence = isinstance(words, list) and any(isinstance(word, str) for word in words)
+            given = pandas.DataFrame(given) if is_table and not is_sentence else [given]
+        if isinstance(given, pandas.DataFrame):
+            return given.to_dict("records")
+        given = _plain(given)
+        return [given] if isinstance(given, str) else list(given)
 
 
 def _plain(value: Any) -> Any:
-    """MLflow's server turns lists into arrays."""
+    """Turns the arrays of MLflow's server back into lists."""
     return value.tolist() if hasattr(value, "tolist") else value

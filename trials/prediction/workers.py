@@ -1,29 +1,31 @@
 """Predicts chunks of rows, in the command's own process or in an actor of Ray Data."""
 
-import json
+import contextlib
 import os
+import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trials.errors import InputError
-from trials.prediction.model_info import InferenceOptions, fingerprint
+from trials.prediction.model_info import InferenceOptions, fingerprint, model_files
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
     folder: Path
     fingerprint: str
-    usage: InferenceOptions
+    options: InferenceOptions
     memory_limit: int | None
 
 
 @dataclass(frozen=True)
 class Predicted:
-    """One chunk's results, and what they took."""
+    """Holds one chunk's results, and how they were batched."""
 
     results: list[dict[str, Any]]
     rows_by_micro_batch_size: Counter[int]
@@ -31,25 +33,15 @@ class Predicted:
     worker: str
 
 
-def settled_size(rows_by_micro_batch_size: Counter[int]) -> int:
-    """The size of the median row's pass, or 0 if no row has run."""
-    seen = 0
-    for size, rows in sorted(rows_by_micro_batch_size.items()):
-        seen += rows
-        if 2 * seen >= rows_by_micro_batch_size.total():
-            return size
-    return 0
-
-
 class ChunkPredictor:
-    def __init__(self, folder: Path, job: WorkerSpec, name: str) -> None:
+    def __init__(self, folder: Path, spec: WorkerSpec, name: str) -> None:
         import transformers
 
         from trials.prediction.predictor import Predictor
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._predictor = Predictor(folder, job.usage, job.memory_limit)
+        self._predictor = Predictor(folder, spec.options, spec.memory_limit)
         self._name = name
 
     def __call__(self, rows: list[dict[str, Any]]) -> Predicted:
@@ -61,42 +53,31 @@ class ChunkPredictor:
         )
 
 
+@dataclass
 class RemotePredictor:
-    """Rows and results travel as JSON, so that Arrow has no types to guess."""
+    """Maps pickled chunks to pickled answers, so that Arrow has no types to guess."""
 
-    def __init__(self, job: WorkerSpec, pieces: Sequence[tuple[str, Any]]) -> None:
-        """`pieces` are the model's files in the object store, for a node that cannot see its folder."""
-        self._job = job
-        self._pieces = pieces
-        self._predict: Callable[[list[dict[str, Any]]], Predicted] | None = None
+    spec: WorkerSpec
+    # These are the model's files in the object store, for a node that cannot see its folder.
+    file_parts: Sequence[tuple[str, Any]]
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, list[str]]:
-        return {"answer": [json.dumps(self._answer(json.loads(rows))) for rows in batch["rows"]]}
-
-    def _answer(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         try:
-            # Not in the constructor, whose errors Ray reports as the death of an actor.
-            self._predict = self._predict or self._load()
+            return {"answer": [pickle.dumps(self._predict(pickle.loads(rows))) for rows in batch["rows"]]}
         except InputError as error:
-            return {"refusal": str(error)}
-        predicted = self._predict(rows)
-        return vars(predicted) | {"rows_by_pass_size": list(predicted.rows_by_micro_batch_size.items())}
+            return {"answer": [pickle.dumps(error)]}
 
-    def _load(self) -> ChunkPredictor:
+    @cached_property
+    def _predict(self) -> ChunkPredictor:
+        """Loads the model on first use, because Ray reports a constructor's error as an actor's death."""
         import ray
 
-        job, name = self._job, f"{ray.get_runtime_context().get_node_id()}/{os.getpid()}"
-        if _holds_model(job):
-            return ChunkPredictor(job.folder, job, name)
+        spec, name = self.spec, f"{ray.get_runtime_context().get_node_id()}/{os.getpid()}"
+        with contextlib.suppress(OSError):
+            if fingerprint(model_files(spec.folder)) == spec.fingerprint:
+                return ChunkPredictor(spec.folder, spec, name)
         with tempfile.TemporaryDirectory() as copy:
-            for file_name, piece in self._pieces:
+            for file_name, part in self.file_parts:
                 with Path(copy, file_name).open("ab") as file:
-                    file.write(ray.get(piece))
-            return ChunkPredictor(Path(copy), job, name)
-
-
-def _holds_model(job: WorkerSpec) -> bool:
-    try:
-        return fingerprint(job.folder) == job.fingerprint
-    except OSError:
-        return False
+                    file.write(ray.get(part))
+            return ChunkPredictor(Path(copy), spec, name)

@@ -1,62 +1,69 @@
 """Runs a saved model over the test split, as it would be served. Labels are matched by name."""
 
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
+from transformers import AutoConfig
 
 from trials.data.loading import open_split
 from trials.errors import InputError
-from trials.prediction.predictor import Predictor
-from trials.scoring.aggregate import LOSSES
-from trials.scoring.losses import row_losses
-from trials.scoring.private_sacrebleu import sentence_statistics
+from trials.inference.batcher import AdaptiveBatcher, Item
+from trials.inference.errors import RowTooLarge
+from trials.inference.pipelines import WINDOW_ROWS
+from trials.prediction.model_info import trained_with_kernels
+from trials.prediction.predictor import Predictor, labels_of, on_device
 from trials.spec import TrialSpec
-from trials.tasks.dual_encoder import text_key
-from trials.tasks.entities import entity_counts
-from trials.tasks.retrieval import MarginSoftmax, search
+from trials.tasks import find_task
+from trials.tasks.base import REFERENCE, Task
+from trials.tasks.heads.base import Columns, Result, examples_of
+from trials.tasks.metrics.losses import UNKNOWN_LABEL
+from trials.tasks.models.pretrained import load_tokenizer
 
 
 def per_example_stats(spec: TrialSpec) -> numpy.ndarray:
+    """Returns the statistics of `spec.metric` for the model at `model.name`, with a row for each example."""
     assert spec.splits is not None
     rows, labels = open_split(spec.splits, "test"), spec.splits.labels
-    if spec.task == "dual-encoder":
-        return _retrieval(spec, rows)
-    if spec.task == "text-regression":
-        pairs = numpy.array([(row["label"], result["score"]) for row, result in _predictions(spec, rows)])
-        errors = (pairs[:, 0] - pairs[:, 1]) ** 2
-        return numpy.column_stack([errors, numpy.ones(len(pairs))]) if spec.metric == "loss" else pairs
-    if spec.metric in LOSSES:
-        return row_losses(spec, rows)
-    answered = _predictions(spec, rows)
-    if spec.task == "text-classification":
-        ids = {label: index for index, label in enumerate(labels)}
-        return numpy.array([(row["label"], ids.setdefault(got["label"], len(ids))) for row, got in answered])
-    if spec.task == "token-classification":
-        return numpy.array(
-            [entity_counts([labels[tag] for tag in row["tags"]], got["tags"]) for row, got in answered]
-        )
-    generated = [got["generated_text"] for _, got in answered]
-    return numpy.array(sentence_statistics(spec.metric, generated, list(rows["target"])))
+    task = find_task(spec.task)(spec.settings, None, labels)
+    if (statistics := task.metrics[spec.metric].statistics) is None:
+        return _losses(spec, rows, labels)
+    return numpy.asarray(statistics(*task.decode_results(rows.to_dict(), _results(spec, rows))))
 
 
-def _predictions(spec: TrialSpec, rows: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+def _results(spec: TrialSpec, rows: Any) -> Iterator[Result]:
     predictor = Predictor(spec.settings["model.name"], memory_limit=spec.memory.limit_bytes)
-    for number, (row, result) in enumerate(zip(rows, predictor.predict(rows), strict=True), start=1):
+    for number, result in enumerate(predictor.predict(rows), start=1):
         if "error" in result:
             raise InputError(f"held-out row {number}: {result['error']}")
-        yield row, result
+        yield result
 
 
-def _retrieval(spec: TrialSpec, rows: Any) -> numpy.ndarray:
-    vectors, keys = [], []
-    for row, result in _predictions(spec, rows):
-        vectors.append(torch.tensor([result["embedding"], result["pair_embedding"]]))
-        keys.append([text_key(row["text"]), text_key(row["text_pair"])])
-    softmax = MarginSoftmax(spec.settings["training.margin"], spec.settings["training.similarity_scale"])
-    texts, pairs = torch.stack(vectors).unbind(dim=1)
-    ranks, losses = search(softmax, texts, pairs, keys)
-    if spec.metric == "loss":
-        return numpy.column_stack([losses.mean(dim=0).numpy(), numpy.ones(len(rows))])
-    return ranks.T.numpy()
+def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
+    folder = spec.settings["model.name"]
+    known = labels_of(AutoConfig.from_pretrained(folder))
+    model_ids = numpy.array([known.index(label) if label in known else UNKNOWN_LABEL for label in labels])
+    task = find_task(spec.task)(spec.settings, load_tokenizer(spec.settings), known if labels else [])
+    model = on_device(task.load_model(folder, use_kernels=trained_with_kernels(Path(folder))), None)
+    run = partial(_micro_batch_losses, task, model, task.trainer_keywords(model)["data_collator"])
+    batcher, losses = AdaptiveBatcher(model, spec.memory.limit_bytes), numpy.empty((len(rows), 2))
+    for start in range(0, len(rows), WINDOW_ROWS):
+        window: Columns = rows[start : start + WINDOW_ROWS]
+        for role in task.roles:
+            if role.kind in ("class", "tags"):
+                window[role.name] = [model_ids[ids].tolist() for ids in window[role.name]]
+        items = [Item(example, len(example["input_ids"])) for example in examples_of(task.encode(window))]
+        for index, outcome in batcher.run(items, run):
+            if isinstance(outcome, RowTooLarge):
+                raise InputError(f"held-out row {start + index + 1} {outcome.finding}")
+            losses[start + index] = outcome
+    return losses
+
+
+@torch.no_grad()
+def _micro_batch_losses(task: Task, model: Any, collate: Any, examples: list[Any]) -> list[tuple[float, int]]:
+    batch = {name: values.to(model.device) for name, values in collate(examples).items() if name != REFERENCE}
+    return task.example_losses(model, batch)

@@ -1,17 +1,20 @@
-"""What a built-in task provides.
+"""Defines what a built-in task provides.
 
-The config loader imports the tasks, so they import torch and the metric libraries only where they use them.
+The config loader imports the tasks, so they import torch and transformers only inside their methods.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from trials.errors import InputError
-from trials.spec import Affects, Goal, Role, Settings
+from trials.spec import Affects, Role, Settings
+from trials.tasks.heads.base import Columns, Head, Result
+from trials.tasks.metrics.base import Metric
+from trials.tasks.metrics.losses import cross_entropies
 
-IGNORED_LABEL = -100
-# The column of `encode` that holds, as text, what a prediction is scored against.
+# This column of `encode` holds, as text, what a prediction is scored against.
 REFERENCE = "reference"
 
 
@@ -20,19 +23,31 @@ class Option:
     """Declares a config key, under `model`, `data` or `training`, that only some tasks take."""
 
     key: str
-    default: Any  # its type is the key's
+    default: Any  # Its type is the key's.
     description: str
     affects: Affects = Affects.RESULTS | Affects.MEMORY
-    bounds: dict[str, float] = field(default_factory=dict)  # by gt, ge, lt or le
+    bounds: dict[str, float] = field(default_factory=dict)  # The keys are gt, ge, lt or le.
+    is_per_model: bool = False  # `retrain` scores each model with the `data` value that it trained with.
 
 
 class Task(ABC):
-    roles: ClassVar[tuple[Role, ...]]
-    # The first is the default objective. Every task has `loss`.
-    metrics: ClassVar[dict[str, Goal]]
+    """Holds all that is particular to one kind of training, from its columns to its predictions.
+
+    Args:
+        settings: The trial's settings. In prediction, only the `data` settings that the model saved.
+        tokenizer: The model's tokenizer.
+        labels: The names of the classes or tags, by id.
+    """
+
+    roles: ClassVar[tuple[Role, ...]]  # The answer comes last.
+    metrics: ClassVar[dict[str, Metric]]  # The first is the default objective. Every task has `loss`.
+    head: ClassVar[type[Head]]
+    auto_class: ClassVar[str]  # It is named as in transformers.
+    peft_task: ClassVar[str]  # It is PEFT's name for the head, which LoRA trains and saves whole.
     options: ClassVar[tuple[Option, ...]] = ()
-    # PEFT's name for the head, which LoRA then trains and saves whole.
-    peft_task: ClassVar[str]
+    ignored_arguments: ClassVar[dict[str, str]] = {}  # Training arguments map to what makes them idle.
+    # A loss by token must cover the same tokens, so `retrain` gives two models the shorter `data.max_length`.
+    shares_max_length: ClassVar[bool] = False
 
     def __init__(self, settings: Settings, tokenizer: Any, labels: list[str]) -> None:
         self.settings = settings
@@ -40,35 +55,79 @@ class Task(ABC):
         self.labels = labels
 
     @abstractmethod
-    def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        """Unpadded model inputs for rows given by role. It may depend only on the `data` settings."""
+    def encode(self, rows: Columns) -> Columns:
+        """Returns unpadded model inputs for rows given by role. It may read only the `data` settings."""
 
-    @abstractmethod
+    @classmethod
+    def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
+        """Says whether a checkpoint that no sweep saved, with this class and config.json, is of this task."""
+        return False
+
+    @classmethod  # noqa: B027
+    def check_model(cls, config: Any, settings: Settings) -> None:
+        """Raises SettingError, before any trial, if the task cannot train a model with this config."""
+
+    @classmethod
+    def from_pretrained(cls, source: str, **options: Any) -> Any:
+        """Loads a checkpoint as it was saved, from a Hub name or a folder."""
+        import transformers
+
+        return getattr(transformers, cls.auto_class).from_pretrained(source, **options)
+
     def load_model(self, source: str, **options: Any) -> Any:
-        """The model with the task's head, from a hub name or a folder. `options` go to `from_pretrained`."""
+        """Loads a checkpoint to train on. A head for another number of labels is replaced."""
+        if not self.labels:
+            return self.from_pretrained(source, **options)
+        return self.load_with_head(source, self.labels, **options)
 
-    @abstractmethod
-    def trainer_parts(self, model: Any) -> dict[str, Any]:
-        """Trainer's keyword arguments, such as the collator and the metrics.
+    def trainer_keywords(self, model: Any) -> dict[str, Any]:
+        """Returns Trainer's keyword arguments, such as the collator.
 
-        It may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
+        They may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
         """
+        from transformers import DataCollatorWithPadding
 
-    def tokenize(self, *texts: list[str] | None, **options: Any) -> dict[str, list[Any]]:
-        """Cut to `data.max_length`, and never empty: GPT-2 gives no token for an empty text."""
+        return {
+            "data_collator": DataCollatorWithPadding(self.tokenizer),
+            "preprocess_logits_for_metrics": lambda outputs, labels: logits_of(outputs).argmax(-1),
+        }
+
+    def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:
+        """Returns the arguments of the metrics' `statistics`, from a Trainer's EvalPrediction."""
+        return prediction.label_ids, prediction.predictions
+
+    def decode_results(self, rows: Columns, results: Iterable[Result]) -> tuple[Any, ...]:
+        """Returns the same arguments from held-out rows and the head's results. Classes match by name."""
+        answer, predicted = self.roles[-1], [result[self.head.result_names[0]] for result in results]
+        if answer.kind == "class":
+            ids = {label: index for index, label in enumerate(self.labels)}
+            predicted = [ids.setdefault(label, len(ids)) for label in predicted]
+        return rows[answer.name], predicted
+
+    def example_losses(self, model: Any, batch: dict[str, Any]) -> list[tuple[float, int]]:
+        """Returns the summed loss of each example in a collated batch, and its number of scored items."""
+        labels = batch.pop("labels")
+        return cross_entropies(model(**batch).logits, labels)
+
+    def compute_metrics(self, prediction: Any) -> dict[str, float]:
+        decoded = self.decode_evaluation(prediction)
+        return {name: metric(*decoded) for name, metric in self.metrics.items() if metric.statistics}
+
+    def tokenize(self, *texts: list[str] | None, **options: Any) -> Columns:
+        """Truncates to `data.max_length`. No row is left empty, as GPT-2 would leave an empty text."""
         options = {"max_length": self.settings["data.max_length"], "return_attention_mask": True} | options
         encoded = self.tokenizer(*texts, truncation=True, **options)
         fillers = {"input_ids": self.tokenizer.pad_token_id, "attention_mask": 1, "offset_mapping": (0, 0)}
         return {name: [row or [fillers.get(name, 0)] for row in rows] for name, rows in encoded.items()}
 
-    def load_with_head(self, auto_class: Any, source: str, options: dict[str, Any]) -> Any:
-        """A checkpoint's head for another number of labels is replaced, and nothing else is."""
-        labels = {
-            "id2label": dict(enumerate(self.labels)),
-            "label2id": {label: index for index, label in enumerate(self.labels)},
+    def load_with_head(self, source: str, labels: list[str], **options: Any) -> Any:
+        """Loads a model with an output for each label, and refuses to replace any weights but the head's."""
+        names = {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {name: at for at, name in enumerate(labels)},
         }
-        model, report = auto_class.from_pretrained(
-            source, ignore_mismatched_sizes=True, output_loading_info=True, **labels | options
+        model, report = self.from_pretrained(
+            source, ignore_mismatched_sizes=True, output_loading_info=True, **names | options
         )
         for name, *_ in sorted(report["mismatched_keys"]):
             if name.startswith(f"{model.base_model_prefix}."):
@@ -80,9 +139,5 @@ class Task(ABC):
 
 
 def logits_of(outputs: Any) -> Any:
-    """A model may return more: a router's loss before the logits, and hidden states after them."""
+    """Picks the logits out, since a router's loss may come before them and hidden states after."""
     return next(each for each in outputs if each.ndim > 1) if isinstance(outputs, tuple) else outputs
-
-
-def likeliest_label(outputs: Any, labels: Any) -> Any:
-    return logits_of(outputs).argmax(-1)

@@ -2,35 +2,45 @@
 
 from typing import Any, ClassVar
 
-import transformers
-
-from trials.spec import Goal, Role
-from trials.tasks.base import IGNORED_LABEL, Task, logits_of
+from trials.errors import SettingError
+from trials.spec import Role, Settings
+from trials.tasks.base import Task, logits_of
+from trials.tasks.heads.base import Columns
+from trials.tasks.heads.generation import GenerationHead
+from trials.tasks.metrics.base import Metric, paired
+from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS, PERPLEXITY, cross_entropies
 
 # Each token has a logit for the whole vocabulary, and a CPU without a limit is killed, not refused.
 EVALUATION_BATCH_SIZE = 8
 
 
+class CausalLMHead(GenerationHead):
+    def encode(self, rows: Columns) -> Columns:
+        """Gives a prompt no end token, and truncates a long one at its start, as training does."""
+        start, max_length = self.task.start_ids(), self.task.settings["data.max_length"]
+        if self.positions:
+            max_length = min(max_length, self.positions - self.options["max_new_tokens"])
+        prompts = [start + ids[-max(max_length - len(start), 1) :] for ids in self.task.prompts(rows["text"])]
+        return {"input_ids": prompts, "attention_mask": [[1] * len(ids) for ids in prompts]}
+
+
 class CausalLM(Task):
     roles = (Role("text", "text"), Role("target", "text", required=False))
-    metrics: ClassVar[dict[str, Goal]] = {"loss": "minimize", "perplexity": "minimize"}
+    metrics: ClassVar[dict[str, Metric]] = {"loss": LOSS, "perplexity": PERPLEXITY}
+    head = CausalLMHead
+    auto_class = "AutoModelForCausalLM"
     peft_task = "CAUSAL_LM"
+    shares_max_length = True
 
-    def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        start = [bos] if self.tokenizer("a")["input_ids"][0] == bos else []
+    def encode(self, rows: Columns) -> Columns:
+        start, eos = self.start_ids(), self.tokenizer.eos_token_id
         end = [] if eos is None else [eos]
         targets = [ids + end for ids in self._plain_ids(rows.get("target", rows["text"]))]
-        if "target" in rows:
-            # The target's first token is scored only if something comes before it.
-            stand_in = [] if start else [self.tokenizer.pad_token_id if bos is None else bos]
-            prompts = [ids or stand_in for ids in self._plain_ids(rows["text"])]
-        else:
-            prompts = [[] for _ in targets]
-        encoded: dict[str, list[Any]] = {"input_ids": [], "attention_mask": [], "labels": []}
-        room = self.settings["data.max_length"] - len(start)
+        prompts = self.prompts(rows["text"]) if "target" in rows else [[] for _ in targets]
+        encoded: Columns = {"input_ids": [], "attention_mask": [], "labels": []}
+        max_length = self.settings["data.max_length"] - len(start)
         for whole_prompt, whole_target in zip(prompts, targets, strict=True):
-            prompt, target = _cut(whole_prompt, whole_target, room)
+            prompt, target = _truncate(whole_prompt, whole_target, max_length)
             ids = start + prompt + target or [self.tokenizer.pad_token_id]
             unscored = max(len(start + prompt), 1)
             encoded["input_ids"].append(ids)
@@ -38,45 +48,67 @@ class CausalLM(Task):
             encoded["labels"].append([IGNORED_LABEL] * unscored + ids[unscored:])
         return encoded
 
-    def load_model(self, source: str, **options: Any) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(source, **options)
+    @classmethod
+    def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
+        has_lm_head = architecture.endswith("LMHeadModel") and not config.get("is_encoder_decoder")
+        return has_lm_head or architecture.endswith("ForCausalLM")
 
-    def trainer_parts(self, model: Any) -> dict[str, Any]:
+    @classmethod
+    def check_model(cls, config: Any, settings: Settings) -> None:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
+        if is_encoder and not settings["model.config"].get(
+            "is_decoder", getattr(config, "is_decoder", False)
+        ):
+            raise SettingError(
+                "model.name",
+                f"{settings['model.name']} is an encoder, and would see the tokens that it must predict. "
+                "Choose a decoder, or set model.config.is_decoder: true",
+            )
+
+    def trainer_keywords(self, model: Any) -> dict[str, Any]:
         from trials.tasks.trainers.token_loss import TokenLossTrainer, token_collator
 
         return {
             "trainer_class": TokenLossTrainer,
             "data_collator": token_collator(self.tokenizer),
-            "preprocess_logits_for_metrics": _loss_of_each_row,
-            "compute_metrics": _perplexity,
+            "preprocess_logits_for_metrics": _summed_losses,
             "args": {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE},
         }
+
+    def example_losses(self, model: Any, batch: dict[str, Any]) -> list[tuple[float, int]]:
+        labels = batch.pop("labels")
+        return cross_entropies(model(**batch).logits[:, :-1], labels[:, 1:])
+
+    def compute_metrics(self, prediction: Any) -> dict[str, float]:
+        tokens = (prediction.label_ids != IGNORED_LABEL).sum(axis=1)
+        return {"perplexity": PERPLEXITY.score(paired(prediction.predictions, tokens))}
+
+    def start_ids(self) -> list[int]:
+        """Returns the bos token, if the tokenizer adds one."""
+        bos = self.tokenizer.bos_token_id
+        return [bos] if self.tokenizer("a")["input_ids"][0] == bos else []
+
+    def prompts(self, texts: list[str]) -> list[list[int]]:
+        """Tokenises prompts. An empty one gets a stand-in, since a token must precede any prediction."""
+        bos = self.tokenizer.bos_token_id
+        stand_in = [] if self.start_ids() else [self.tokenizer.pad_token_id if bos is None else bos]
+        return [ids or stand_in for ids in self._plain_ids(texts)]
 
     def _plain_ids(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _cut(prompt: list[int], target: list[int], room: int) -> tuple[list[int], list[int]]:
-    """The longer gives way first: a prompt loses its start, and a target its end."""
-    target = target[: max(room - len(prompt), room // 2)]
-    return prompt[max(len(prompt) + len(target) - room, 0) :], target
+def _truncate(prompt: list[int], target: list[int], max_length: int) -> tuple[list[int], list[int]]:
+    """Shortens the longer one first: a prompt loses its start, and a target its end."""
+    target = target[: max(max_length - len(prompt), max_length // 2)]
+    return prompt[max(len(prompt) + len(target) - max_length, 0) :], target
 
 
-def _loss_of_each_row(outputs: Any, labels: Any) -> Any:
-    """The sum over the row's tokens, so that no logits are kept. It is free of label smoothing."""
+def _summed_losses(outputs: Any, labels: Any) -> Any:
+    """Reduces each example's logits to its loss, which is free of label smoothing, so that none are kept."""
     import torch
 
-    return torch.stack(
-        [
-            torch.nn.functional.cross_entropy(logits[:-1].float(), row[1:], reduction="sum")
-            for logits, row in zip(logits_of(outputs), labels, strict=True)
-        ]
-    )
-
-
-def _perplexity(prediction: Any) -> dict[str, float]:
-    import numpy
-
-    tokens = (prediction.label_ids != IGNORED_LABEL).sum()
-    with numpy.errstate(over="ignore", invalid="ignore"):
-        return {"perplexity": float(numpy.exp(prediction.predictions.sum(dtype=float) / tokens))}
+    losses = cross_entropies(logits_of(outputs)[:, :-1], labels[:, 1:])
+    return torch.tensor([total for total, _ in losses], device=labels.device)

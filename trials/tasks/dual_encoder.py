@@ -1,68 +1,117 @@
 """Embeds texts with one tower, so that the two texts of a pair lie close together."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar
 
-import transformers
+import numpy
 
-from trials.spec import Affects, Goal, Role
+from trials.spec import Affects, Role
 from trials.tasks.base import Option, Task
+from trials.tasks.heads.base import DECIMALS, Columns, Head, Result
+from trials.tasks.metrics.base import Metric
 
-RECALL_AT = (1, 5, 10)
+
+def _recall_at(k: int) -> Metric:
+    return Metric("maximize", lambda ranks, losses: ranks <= k)
+
+
+class EmbeddingHead(Head):
+    result_names = ("embedding", "pair_embedding", "similarity")  # A pair has the last two as well.
+
+    def encode(self, rows: Columns) -> Columns:
+        return self.task.tokenize(rows["text"] + rows.get("text_pair", []), return_token_type_ids=False)
+
+    def forward(self, examples: list[dict[str, Any]]) -> Any:
+        from trials.tasks.trainers.contrastive import embed
+
+        return embed(self.model, **self.pad(examples))
+
+    def results(self, outputs: Any, examples: list[dict[str, Any]]) -> list[Result]:
+        return [{"embedding": vector} for vector in outputs.double().round(decimals=DECIMALS).tolist()]
+
+    def combine(self, results: list[Result]) -> Result:
+        if len(results) == 1:
+            return results[0]
+        text, pair = (result["embedding"] for result in results)
+        similarity = round(sum(one * other for one, other in zip(text, pair, strict=True)), DECIMALS)
+        return {"embedding": text, "pair_embedding": pair, "similarity": similarity}
 
 
 class DualEncoder(Task):
     roles = (Role("text", "text"), Role("text_pair", "text"))
-    metrics: ClassVar[dict[str, Goal]] = {
-        "accuracy": "maximize",
-        **{f"recall@{k}": "maximize" for k in RECALL_AT},
-        "loss": "minimize",
+    metrics: ClassVar[dict[str, Metric]] = {
+        "accuracy": _recall_at(1),
+        **{f"recall@{k}": _recall_at(k) for k in (1, 5, 10)},
+        "loss": Metric("minimize", lambda ranks, losses: losses),
     }
+    head = EmbeddingHead
+    auto_class = "AutoModel"
+    peft_task = "FEATURE_EXTRACTION"
     options = (
         Option("training.margin", 0.3, "The additive margin on matching pairs.", Affects.RESULTS, {"ge": 0}),
         Option("training.similarity_scale", 20.0, "Multiplies the similarities.", Affects.RESULTS, {"gt": 0}),
     )
-    peft_task = "FEATURE_EXTRACTION"
+    ignored_arguments: ClassVar[dict[str, str]] = {"label_smoothing_factor": "a dual encoder"}
 
-    def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        encoded: dict[str, list[Any]] = {}
+    def encode(self, rows: Columns) -> Columns:
+        encoded: Columns = {}
         for role in self.roles:
             side = self.tokenize(rows[role.name], return_token_type_ids=False)
-            side["key"] = [text_key(text) for text in rows[role.name]]
+            side["key"] = [_text_key(text) for text in rows[role.name]]
             encoded |= {f"{role.name}_{name}": column for name, column in side.items()}
         return encoded
 
-    def load_model(self, source: str, **options: Any) -> Any:
+    @classmethod
+    def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
+        return architecture.endswith(
+            ("Model", "ForMaskedLM", "ForPreTraining")
+        )  # These give only embeddings.
+
+    @classmethod
+    def from_pretrained(cls, source: str, **options: Any) -> Any:
+        import transformers
+
         config = transformers.AutoConfig.from_pretrained(source, revision=options.get("revision", "main"))
         # Of a model such as T5, this takes the encoder alone.
         is_known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        auto_class = transformers.AutoModelForTextEncoding if is_known else transformers.AutoModel
-        return auto_class.from_pretrained(source, **options)
+        load = transformers.AutoModelForTextEncoding.from_pretrained if is_known else super().from_pretrained
+        loaded = load(source, **options)
+        if options.get("output_loading_info"):  # The pooler is never used, so it need not have been saved.
+            loaded[1]["missing_keys"] = [key for key in loaded[1]["missing_keys"] if "pooler." not in key]
+        return loaded
 
-    def trainer_parts(self, model: Any) -> dict[str, Any]:
-        from trials.tasks.retrieval import MarginSoftmax
+    def trainer_keywords(self, model: Any) -> dict[str, Any]:
         from trials.tasks.trainers.contrastive import ContrastiveTrainer, collate_pairs
 
-        softmax = MarginSoftmax(self.settings["training.margin"], self.settings["training.similarity_scale"])
         return {
             "trainer_class": ContrastiveTrainer,
-            "softmax": softmax,
+            "softmax": self._softmax(),
             "data_collator": partial(collate_pairs, self.tokenizer.pad_token_id),
-            "compute_metrics": partial(_scores, softmax),
             "args": {"remove_unused_columns": False},
         }
 
+    def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:
+        return self._search(*prediction.predictions, prediction.label_ids)
 
-def text_key(text: str) -> int:
+    def decode_results(self, rows: Columns, results: Iterable[Result]) -> tuple[Any, ...]:
+        vectors = [numpy.array([each["embedding"], each["pair_embedding"]], "float32") for each in results]
+        keys = numpy.column_stack([list(map(_text_key, rows[role.name])) for role in self.roles])
+        return self._search(*numpy.stack(vectors, axis=1), keys)
+
+    def _softmax(self) -> Any:
+        from trials.tasks.metrics.retrieval import MarginSoftmax
+
+        return MarginSoftmax(self.settings["training.margin"], self.settings["training.similarity_scale"])
+
+    def _search(self, *texts_pairs_and_keys: Any) -> tuple[Any, ...]:
+        """Returns the ranks and the losses, with a row for each pair and a column for each direction."""
+        from trials.tasks.metrics.retrieval import search
+
+        return tuple(each.T.numpy() for each in search(self._softmax(), *texts_pairs_and_keys))
+
+
+def _text_key(text: str) -> int:
     """Tells repeated texts from different ones. It is positive, and fits in 64 bits."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
-
-
-def _scores(softmax: Any, prediction: Any) -> dict[str, float]:
-    from trials.tasks.retrieval import search
-
-    texts, pairs = prediction.predictions
-    ranks, losses = search(softmax, texts, pairs, prediction.label_ids)
-    recalls = {f"recall@{k}": float((ranks <= k).double().mean()) for k in RECALL_AT}
-    return {"accuracy": recalls["recall@1"], **recalls, "loss": float(losses.mean())}

@@ -1,15 +1,18 @@
 """Generates a target text from a source text, as in translation and summarisation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import transformers
+from trials.errors import SettingError
+from trials.spec import Role
+from trials.tasks.base import REFERENCE, Option, Task
+from trials.tasks.heads.base import Columns
+from trials.tasks.heads.generation import GenerationHead
+from trials.tasks.metrics.base import Metric
+from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS, cross_entropies
+from trials.tasks.metrics.private_sacrebleu import BLEU, CHRF
 
-from trials.errors import InputError
-from trials.spec import Goal, Role
-from trials.tasks.base import IGNORED_LABEL, REFERENCE, Option, Task
-
-# Smaller than other tasks', as the loss needs a logit for every token and word of the vocabulary.
+# It is smaller than other tasks', as the loss needs a logit for every token and word of the vocabulary.
 EVALUATION_BATCH_SIZE = 32
 _ONLY_WITH_BEAMS = ("length_penalty", "early_stopping")
 _ONLY_WITH_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
@@ -17,15 +20,17 @@ _ONLY_WITH_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "e
 
 class Seq2Seq(Task):
     roles = (Role("text", "text"), Role("target", "text"))
-    metrics: ClassVar[dict[str, Goal]] = {"bleu": "maximize", "chrf": "maximize", "loss": "minimize"}
+    metrics: ClassVar[dict[str, Metric]] = {"bleu": BLEU, "chrf": CHRF, "loss": LOSS}
+    head = GenerationHead
+    auto_class = "AutoModelForSeq2SeqLM"
+    peft_task = "SEQ_2_SEQ_LM"
     options = (
         Option("model.generation", {}, "GenerationConfig overrides, for tasks that generate text."),
         Option("data.max_target_length", 128, "Targets are truncated to this many tokens.", bounds={"ge": 1}),
-        Option("data.prefix", "", "Text put before every input, such as an instruction."),
+        Option("data.prefix", "", "Text put before every input, such as an instruction.", is_per_model=True),
     )
-    peft_task = "SEQ_2_SEQ_LM"
 
-    def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def encode(self, rows: Columns) -> Columns:
         sources = [self.settings["data.prefix"] + text for text in rows["text"]]
         targets = self.tokenize(
             text_target=rows["target"], max_length=self.settings["data.max_target_length"]
@@ -33,44 +38,43 @@ class Seq2Seq(Task):
         answers = {"labels": targets["input_ids"], REFERENCE: rows["target"]}
         return self.tokenize(sources, return_token_type_ids=False) | answers
 
+    @classmethod
+    def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
+        if architecture.endswith(("LMHeadModel", "EncoderDecoderModel")):
+            return config.get("is_encoder_decoder", False)
+        generates = architecture.endswith(("ForConditionalGeneration", "MTModel"))
+        return generates and config.get("is_encoder_decoder", True)
+
     def load_model(self, source: str, **options: Any) -> Any:
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, **options)
-        model.config.prefix = self.settings["data.prefix"]  # where transformers' pipelines look for one
+        model, settings = self.from_pretrained(source, **options), self.settings
+        model.config.prefix = settings["data.prefix"]  # The pipelines of transformers look for it there.
         _set_generation(
-            model.generation_config,
-            self.settings["model.generation"],
-            self.settings["data.max_target_length"],
+            model.generation_config, settings["model.generation"], settings["data.max_target_length"]
         )
         return model
 
-    def trainer_parts(self, model: Any) -> dict[str, Any]:
+    def trainer_keywords(self, model: Any) -> dict[str, Any]:
         from trials.tasks.trainers.generating import GeneratingTrainer
         from trials.tasks.trainers.token_loss import token_collator
 
         return {
             "trainer_class": GeneratingTrainer,
             "data_collator": token_collator(self.tokenizer),
-            "compute_metrics": self._scores,
             "args": {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE, "remove_unused_columns": False},
         }
 
-    def _scores(self, prediction: Any) -> dict[str, float]:
+    def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:
         from trials.tasks.trainers.token_loss import references_of
 
         generated = [row[row != IGNORED_LABEL].tolist() for row in prediction.predictions]
-        texts = self.tokenizer.batch_decode(generated, skip_special_tokens=True)
-        return text_scores(references_of(prediction), texts)
+        return references_of(prediction), self.tokenizer.batch_decode(generated, skip_special_tokens=True)
 
-
-def text_scores(references: Sequence[str], generated: Sequence[str]) -> dict[str, float]:
-    from sacrebleu.metrics import BLEU, CHRF
-
-    metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}  # `force` only silences advice on tokenised text
-    return {name: metric.corpus_score(generated, [references]).score for name, metric in metrics.items()}
+    def example_losses(self, model: Any, batch: dict[str, Any]) -> list[tuple[float, int]]:
+        return cross_entropies(model(**batch).logits, batch["labels"])  # The decoder reads the labels.
 
 
 def _set_generation(config: Any, chosen: Mapping[str, Any], max_target_length: int) -> None:
-    """On the model's own generation config, which is saved with it."""
+    """Changes the model's own generation config, which is saved with it."""
     chosen = {name: value for name, value in chosen.items() if value is not None}
     limit = None if "max_length" in chosen else max_target_length
     for name, value in ({"max_length": None, "max_new_tokens": limit} | chosen).items():
@@ -82,4 +86,4 @@ def _set_generation(config: Any, chosen: Mapping[str, Any], max_target_length: i
     try:
         config.validate(strict=True)
     except ValueError as error:
-        raise InputError(f"model.generation: {' '.join(str(error).split())}") from error
+        raise SettingError("model.generation", " ".join(str(error).split())) from error

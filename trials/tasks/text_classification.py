@@ -1,38 +1,70 @@
-"""One class for each text, or for each pair of texts."""
+"""Predicts one class for each text, or for each pair of texts."""
 
 from typing import Any, ClassVar
 
-import transformers
+import numpy
 
-from trials.spec import Goal, Role
-from trials.tasks.base import Task, likeliest_label
+from trials.errors import SettingError
+from trials.spec import Role, Settings
+from trials.tasks.base import Task
+from trials.tasks.heads.base import DECIMALS, TEXTS, Columns, Head, Result
+from trials.tasks.metrics.base import Metric, paired
+from trials.tasks.metrics.losses import LOSS
 
 
-class TextClassification(Task):
-    roles = (Role("text", "text"), Role("text_pair", "text", required=False), Role("label", "class"))
-    metrics: ClassVar[dict[str, Goal]] = {"accuracy": "maximize", "macro_f1": "maximize", "loss": "minimize"}
+def _macro_f1(pairs: numpy.ndarray) -> float:
+    """Averages over the classes that are true or predicted at least once, as scikit-learn does."""
+    answers, predictions = pairs.T
+    mentions = numpy.bincount(pairs.ravel())
+    hits = numpy.bincount(answers[answers == predictions], minlength=len(mentions))
+    return (2 * hits[mentions > 0] / mentions[mentions > 0]).mean()
+
+
+class ClassificationHead(Head):
+    result_names = ("label", "score")
+
+    def results(self, outputs: Any, examples: list[dict[str, Any]]) -> list[Result]:
+        config = self.model.config
+        uses_sigmoid = config.problem_type == "multi_label_classification" or config.num_labels == 1
+        scores, labels = (outputs.sigmoid() if uses_sigmoid else outputs.softmax(-1)).max(-1)
+        return [
+            {"label": config.id2label[label], "score": round(score, DECIMALS)}
+            for label, score in zip(labels.tolist(), scores.tolist(), strict=True)
+        ]
+
+
+class SequenceTask(Task):
+    """Holds what the tasks share that give a whole text, or a pair, one `label`."""
+
+    auto_class = "AutoModelForSequenceClassification"
     peft_task = "SEQ_CLS"
 
-    def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def encode(self, rows: Columns) -> Columns:
         return self.tokenize(rows["text"], rows.get("text_pair")) | {"labels": rows["label"]}
 
-    def load_model(self, source: str, **options: Any) -> Any:
-        head = {"problem_type": "single_label_classification"}
-        return self.load_with_head(transformers.AutoModelForSequenceClassification, source, options | head)
-
-    def trainer_parts(self, model: Any) -> dict[str, Any]:
-        return {
-            "data_collator": transformers.DataCollatorWithPadding(self.tokenizer),
-            "preprocess_logits_for_metrics": likeliest_label,
-            "compute_metrics": _scores,
-        }
+    @classmethod
+    def check_model(cls, config: Any, settings: Settings) -> None:
+        if config.model_type == "xlnet":
+            problem = "XLNet's head needs left padding, and this task pads on the right. Use a custom Trainer"
+            raise SettingError("model.name", problem)
 
 
-def _scores(prediction: Any) -> dict[str, float]:
-    from sklearn.metrics import accuracy_score, f1_score
-
-    truth, predicted = prediction.label_ids, prediction.predictions
-    return {
-        "accuracy": accuracy_score(truth, predicted),
-        "macro_f1": f1_score(truth, predicted, average="macro", zero_division=0),
+class TextClassification(SequenceTask):
+    roles = (*TEXTS, Role("label", "class"))
+    metrics: ClassVar[dict[str, Metric]] = {
+        "accuracy": Metric("maximize", numpy.equal),
+        "macro_f1": Metric("maximize", paired, _macro_f1),
+        "loss": LOSS,
     }
+    head = ClassificationHead
+
+    @classmethod
+    def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
+        return architecture.endswith("ForSequenceClassification") and not has_one_output(config)
+
+    def load_model(self, source: str, **options: Any) -> Any:
+        return super().load_model(source, problem_type="single_label_classification", **options)
+
+
+def has_one_output(config: dict[str, Any]) -> bool:
+    return len(config.get("id2label") or ()) == 1 or config.get("num_labels") == 1

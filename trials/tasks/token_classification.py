@@ -1,33 +1,45 @@
-"""One tag for each word, such as its part of a named entity."""
+"""Predicts one tag for each word, such as its part of a named entity."""
 
 import json
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-import transformers
-
 from trials.errors import InputError
-from trials.spec import Goal, Role
-from trials.tasks.base import IGNORED_LABEL, REFERENCE, Task, likeliest_label
-from trials.tasks.entities import OUTSIDE, entity_scores
+from trials.spec import Role
+from trials.tasks.base import REFERENCE, Task
+from trials.tasks.heads.base import Columns, Head, Result
+from trials.tasks.metrics.base import Metric
+from trials.tasks.metrics.entities import ENTITY_METRICS, OUTSIDE
+from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS
+
+
+class TaggingHead(Head):
+    roles = (Role("tokens", "words"),)
+    result_names = ("tags",)
+
+    def encode(self, rows: Columns) -> Columns:
+        return self.task.encode(rows | {"tags": [[0] * len(words) for words in rows["tokens"]]})
+
+    def results(self, outputs: Any, examples: list[dict[str, Any]]) -> list[Result]:
+        return [
+            {"tags": self.task.word_tags(example[REFERENCE], predicted)}
+            for example, predicted in zip(examples, outputs.argmax(-1).tolist(), strict=True)
+        ]
 
 
 class TokenClassification(Task):
-    roles = (Role("tokens", "words"), Role("tags", "tags"))
-    metrics: ClassVar[dict[str, Goal]] = {
-        "f1": "maximize",
-        "precision": "maximize",
-        "recall": "maximize",
-        "accuracy": "maximize",
-        "loss": "minimize",
-    }
+    roles = (*TaggingHead.roles, Role("tags", "tags"))
+    metrics: ClassVar[dict[str, Metric]] = {**ENTITY_METRICS, "loss": LOSS}
+    head = TaggingHead
+    auto_class = "AutoModelForTokenClassification"
     peft_task = "TOKEN_CLS"
+    shares_max_length = True
 
-    def encode(self, rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def encode(self, rows: Columns) -> Columns:
         if not self.tokenizer.is_fast:
             raise InputError("model.name: its tokenizer cannot map tokens to words. Choose another model")
-        # As running text, which is what the winner will read. Word by word, RoBERTa would lose the spaces.
+        # The winner will read running text. Word by word, RoBERTa would lose the spaces.
         texts = [" ".join(words) for words in rows["tokens"]]
         encoded = self.tokenize(texts, return_offsets_mapping=True, return_token_type_ids=False)
         encoded |= {"labels": [], REFERENCE: []}
@@ -40,36 +52,38 @@ class TokenClassification(Task):
             encoded[REFERENCE].append(json.dumps([tags, positions]))
         return encoded
 
-    def load_model(self, source: str, **options: Any) -> Any:
-        return self.load_with_head(transformers.AutoModelForTokenClassification, source, options)
+    @classmethod
+    def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
+        return architecture.endswith("ForTokenClassification")
 
-    def trainer_parts(self, model: Any) -> dict[str, Any]:
+    def trainer_keywords(self, model: Any) -> dict[str, Any]:
         from trials.tasks.trainers.token_loss import TokenLossTrainer, token_collator
 
-        return {
+        return super().trainer_keywords(model) | {
             "trainer_class": TokenLossTrainer,
             "data_collator": token_collator(self.tokenizer),
-            "preprocess_logits_for_metrics": likeliest_label,
-            "compute_metrics": self._scores,
             "args": {"remove_unused_columns": False},
         }
 
-    def _scores(self, prediction: Any) -> dict[str, float]:
+    def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:
         from trials.tasks.trainers.token_loss import references_of
 
-        return entity_scores(map(self._tag_names, references_of(prediction), prediction.predictions))
+        references = references_of(prediction)
+        answers = [[self.labels[tag] for tag in json.loads(reference)[0]] for reference in references]
+        return answers, list(map(self.word_tags, references, prediction.predictions))
 
-    def _tag_names(self, reference: str, predicted: Any) -> tuple[list[str], list[str]]:
-        """True and predicted, for every word. One that the model never saw is predicted as outside."""
-        tags, positions = json.loads(reference)
-        return (
-            [self.labels[tag] for tag in tags],
-            [OUTSIDE if position is None else self.labels[predicted[position]] for position in positions],
-        )
+    def decode_results(self, rows: Columns, results: Iterable[Result]) -> tuple[Any, ...]:
+        answers = [[self.labels[tag] for tag in tags] for tags in rows["tags"]]
+        return answers, [result["tags"] for result in results]
+
+    def word_tags(self, reference: str, token_tags: Any) -> list[str]:
+        """Returns each word's predicted tag. A word that the model never saw is outside every entity."""
+        _, positions = json.loads(reference)
+        return [OUTSIDE if position is None else self.labels[token_tags[position]] for position in positions]
 
 
 def _first_tokens(words: Sequence[str], spans: Sequence[tuple[int, int]]) -> list[int | None]:
-    """Where each word's first token is. None if it was cut off, or the tokenizer drops its characters."""
+    """Finds each word's first token, or None if the word was truncated or the tokenizer drops it."""
     tokens = [position for position, (start, end) in enumerate(spans) if start < end]
     ends = [spans[position][1] for position in tokens]
     positions: list[int | None] = []

@@ -24,9 +24,9 @@ DEFAULT_TRIALS = 20
 def complete_metric(metric: MetricConfig, catalog: Catalog, problems: ConfigErrors) -> MetricConfig:
     if catalog.task is None or problems.found_in("metric.name"):
         return metric
-    known: dict[str, Goal] = (
-        {"loss": "minimize"} if catalog.custom_trainer else find_task(catalog.task).metrics
-    )
+    known: dict[str, Goal] = {"loss": "minimize"}
+    if not catalog.custom_trainer:
+        known = {name: each.goal for name, each in find_task(catalog.task).metrics.items()}
     name = (metric.name.removeprefix("eval_") or metric.name) if metric.name else next(iter(known))
     natural = known.get(name)
     if natural is None and not catalog.custom_trainer:

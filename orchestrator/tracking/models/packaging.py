@@ -18,7 +18,7 @@ class DoesNotLoad(Exception):
 
 
 def package(weights: Path, target: Path) -> None:
-    """The inference code goes with it, so that it is served without this project."""
+    """Saves the model with a copy of the inference code, so that it is served without this project."""
     import mlflow.pyfunc
 
     needed = (*_NEEDED, "kernels") if trained_with_kernels(weights) else _NEEDED

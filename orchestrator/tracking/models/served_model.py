@@ -1,4 +1,4 @@
-"""The script that MLflow stores with a registered model, and runs to load it."""
+"""Loads a registered model. MLflow stores this script with the model."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from mlflow.pyfunc import PythonModel
 
 
 class SweptModel(PythonModel):
-    _skip_type_hint_validation = True  # it takes lists and data frames alike
+    _skip_type_hint_validation = True  # It takes lists and data frames alike.
 
     def load_context(self, context: Any) -> None:
         from trials.inference.predicting.serving import Served

@@ -1,5 +1,6 @@
 import pytest
 
+from orchestrator.cli.common import open_config
 from orchestrator.preflight.inputs import Inputs
 from tests.orchestrator.support import configured
 from trials.errors import InputError
@@ -19,8 +20,10 @@ def checked(tmp_path):
             "data": {"files": "train.csv"},
             "metric": "loss",
         }
-        inputs = Inputs(configured(tmp_path, parameters or {}, **defaults | config), tmp_path / "inputs")
-        return inputs, inputs.check()
+        path = configured(tmp_path, parameters or {}, **defaults | config).path
+        with open_config(path, None) as loaded:
+            inputs = Inputs(loaded, tmp_path / "inputs")
+            return inputs, inputs.check()
 
     return checked
 
@@ -60,7 +63,13 @@ def test_a_swept_key_without_effect_gets_a_warning(checked):
     assert "training.warmup_steps: this has no effect with lr_scheduler_type: constant" in warning
 
 
-def test_an_own_trainers_files_are_compared_by_content(checked, tmp_path):
+def test_an_argument_that_the_task_ignores_gets_a_warning(checked):
+    data = {"files": "train.csv", "columns": {"text_pair": "label"}}
+    inputs, _ = checked(task="dual-encoder", data=data, training={"label_smoothing_factor": 0.1})
+    assert "training.label_smoothing_factor: this has no effect with a dual encoder" in inputs.warnings[-1]
+
+
+def test_a_custom_trainers_files_are_compared_by_content(checked, tmp_path):
     def fingerprints(name, content):
         (tmp_path / name).write_text(content)
         return checked(task="json:loads", model={}, data={"files": {"train": name}})[1]

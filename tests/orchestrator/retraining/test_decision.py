@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.config.schema.sections import RetrainConfig
 from orchestrator.retraining.decision import Comparison, compare, decide
-from trials.scoring.aggregate import aggregate_metric
+from trials.tasks import find_task
 
 
 def found(challenger, champion=None, margin=0.005, sign=1):
@@ -60,6 +60,7 @@ def test_the_interval_is_that_of_the_paired_differences(seed):
     assert comparison.gain_high == pytest.approx(differences.mean() + half, abs=half / 8)
 
 
-def test_a_retired_label_does_not_count_as_a_class_in_macro_f1():
-    evidence = numpy.array([[0, 0]] * 99 + [[1, 1]] * 100 + [[0, 2]])
-    assert aggregate_metric("text-classification", "macro_f1", evidence) == pytest.approx((198 / 199 + 1) / 2)
+def test_a_retired_label_that_is_predicted_counts_as_a_class_in_macro_f1():
+    pairs = numpy.array([[0, 0]] * 99 + [[1, 1]] * 100 + [[0, 2]])
+    macro_f1 = find_task("text-classification").metrics["macro_f1"]
+    assert macro_f1.score(pairs) == pytest.approx((198 / 199 + 1 + 0) / 3)

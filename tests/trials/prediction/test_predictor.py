@@ -6,17 +6,28 @@ import torch
 import transformers
 
 from tests.trials.inference.support import assert_same, make_model, make_texts, save_for
-from tests.trials.tasks.support import MODEL_OF, make_rows, make_spec, make_trainer, save_model, scores
+from tests.trials.tasks.support import (
+    MODEL_OF,
+    make_rows,
+    make_spec,
+    make_trainer,
+    save_model,
+    score_all,
+    scores,
+)
 from trials.errors import InputError
-from trials.prediction.model_info import InferenceOptions
+from trials.prediction.model_info import InferenceOptions, inference_options
 from trials.prediction.predictor import Predictor
-from trials.tasks import TASK_NAMES
-from trials.tasks.entities import entity_scores
-from trials.tasks.seq2seq import text_scores
-from trials.tasks.text_regression import correlations
 from trials.training.callbacks.best_model import save_best
 
 TEXTS = ["", *make_texts(11)]
+# Each task's answer is a role, and its prediction is a result.
+ANSWERS = {
+    "text-classification": ("label", "label"),
+    "text-regression": ("label", "score"),
+    "token-classification": ("tags", "tags"),
+    "seq2seq": ("target", "generated_text"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,28 +35,30 @@ def folder_for(tmp_path_factory):
     return cache(lambda task: save_for(task, tmp_path_factory.mktemp("model")))
 
 
-def usage_for(task):
-    return (
-        InferenceOptions(max_new_tokens=4, num_beams=2)
-        if InferenceOptions(task).generates
-        else InferenceOptions()
-    )
+@pytest.mark.parametrize(
+    ("architecture", "config", "task"),
+    [
+        ("BertForSequenceClassification", {"id2label": {0: "a", 1: "b"}}, "text-classification"),
+        ("BertForSequenceClassification", {"num_labels": 1}, "text-regression"),
+        ("BertForTokenClassification", {}, "token-classification"),
+        ("GPT2LMHeadModel", {}, "causal-lm"),
+        ("BartForCausalLM", {"is_encoder_decoder": True}, "causal-lm"),
+        ("T5WithLMHeadModel", {"is_encoder_decoder": True}, "seq2seq"),
+        ("EncoderDecoderModel", {"is_encoder_decoder": True}, "seq2seq"),
+        ("MarianMTModel", {}, "seq2seq"),
+        ("T5ForConditionalGeneration", {}, "seq2seq"),
+        ("BertForMaskedLM", {}, "dual-encoder"),
+        ("T5EncoderModel", {"is_encoder_decoder": True}, "dual-encoder"),
+    ],
+)
+def test_the_task_of_a_foreign_checkpoint_is_inferred(tmp_path, architecture, config, task):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
+    assert inference_options(tmp_path, InferenceOptions()).task == task
 
 
-@pytest.mark.parametrize("task", TASK_NAMES)
-def test_the_task_is_inferred_and_a_row_does_not_depend_on_its_neighbours(folder_for, task):
-    predictor = Predictor(folder_for(task), usage_for(task))
-    rows = [{"text": text, "tokens": text.split(), "text_pair": text[:5]} for text in TEXTS]
-    together = list(predictor.predict(iter(rows)))
-    assert predictor.usage.task == task
-    assert max(predictor.rows_by_micro_batch_size) > 1
-    assert {tuple(result) for result in together} == {predictor.usage.result_names}
-    assert_same(together, [next(predictor.predict([row])) for row in rows])
-
-
-@pytest.mark.parametrize("task", [task for task in TASK_NAMES if task != "causal-lm"])
+@pytest.mark.parametrize("task", [*ANSWERS, "dual-encoder"])
 def test_a_winners_folder_reproduces_its_validation_score(tmp_path, task):
-    base = save_model(MODEL_OF.get(task, "bert"), tmp_path / "base")
+    base = save_model(MODEL_OF[task], tmp_path / "base")
     spec = make_spec(tmp_path / "trial", task, base, *(["data.prefix=say "] if task == "seq2seq" else []))
     trainer = make_trainer(spec)
     wanted = scores(trainer, task)
@@ -53,21 +66,17 @@ def test_a_winners_folder_reproduces_its_validation_score(tmp_path, task):
     rows = make_rows(task, 21, 1)  # some are longer than data.max_length
     pairs = list(zip(rows, Predictor(spec.model_dir).predict(rows), strict=True))
 
-    if task == "text-classification":
-        found = {"accuracy": sum(row["label"] == result["label"] for row, result in pairs) / 21}
-    elif task == "text-regression":
-        found = correlations(*zip(*((row["label"], result["score"]) for row, result in pairs), strict=True))
-    elif task == "token-classification":
-        found = entity_scores((row["tags"], result["tags"]) for row, result in pairs)
-    elif task == "seq2seq":
-        found = text_scores(
-            [row["target"] for row in rows], [result["generated_text"] for _, result in pairs]
-        )
-    else:
+    if task == "dual-encoder":
         encoded = trainer.predict(trainer.eval_dataset).predictions
         assert_same([result["embedding"] for _, result in pairs], encoded[0].tolist())
         assert_same([result["similarity"] for _, result in pairs], (encoded[0] * encoded[1]).sum(1).tolist())
         return
+    role, name = ANSWERS[task]
+    answers, predictions = [row[role] for row, _ in pairs], [result[name] for _, result in pairs]
+    if task == "text-classification":
+        found = {"accuracy": sum(map(str.__eq__, answers, predictions)) / 21}
+    else:
+        found = score_all(task, answers, predictions)
     assert found == pytest.approx({name: wanted[name] for name in found}, abs=1e-4)
 
 
@@ -96,9 +105,9 @@ def test_a_row_too_large_gets_an_error_in_its_place(folder_for):
     assert (second, len(first), len(third)) == ({}, 3, 3)
 
 
-def test_a_rows_beams_run_in_parts_and_the_shortages_are_counted(folder_for):
-    usage, rows = InferenceOptions(max_new_tokens=3, num_beams=8), [{"text": "w1 w2 " * 100}]
-    ample, limited = (Predictor(folder_for("causal-lm"), usage, limit) for limit in (None, "700kB"))
+def test_a_rows_beams_run_in_parts_and_the_oom_errors_are_counted(folder_for):
+    options, rows = InferenceOptions(max_new_tokens=3, num_beams=8), [{"text": "w1 w2 " * 100}]
+    ample, limited = (Predictor(folder_for("causal-lm"), options, limit) for limit in (None, "700kB"))
     assert list(limited.predict(rows)) == list(ample.predict(rows))
     assert limited.oom_count > ample.oom_count == 0
 
@@ -112,7 +121,7 @@ def test_outputs_that_are_not_numbers_are_errors(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "usage", "limit", "message"),
+    ("task", "options", "limit", "message"),
     [
         ("dual-encoder", InferenceOptions("text-classification"), None, "no weights for classifier.bias"),
         ("text-classification", InferenceOptions("text-regression"), None, "has 3 outputs"),
@@ -126,12 +135,13 @@ def test_outputs_that_are_not_numbers_are_errors(tmp_path):
         ("text-classification", InferenceOptions(num_beams=2), None, "--num-beams: .* generates no text"),
         ("text-classification", InferenceOptions(max_length=513), None, "at most 512 tokens"),
         ("text-classification", InferenceOptions(), "1kB", "weights alone take"),
+        ("token-classification", InferenceOptions(prefix="say "), None, "--prefix: .* reads words"),
         ("causal-lm", InferenceOptions(max_new_tokens=1024), None, "only 1024 positions"),
     ],
 )
-def test_a_use_that_the_model_cannot_serve_is_refused(folder_for, task, usage, limit, message):
+def test_a_use_that_the_model_cannot_serve_is_refused(folder_for, task, options, limit, message):
     with pytest.raises(InputError, match=message):
-        Predictor(folder_for(task), usage, limit)
+        Predictor(folder_for(task), options, limit)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from orchestrator.config.loader import load_config
+from trials import records
 from trials.data.loading import load_splits
 from trials.spec import Settings, TrialSpec
-from trials.tasks import find_task
+from trials.tasks import TASK_NAMES, find_task
 from trials.training.setup.components import built_in_components
 from trials.training.setup.trainer import build_trainer
 
@@ -19,7 +20,9 @@ WORDS = [f"w{number}" for number in range(24)]
 SPECIAL = ["[PAD]", "[EOS]", "[UNK]", "[CLS]"]
 VOCABULARY = {token: index for index, token in enumerate([*SPECIAL, *WORDS, "##s", "say"])}
 PAD, EOS, UNK, CLS = range(4)
-MODEL_OF = {"causal-lm": "gpt2", "seq2seq": "t5"}  # and else BERT
+_KIND_OF = {"AutoModelForCausalLM": "gpt2", "AutoModelForSeq2SeqLM": "t5"}
+MODEL_OF = {task: _KIND_OF.get(find_task(task).auto_class, "bert") for task in TASK_NAMES}
+LORA = "model.lora={rank: 2, alpha: 8}"
 
 
 def make_tokenizer(kind):
@@ -41,7 +44,7 @@ def make_tokenizer(kind):
 
 
 def save_model(kind, folder, vocab_size=None):
-    """A base model with no dropout."""
+    """Saves a base model with no dropout."""
     torch.manual_seed(0)
     shared = {"vocab_size": vocab_size or len(VOCABULARY), "eos_token_id": EOS}
     layers = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -67,29 +70,31 @@ def save_model(kind, folder, vocab_size=None):
 
 
 def make_rows(task, count, seed):
-    """Of uneven lengths. Some are too long, and the first is empty."""
-    draw = random.Random(seed)
+    """Returns rows of uneven lengths for the task's roles. Some are too long, and the first is empty."""
+    rng, (first, *others) = random.Random(seed), find_task(task).roles
     rows = []
     for number in range(count):
-        words = [
-            draw.choice(WORDS) + draw.choice(["", "", "s"]) for _ in range(number and draw.randint(1, 11))
-        ]
-        row = {"text": " ".join(words)}
-        half = " ".join(words[: len(words) // 2 + 1])
-        if task == "text-classification":
-            row |= {"text_pair": half, "label": ["no", "maybe", "yes"][len(words) % 3]}
-        elif task == "text-regression":
-            row |= {"label": len(words) / 10 + draw.random() / 100}
-        elif task == "token-classification":
-            row = {"tokens": words, "tags": [["O", "B-thing", "I-thing"][len(word) % 3] for word in words]}
-        else:
-            row["text_pair" if task == "dual-encoder" else "target"] = half
-        rows.append(row)
+        words = [rng.choice(WORDS) + rng.choice(["", "", "s"]) for _ in range(number and rng.randint(1, 11))]
+        row = {first.name: words if first.kind == "words" else " ".join(words)}
+        rows.append(row | {role.name: _cell(role.kind, words, rng) for role in others})
     return rows
 
 
+def _cell(kind, words, rng):
+    match kind:
+        case "text":
+            return " ".join(words[: len(words) // 2 + 1])
+        case "class":
+            return ["no", "maybe", "yes"][len(words) % 3]
+        case "number":
+            return len(words) / 10 + rng.random() / 100
+        case "tags":
+            return [["O", "B-thing", "I-thing"][len(word) % 3] for word in words]
+    raise ValueError(f"the tests have no cells of the kind {kind}")
+
+
 def make_spec(folder, task, model, *overrides, train=None, validation=None):
-    """Ten SGD steps of 16 rows, with a short batch in each epoch. The test rows are the validation rows."""
+    """Returns a trial of ten SGD steps of 16 rows, with a short batch an epoch. It tests on validation."""
     folder.mkdir(exist_ok=True)
     data = {"train": train or make_rows(task, 39, 0), "validation": validation or make_rows(task, 21, 1)}
     for name, rows in data.items():
@@ -122,7 +127,7 @@ def scoring_spec(spec, metric, **changes):
 
 
 def make_trainer(spec, max_rows=None):
-    """With `most_rows`, a pass of more rows runs out of memory."""
+    """Builds the trial's Trainer. With `max_rows`, a micro-batch of more rows runs out of memory."""
     trainer = build_trainer(spec, built_in_components(spec, for_test=False))
 
     def squeeze(module, inputs):
@@ -136,9 +141,20 @@ def make_trainer(spec, max_rows=None):
     return trainer
 
 
+def run(job, spec, **options):
+    sent = []
+    assert job(spec, sent.append, **options) == records.Ended("completed")
+    return sent
+
+
 def scores(trainer, task):
     metrics = trainer.evaluate()
     return {name: metrics[f"eval_{name}"] for name in find_task(task).metrics}
+
+
+def score_all(task, *decoded):
+    """Returns each of the task's metrics that is computed from answers and predictions."""
+    return {name: metric(*decoded) for name, metric in find_task(task).metrics.items() if metric.statistics}
 
 
 def weights(model):

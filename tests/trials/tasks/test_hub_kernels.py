@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from orchestrator.tracking.models.packaging import package
-from tests.trials.tasks.support import make_spec, scoring_spec
+from tests.trials.tasks.support import make_spec, run, scoring_spec
 from tests.trials.training import support as custom
 from trials import records
 from trials.prediction.predictor import Predictor
@@ -42,7 +42,7 @@ def kernels_in(monkeypatch, tmp_path):
 
 
 def complete(job, spec, sent, **options):
-    assert job(spec, sent.append, **options) == records.Ended("completed")
+    sent += run(job, spec, **options)
 
 
 def recorded(sent):

@@ -1,17 +1,23 @@
-"""Each metric against values worked out by hand."""
+"""Each metric against values worked out by hand, or against a library's."""
 
 import math
+from functools import partial
 
+import numpy
 import pytest
+import sacrebleu
 import torch
+from sklearn.metrics import accuracy_score, f1_score
 
+from tests.trials.tasks.support import score_all
 from trials.batching.memory.cpu_tracker import LiveTensors
-from trials.tasks import retrieval
-from trials.tasks.entities import entities, entity_scores
-from trials.tasks.retrieval import MarginSoftmax, search
-from trials.tasks.seq2seq import text_scores
-from trials.tasks.text_regression import correlations
+from trials.tasks.metrics import retrieval
+from trials.tasks.metrics.entities import entities
+from trials.tasks.metrics.retrieval import MarginSoftmax, search
 
+entity_scores = partial(score_all, "token-classification")
+correlations = partial(score_all, "text-regression")
+text_scores = partial(score_all, "seq2seq")
 SOFTMAX = MarginSoftmax(margin=0.2, scale=5)
 
 
@@ -37,12 +43,30 @@ def test_entities_in_each_tagging_scheme(tags, expected):
 def test_an_entity_counts_only_with_its_kind_and_both_ends():
     true = ["B-PER I-PER O B-LOC", "I-LOC O B-ORG"]
     predicted = ["B-PER O O B-LOC", "B-PER O O"]
-    scores = entity_scores(zip(map(str.split, true), map(str.split, predicted), strict=True))
+    scores = entity_scores([each.split() for each in true], [each.split() for each in predicted])
     assert scores == pytest.approx({"precision": 1 / 3, "recall": 1 / 4, "f1": 2 / 7, "accuracy": 4 / 7})
 
 
 def test_no_entities_at_all_score_zero():
-    assert entity_scores([(["O"], ["O"]), ([], [])]) == {"f1": 0, "precision": 0, "recall": 0, "accuracy": 1}
+    assert entity_scores([["O"], []], [["O"], []]) == {"f1": 0, "precision": 0, "recall": 0, "accuracy": 1}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_accuracy_and_macro_f1_are_those_of_scikit_learn(seed):
+    """Some classes are only true, some only predicted, and some neither."""
+    answers, predictions = numpy.random.default_rng(seed).integers(20, size=(2, 30))
+    assert score_all("text-classification", answers, predictions) == {
+        "accuracy": accuracy_score(answers, predictions),
+        "macro_f1": f1_score(answers, predictions, average="macro", zero_division=0),
+    }
+
+
+def test_bleu_and_chrf_are_those_of_sacrebleus_public_functions():
+    references, generated = ["a b c d e f.", "Größe", "x y z w"], ["a b c d x.", "", "x y z w v"]
+    assert text_scores(references, generated) == {
+        "bleu": sacrebleu.corpus_bleu(generated, [references]).score,
+        "chrf": sacrebleu.corpus_chrf(generated, [references]).score,
+    }
 
 
 def test_correlations_with_a_tie():

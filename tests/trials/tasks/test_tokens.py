@@ -16,11 +16,11 @@ from tests.trials.tasks.support import (
     make_tokenizer,
     make_trainer,
     save_model,
+    score_all,
     scores,
 )
 from trials.spec import Settings
 from trials.tasks import find_task
-from trials.tasks.seq2seq import text_scores
 from trials.training import jobs
 
 SKIP = -100
@@ -55,7 +55,7 @@ def test_words_keep_the_spaces_that_a_byte_level_tokenizer_reads():
     assert (encoded["input_ids"], encoded["labels"]) == ([[0, 3]], [[7, 8]])
 
 
-def test_an_entity_that_is_cut_off_is_missed(spec_for):
+def test_an_entity_that_is_truncated_is_missed(spec_for):
     """Of three entities, the model reads one whole, one in part and one not at all, and errs nowhere."""
     rows = [{"tokens": ["w1", "w3", "w1", "w2", "w1"], "tags": ["B-x", "O", "B-x", "I-x", "B-x"]}]
     trainer = make_trainer(spec_for("token-classification", "data.max_length=5", train=rows, validation=rows))
@@ -121,13 +121,13 @@ def test_evaluation_keeps_no_logits(tmp_path, task, kind):
 
 
 def test_generated_text_is_scored_against_the_reference_as_written(spec_for):
-    targets = ["w1 w2 w3 w4 w5 w6 w7 w8", "w1 Größe w2"]  # one is cut, and one has an unknown word
+    targets = ["w1 w2 w3 w4 w5 w6 w7 w8", "w1 Größe w2"]  # One is truncated, and one has an unknown word.
     rows = [{"text": "w1", "target": target} for target in targets]
     trainer = make_trainer(spec_for("seq2seq", validation=rows))
     trainer.model.generate = lambda **_: torch.tensor([[0, W1, W2, W3, W4, EOS], [0, W1, W2, EOS, 0, 0]])
     metrics = scores(trainer, "seq2seq")
     assert metrics["bleu"] == pytest.approx(100 * math.exp(1 - 11 / 6) * (3 / 4) ** 0.25)
-    assert metrics["chrf"] == text_scores(targets, ["w1 w2 w3 w4", "w1 w2"])["chrf"]
+    assert metrics["chrf"] == score_all("seq2seq", targets, ["w1 w2 w3 w4", "w1 w2"])["chrf"]
 
 
 @pytest.mark.parametrize("generation", ["{num_beams: 2, num_return_sequences: 2}", "{do_sample: true}"])

@@ -1,4 +1,4 @@
-"""LoRA through PEFT."""
+"""Adds LoRA adapters to a model through PEFT, and merges them back."""
 
 import copy
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trials.errors import InputError
 
-# Trained whole. Left to itself, PEFT fails on a tagger's head under all-linear, and freezes T5's and BART's.
+# These are trained whole. PEFT would fail on a tagger's head under all-linear, and freeze T5's and BART's.
 _HEADS = ("classifier", "pre_classifier", "score", "classification_head")
 
 
@@ -24,7 +24,7 @@ def with_lora(model: Any, lora: Mapping[str, Any], peft_task: str) -> Any:
         lora_dropout=lora["dropout"],
         target_modules=lora["target_modules"] or "all-linear",
         modules_to_save=[name for name in _HEADS if hasattr(model, name)] or None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # as in GPT-2
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # GPT-2 has them.
     )
     try:
         return get_peft_model(model, config)
@@ -40,7 +40,7 @@ def with_lora(model: Any, lora: Mapping[str, Any], peft_task: str) -> Any:
 
 
 def merged_copy(model: Any) -> Any:
-    """The plain model with the adapters folded in. It is made on the host, and training goes on unchanged."""
+    """Returns a plain model with the adapters folded in. It is made on the host, and training goes on."""
     on_host: dict[int, Any] = {}
     for tensor in chain(model.parameters(), model.buffers()):
         values = tensor.detach().to("cpu", copy=True)

@@ -13,10 +13,10 @@ def load_tokenizer(settings: Settings) -> Any:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
         settings["model.name"], revision=settings.get("model.revision") or "main"
     )
-    if tokenizer.pad_token is None:  # as in GPT-2 and Llama
+    if tokenizer.pad_token is None:  # GPT-2 and Llama have none.
         tokenizer.pad_token = tokenizer.eos_token
-    tokenizer.padding_side = "right"  # only right padding can be trimmed without moving positions
-    # Saved with the winner, so that `truncation=True` cuts texts as they were cut for its score.
+    tokenizer.padding_side = "right"  # Only right padding can be trimmed without moving positions.
+    # The winner saves it, so that `truncation=True` truncates texts as they were for its score.
     tokenizer.model_max_length = settings["data.max_length"]
     return tokenizer
 

@@ -1,1 +1,1 @@
-"""The Trainers of tasks for which the stock one is not enough. These modules import torch."""
+"""Holds the Trainers of tasks for which the stock one is not enough. These modules import torch."""

@@ -1,4 +1,4 @@
-"""A Trainer for pairs of texts, with the hooks that let a batch be split without losing its negatives."""
+"""Trains on pairs of texts, with the hooks that let a batch be split without losing its negatives."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer
 
-from trials.tasks.retrieval import MarginSoftmax
+from trials.tasks.metrics.retrieval import MarginSoftmax
 
 SIDES = ("text", "text_pair")
 
@@ -36,13 +36,13 @@ class ContrastiveTrainer(Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Any:
-        """With no loss: the metrics give that of the whole set, which no batch size bears on."""
+        """Returns no loss: the metrics give that of the whole set, which no batch size bears on."""
         inputs = {name: tensor.to(self.args.device) for name, tensor in inputs.items()}
         return None, self.encode_rows(model, inputs), _keys(inputs)
 
 
 def embed(model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-    """The mean of the tokens' last hidden states, at unit length."""
+    """Returns the mean of the tokens' last hidden states, at unit length."""
     states = model(input_ids=input_ids, attention_mask=attention_mask)[0].float()
     return functional.normalize((states * attention_mask[..., None]).sum(dim=1), dim=-1)
 

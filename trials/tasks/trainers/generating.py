@@ -1,4 +1,4 @@
-"""A Trainer whose evaluation also generates each row's text."""
+"""Trains an encoder-decoder, and generates each row's text in evaluation."""
 
 import zlib
 from typing import Any
@@ -8,18 +8,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trials.batching.memory.oom_guard import OomGuard
 from trials.inference.generation import generate, ooms_survived
-from trials.tasks.base import IGNORED_LABEL, REFERENCE
+from trials.tasks.base import REFERENCE
+from trials.tasks.metrics.losses import IGNORED_LABEL
 from trials.tasks.trainers.token_loss import TokenLossTrainer, as_tensor
 
 
 class GeneratingTrainer(TokenLossTrainer):
     model: Any
-    _oom_guard: OomGuard | None = None  # AutoBatchMixin's, whose count of shortages is the trial's
+    _oom_guard: OomGuard | None = None  # AutoBatchMixin sets it, and it counts the trial's OOM errors.
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if self.label_smoother is not None:  # Trainer then keeps the labels from the model
+        if self.label_smoother is not None:  # Trainer then keeps the labels from the model.
             shifted = self.model.prepare_decoder_input_ids_from_labels(labels=inputs["labels"])
             inputs = {**inputs, "decoder_input_ids": shifted}
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
@@ -32,8 +33,8 @@ class GeneratingTrainer(TokenLossTrainer):
             return loss, None, None
         ids, mask = (inputs[name].to(self.args.device) for name in ("input_ids", "attention_mask"))
         if self.model.generation_config.do_sample:
-            drawn = [self._sample(row[kept.bool()]) for row, kept in zip(ids, mask, strict=True)]
-            generated = pad_sequence(drawn, batch_first=True, padding_value=IGNORED_LABEL)
+            sampled = [self._sample(row[kept.bool()]) for row, kept in zip(ids, mask, strict=True)]
+            generated = pad_sequence(sampled, batch_first=True, padding_value=IGNORED_LABEL)
         else:
             generated = self._generate(ids, mask)
         return loss, generated, as_tensor(inputs[REFERENCE])
@@ -48,7 +49,7 @@ class GeneratingTrainer(TokenLossTrainer):
                 self._oom_guard.oom_count += ooms_survived(self.model) - before
 
     def _sample(self, ids: torch.Tensor) -> torch.Tensor:
-        """Alone and with its own seed, so that the draws depend on neither the pass nor the training."""
+        """Seeds by the row, so that what it samples depends on neither the micro-batch nor the training."""
         device = self.args.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             torch.manual_seed(zlib.crc32(repr(ids.tolist()).encode(), self.args.seed))

@@ -1,6 +1,6 @@
-"""A Trainer for labels by token, whose predictions are scored against references that were never cut.
+"""Trains on labels by token, and scores predictions against references that were never truncated.
 
-A reference travels with its row, so that it meets its prediction in any order and any passes.
+A reference travels with its row, so that it meets its prediction in any order and any micro-batches.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorForSeq2Seq, Trainer
 
-from trials.tasks.base import IGNORED_LABEL, REFERENCE
+from trials.tasks.base import REFERENCE
+from trials.tasks.metrics.losses import IGNORED_LABEL
 
 
 class TokenLossTrainer(Trainer):
@@ -36,12 +37,12 @@ class TokenLossTrainer(Trainer):
 
 
 def token_collator(tokenizer: Any) -> Callable[[list[dict[str, Any]]], dict[str, Any]]:
-    """It pads the labels as given. The stock one for language models masks each eos that is also the pad."""
+    """Pads the labels as given. The stock one for language models masks each eos that is also the pad."""
     return partial(_collate, DataCollatorForSeq2Seq(tokenizer))
 
 
 def as_tensor(references: list[str]) -> torch.Tensor:
-    """Their bytes, because Trainer gathers only tensors."""
+    """Returns their bytes, because Trainer gathers only tensors."""
     rows = [torch.tensor(list(text.encode()), dtype=torch.int16) for text in references]
     return pad_sequence(rows, batch_first=True, padding_value=IGNORED_LABEL)
 

@@ -1,4 +1,4 @@
-"""Saves a trial's weights, and loads them back into the user's own model."""
+"""Saves a trial's weights, and loads them back into a custom Trainer's model."""
 
 import json
 import shutil
@@ -13,35 +13,41 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from trials.batching.private_transformers import load_saved_model
+from trials.prediction.model_info import SCORE_FILE
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed, temporary_path
+from trials.tasks import find_task
 from trials.tasks.models.hub_kernels import uses_kernels
 from trials.tasks.models.lora import merged_copy
 
 WEIGHTS_FILE = "model.safetensors"
-SCORE_FILE = "score.json"
-_READING = ("columns", "max_length", "prefix", "max_target_length")
 # torch.save and the tokenizers report a failed write in these words, and not as an OSError.
 _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os error")
 
 
 def save_best(trainer: Any, spec: TrialSpec, score: float) -> None:
-    """The score is kept beside the weights, so that the two agree wherever a kill lands."""
-    draft = temporary_path(spec.model_dir)
+    """Saves the weights with their score beside them, so that the two agree wherever a kill lands."""
+    temporary = temporary_path(spec.model_dir)
     merges_lora = spec.splits is not None and bool(spec.settings.get("model.lora"))
     model = merged_copy(trainer.model) if merges_lora else trainer.model
-    shutil.rmtree(draft, ignore_errors=True)
-    with storing(draft, "the model"):
-        save_weights(model, draft, as_published=spec.splits is not None)
+    shutil.rmtree(temporary, ignore_errors=True)
+    with storing(temporary, "the model"):
+        save_weights(model, temporary, as_published=spec.splits is not None)
         if hasattr(trainer.processing_class, "save_pretrained"):
-            trainer.processing_class.save_pretrained(draft)
+            trainer.processing_class.save_pretrained(temporary)
         kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
-        if spec.splits is not None:  # what `predict` needs to read rows as training did
-            data = spec.settings["data"]
-            kept |= {"task": spec.task, "data": {key: data[key] for key in _READING if key in data}}
-            kept |= {"kernels": True} if uses_kernels(trainer.model) else {}
-        (draft / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
-        spec.storage.publish(draft, spec.model_dir)
+        if spec.splits is not None:  # `predict` needs these to run the model as training did.
+            keys = [
+                "data.columns",
+                "data.max_length",
+                *(option.key for option in find_task(spec.task).options),
+            ]
+            data = {name: value for name, value in spec.settings["data"].items() if f"data.{name}" in keys}
+            kept |= {"task": spec.task, "data": data} | (
+                {"kernels": True} if uses_kernels(trainer.model) else {}
+            )
+        (temporary / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
+        spec.storage.publish(temporary, spec.model_dir)
 
 
 def receive_model(spec: TrialSpec) -> bool:
@@ -52,7 +58,7 @@ def receive_model(spec: TrialSpec) -> bool:
 
 
 def saved_score(spec: TrialSpec, batch_size: int) -> float | None:
-    """That of the weights which an earlier attempt at the same batch size has left."""
+    """Returns the score of the weights which an earlier attempt at the same batch size has left."""
     if not receive_model(spec):
         return None
     try:
@@ -63,14 +69,14 @@ def saved_score(spec: TrialSpec, batch_size: int) -> float | None:
 
 
 def save_weights(model: Any, folder: Path, as_published: bool = False) -> None:
-    """A published model may name or stack its weights otherwise, which only `from_pretrained` undoes."""
+    """Saves any model. The published form may rename or stack weights, as only `from_pretrained` undoes."""
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(model, PreTrainedModel):
         model.save_pretrained(folder, save_original_format=as_published)
     elif _has_adapters(model):
         model.save_pretrained(folder)
     else:
-        # Copies, since safetensors refuses tensors that share memory, and Trainer needs every name.
+        # They are copied, since safetensors refuses tensors that share memory, and Trainer needs every name.
         copies = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in model.state_dict().items()
@@ -90,17 +96,17 @@ def _has_adapters(model: Any) -> bool:
 
 
 @contextmanager
-def storing(draft: Path, what: str) -> Iterator[None]:
-    """Turns a failed write into `StorageFailed`, and gives the draft's space back."""
+def storing(temporary: Path, what: str) -> Iterator[None]:
+    """Turns a failed write into `StorageFailed`, and frees the temporary folder's space."""
     try:
         yield
     except Exception as error:
-        is_full = draft.exists() and shutil.disk_usage(draft).free < 1 << 20
-        shutil.rmtree(draft, ignore_errors=True)
+        is_full = temporary.exists() and shutil.disk_usage(temporary).free < 1 << 20
+        shutil.rmtree(temporary, ignore_errors=True)
         is_write = isinstance(error, OSError | SafetensorError) or any(
             wording in str(error) for wording in _FAILED_WRITE
         )
         if not (is_full or is_write):
             raise
         cause = "the disk is full" if is_full else " ".join(str(error).split())
-        raise StorageFailed(f"cannot write {what} to {draft}: {cause}") from error
+        raise StorageFailed(f"cannot write {what} to {temporary}: {cause}") from error

@@ -1,4 +1,4 @@
-"""What a run's record says of where and on what it ran."""
+"""Collects what a run's record says of where and on what it ran."""
 
 import hashlib
 import platform
@@ -35,13 +35,13 @@ def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
 
 
 def _sampled_fingerprint(trainer: Any) -> str:
-    """Of a script's own data: the sets' sizes and a spread of rows, since each may be costly to fetch."""
+    """Hashes a script's data by the sets' sizes and a spread of rows, since each may be costly to fetch."""
     evaluated = trainer.eval_dataset
     sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, dict) else [evaluated])]
     sized = [rows for rows in sets if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset)]
     random_state = Snapshot(trainer.args.device)
     samples = [_hash_rows(rows) for rows in sized]
-    # Rows that are drawn at random as they are fetched would differ after a restart too.
+    # Rows that are sampled at random as they are fetched would differ after a restart too.
     found = [
         (len(rows), each == _hash_rows(rows) and each) for rows, each in zip(sized, samples, strict=True)
     ]

@@ -1,16 +1,20 @@
 """Scores tagged words by whole entities, as conlleval does."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+from trials.tasks.metrics.base import Metric
 
 OUTSIDE = "O"
 _TAG = re.compile(r"([BIESLU])(?:[-_](.*))?", re.DOTALL)
 _STARTS, _ENDS = "BSU", "ESLU"
+_TRUE, _PREDICTED, _CORRECT, _WORDS, _CORRECT_WORDS = range(5)
 
-Entity = tuple[str, int, int]  # its kind, its first word and its last
+Tags = Sequence[str]
+Entity = tuple[str, int, int]  # These are its kind, its first word and its last.
 
 
-def entities(tags: Sequence[str]) -> set[Entity]:
+def entities(tags: Tags) -> set[Entity]:
     """Reads IOB1, BIO, BIOES and BILOU. A tag with no such prefix, such as NOUN, is an entity of one word."""
     found: list[Entity] = []
     open_kind = None
@@ -26,24 +30,24 @@ def entities(tags: Sequence[str]) -> set[Entity]:
     return set(found)
 
 
-def entity_scores(sentences: Iterable[tuple[Sequence[str], Sequence[str]]]) -> dict[str, float]:
-    """Micro-averages over each sentence's true and predicted tags. Accuracy is by word."""
-    counts = [entity_counts(*sentence) for sentence in sentences]
-    return scores_of_counts(*map(sum, zip(*counts, strict=True)))
-
-
-def entity_counts(true_tags: Sequence[str], predicted_tags: Sequence[str]) -> tuple[int, ...]:
+def _counts(true_tags: Tags, predicted_tags: Tags) -> tuple[int, ...]:
     wanted, found = entities(true_tags), entities(predicted_tags)
     correct_words = sum(one == other for one, other in zip(true_tags, predicted_tags, strict=True))
     return len(wanted), len(found), len(wanted & found), len(true_tags), correct_words
 
 
-def scores_of_counts(
-    true: int = 0, predicted: int = 0, correct: int = 0, words: int = 0, correct_words: int = 0
-) -> dict[str, float]:
-    return {
-        "f1": 2 * correct / max(true + predicted, 1),
-        "precision": correct / max(predicted, 1),
-        "recall": correct / max(true, 1),
-        "accuracy": correct_words / max(words, 1),
-    }
+def _ratio(above: list[int], below: list[int]) -> Metric:
+    """Returns the micro-average that divides the sum of some counts by the sum of others."""
+    return Metric(
+        "maximize",
+        lambda answers, predictions: list(map(_counts, answers, predictions)),
+        lambda counts: counts[:, above].sum() / max(counts[:, below].sum(), 1),
+    )
+
+
+ENTITY_METRICS = {
+    "f1": _ratio([_CORRECT, _CORRECT], [_TRUE, _PREDICTED]),
+    "precision": _ratio([_CORRECT], [_PREDICTED]),
+    "recall": _ratio([_CORRECT], [_TRUE]),
+    "accuracy": _ratio([_CORRECT_WORDS], [_WORDS]),
+}

@@ -1,4 +1,4 @@
-"""The dual encoder's loss and ranks, from unit-length embeddings.
+"""Computes the dual encoder's loss and ranks, from unit-length embeddings.
 
 `keys` has a row for each pair, with a number for each of its two texts. Pairs that share a text are not each
 other's negatives: no model could tell them apart.
@@ -12,32 +12,32 @@ import torch
 from torch.nn import functional
 
 SIMILARITIES_AT_ONCE = 2**21
-# A rival this close ranks ahead. Else rounding, which varies with the pass size, would settle ties.
+# A rival this close ranks ahead. Else rounding, which varies with the micro-batch size, would settle ties.
 TIE = 1e-5
 
 
 @dataclass(frozen=True)
 class MarginSoftmax:
-    """The two-way additive-margin softmax loss."""
+    """Computes the two-way additive-margin softmax loss."""
 
     margin: float
     scale: float
 
     def __call__(self, texts: torch.Tensor, pairs: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         rows = torch.arange(len(texts), device=texts.device)
-        with torch.autocast(texts.device.type, enabled=False):  # 16 bits are too coarse once scaled
+        with torch.autocast(texts.device.type, enabled=False):  # Once scaled, 16 bits are too coarse.
             similarities = _similarities(texts, pairs, keys, rows)
             return (self.losses(similarities, rows) + self.losses(similarities.T, rows)).mean() / 2
 
     def losses(self, similarities: torch.Tensor, matches: torch.Tensor) -> torch.Tensor:
-        """One direction's loss for each query, whose right candidates are `matches`."""
+        """Returns one direction's loss for each query, whose right candidates are `matches`."""
         is_match = matches[:, None] == torch.arange(similarities.shape[1], device=matches.device)
         logits = (similarities - self.margin * is_match) * self.scale
         return functional.cross_entropy(logits, matches, reduction="none")
 
 
 def search(softmax: MarginSoftmax, texts: Any, pairs: Any, keys: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each match's rank from 1 and its loss among all candidates, with a row for each direction."""
+    """Returns each match's rank from 1 and its loss among all candidates, with a row for each direction."""
     texts, pairs, keys = map(torch.as_tensor, (texts, pairs, keys))
     count = len(texts)
     ranks, losses = torch.empty(2, count, dtype=torch.long), torch.empty(2, count, dtype=torch.double)

@@ -1,0 +1,1 @@
+"""Implements each metric once, for the evaluation of a sweep and for `retrain`."""
