@@ -102,11 +102,11 @@ def test_importance_is_not_made_up(tmp_path, parameters, spread, words):
 
 def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda file: None)
-    play, draw = Play(configured(tmp_path, {"x": list(range(50)), "y": list(range(40))})), random.Random(0)
+    play, rng = Play(configured(tmp_path, {"x": list(range(50)), "y": list(range(40))})), random.Random(0)
     for number in range(2000):  # straight into the ledger, as the controller would be the slower part
         trial, params = f"{number + 1:03}", {"x": number // 40, "y": number % 40}
         play.ledger.append(TrialCreated(trial, params, {"training": {}}, None))
-        for record in measured([draw.random() for _ in range(3)])[:-1]:
+        for record in measured([rng.random() for _ in range(3)])[:-1]:
             play.ledger.append(Reported(trial, record))
         play.ledger.append(TrialEnded(trial, "completed", None))
     page = page_of(play)

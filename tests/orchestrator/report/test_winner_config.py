@@ -74,7 +74,7 @@ def test_a_built_in_task_with_conditions_and_a_scaled_rate(tmp_path, optimizer):
     assert (config.name, config.search.finalists) == ("x-winner", 0)
 
 
-def test_an_own_trainer_with_odd_values_and_a_pinned_key(tmp_path):
+def test_a_custom_trainer_with_odd_values_and_a_pinned_key(tmp_path):
     parameters = {"prompt": ["say $${NAME}", "other"], "pinned": [1, 2], "listed": [ODD]}
     model = {"odd": ODD, "revision": None, "$${key} 1": {"x": "$${HOME}"}}
     path = configured(tmp_path, parameters, model=model, training={"batch_size": 32}).path

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import mlflow
@@ -24,7 +25,7 @@ from orchestrator.sweep import driver
 from orchestrator.tracking.connection import open_client
 from tests.end_to_end.support import free_port
 from tests.orchestrator.support import Play, collapse, training
-from tests.orchestrator.tracking.support import writer_of
+from tests.orchestrator.tracking.support import add_empty_store, writer_of
 from tests.support import each_sample
 from tests.trials.tasks.support import make_rows, save_model
 from trials.errors import InputError
@@ -44,8 +45,17 @@ def ready_made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ready")
     model = save_model("bert", folder / "model")
     transformers.AutoModelForSequenceClassification.from_pretrained(model).save_pretrained(model)
-    open_client(f"sqlite:///{folder}/sweeps/mlflow.db")
-    return folder
+    return add_empty_store(folder, tmp_path_factory)
+
+
+@pytest.fixture(autouse=True)
+def without_bulky_artifacts(tmp_path, monkeypatch):
+    """Leaves out the report and the copy of the code, which these tests store often and never read."""
+    code = tmp_path / "no_code" / "__init__.py"
+    code.parent.mkdir()
+    code.touch()
+    monkeypatch.setattr("orchestrator.tracking.models.packaging.trials", SimpleNamespace(__file__=code))
+    monkeypatch.setattr("orchestrator.tracking.runs.report_html", lambda state, folder: "")
 
 
 def registry_of(loaded):

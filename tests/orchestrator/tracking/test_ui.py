@@ -18,12 +18,13 @@ from orchestrator.tracking.saved_view import VIEW_TAG
 from tests.end_to_end.support import Run, is_listening, kill_tree
 from tests.orchestrator.report.support import browser_page
 from tests.orchestrator.support import Play, collapse, configured, training
-from tests.orchestrator.tracking.support import writer_of
+from tests.orchestrator.tracking.support import add_empty_store, writer_of
 
 
 @pytest.fixture(scope="module")
 def play(tmp_path_factory):
-    play = Play(configured(tmp_path_factory.mktemp("ui"), {"x": [0, 0.4, 0.6]}))
+    folder = add_empty_store(tmp_path_factory.mktemp("ui"), tmp_path_factory)
+    play = Play(configured(folder, {"x": [0, 0.4, 0.6]}))
     play.run(lambda trial: training([trial.params["x"]]) if trial.params["x"] else collapse())
     assert writer_of(play).finish()
     return play

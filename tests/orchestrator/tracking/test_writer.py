@@ -2,7 +2,6 @@
 
 import math
 import random
-import shutil
 
 import pytest
 from mlflow import MlflowClient
@@ -14,22 +13,14 @@ from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.names import Keys
 from tests.end_to_end.support import Records
 from tests.orchestrator.support import Play, configured, progress, training
-from tests.orchestrator.tracking.support import writer_of
+from tests.orchestrator.tracking.support import add_empty_store, writer_of
 from trials.errors import InputError
 from trials.records import Ended, Started
 
 
-@pytest.fixture(scope="module")
-def empty_store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("store") / "mlflow.db"
-    open_client(f"sqlite:///{path}").search_experiments()
-    return path
-
-
 @pytest.fixture
-def loaded(tmp_path, empty_store):
-    (tmp_path / "sweeps").mkdir()
-    shutil.copy(empty_store, tmp_path / "sweeps")
+def loaded(tmp_path, tmp_path_factory):
+    add_empty_store(tmp_path, tmp_path_factory)
     model = {"odd key (%)": "<b>|x", "token": "hf_secret", "source": "https://ada:secret@host/x"}
     return configured(tmp_path, {"style": ["<b>|x", "y"]}, model=model)
 

@@ -7,6 +7,10 @@ import pytest
 
 from tests.trials.tasks import support as built_in
 from tests.trials.training.support import make_spec, run
+from trials.training.callbacks import run_metadata
+
+# Each trial looks up the libraries' versions on disk, which takes a tenth of a tiny one's time.
+cached_version = cache(run_metadata.version)
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +25,11 @@ def quick_collections():
     # Every OOM collects garbage, which need not walk what earlier tests have imported.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def quick_versions(monkeypatch):
+    monkeypatch.setattr(run_metadata, "version", cached_version)
 
 
 @pytest.fixture

@@ -24,10 +24,10 @@ SGD = {"optim": "sgd", "learning_rate": 0.5}
 
 
 def make_rows(count=ROWS, seed=0):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
 
     def words():
-        return [draw.randrange(1, WORDS) for _ in range(draw.randint(2, 6))]
+        return [rng.randrange(1, WORDS) for _ in range(rng.randint(2, 6))]
 
     return [{"x1": words(), "x2": words(), "labels": at % CLASSES} for at in range(count)]
 
@@ -41,7 +41,7 @@ def collate(rows):
 
 
 class Tower(nn.Module):
-    """A training pass of more than `max_rows` runs out of memory."""
+    """A training micro-batch of more than `max_rows` runs out of memory."""
 
     def __init__(self, dropout, max_rows):
         super().__init__()

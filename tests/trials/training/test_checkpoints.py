@@ -32,8 +32,25 @@ def scheduled(make_factor):
     return build
 
 
-def assert_resumes_exactly(new_spec, *stops):
-    unbroken, spec = run(new_spec()), new_spec()
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return run(make_spec(tmp_path_factory.mktemp("unbroken"), squeezed()))
+
+
+@pytest.fixture(scope="module")
+def stopped_folder(tmp_path_factory):
+    spec = make_spec(tmp_path_factory.mktemp("stopped"), squeezed(), checkpoint_seconds=0)
+    return run(spec, stop_at=4).spec.directory
+
+
+@pytest.fixture
+def stopped(stopped_folder, new_folder):
+    """Returns the spec of a trial with checkpoints at steps 3 and 4."""
+    return make_spec(shutil.copytree(stopped_folder, new_folder()), squeezed())
+
+
+def assert_resumes_exactly(new_spec, *stops, unbroken=None):
+    unbroken, spec = unbroken or run(new_spec()), new_spec()
     pieces = [run(spec, stop) for stop in (*stops, None)]
     assert f"goes on from its checkpoint at step {stops[-1]}" in pieces[-1].notices
     assert gap(pieces[-1], unbroken) == 0
@@ -44,7 +61,6 @@ def assert_resumes_exactly(new_spec, *stops):
     return unbroken
 
 
-@pytest.mark.parametrize("stop", [EPOCHS_EDGE, MID_EPOCH])
 @pytest.mark.parametrize(
     ("build", "training"),
     [
@@ -56,12 +72,16 @@ def assert_resumes_exactly(new_spec, *stops):
     ],
     ids=["shared towers", "eval_steps and LAMB", "ready-made schedule", "stream", "model_init"],
 )
-def test_a_script_resumes_bit_for_bit(new_folder, build, training, stop):
-    assert_resumes_exactly(lambda: make_spec(new_folder(), build, training), stop)
+def test_a_script_resumes_bit_for_bit(new_folder, build, training):
+    def new_spec():
+        return make_spec(new_folder(), build, training)
+
+    unbroken = assert_resumes_exactly(new_spec, EPOCHS_EDGE)
+    assert_resumes_exactly(new_spec, MID_EPOCH, unbroken=unbroken)
 
 
 def test_a_split_stream_resumes_with_the_same_examples(trial):
-    """It settles on its new first batch, so its passes, and with them dropout's masks, may differ."""
+    """It settles on its new first batch, so its micro-batches, and with them dropout's masks, may differ."""
 
     def build(settings):
         return parts(Pairs(max_rows=3), train_dataset=Stream())
@@ -70,8 +90,8 @@ def test_a_split_stream_resumes_with_the_same_examples(trial):
     assert gap(run(trial(build, training, stop_at=MID_EPOCH).spec), trial(build, training)) < 1e-6
 
 
-def test_it_resumes_after_every_step(new_folder):
-    assert_resumes_exactly(lambda: make_spec(new_folder(), squeezed()), 1, 2, 3, 4, 5)
+def test_it_resumes_after_every_step(new_folder, unbroken):
+    assert_resumes_exactly(lambda: make_spec(new_folder(), squeezed()), 1, 2, 3, 4, 5, unbroken=unbroken)
 
 
 def test_early_stopping_keeps_its_count(new_folder):
@@ -81,9 +101,10 @@ def test_early_stopping_keeps_its_count(new_folder):
     def new_spec():
         return make_spec(new_folder(), build, {"num_train_epochs": 30, "learning_rate": 0.2})
 
-    steps = run(new_spec()).last.optimizer_steps
+    unbroken = run(new_spec())
+    steps = unbroken.last.optimizer_steps
     assert steps < 90
-    assert_resumes_exactly(new_spec, steps - 4, steps - 3)
+    assert_resumes_exactly(new_spec, steps - 4, steps - 3, unbroken=unbroken)
 
 
 @pytest.mark.parametrize("lora", ["null", "{dropout: 0.2}"])
@@ -128,21 +149,19 @@ def move_on(path):
         (move_on, "position.json"),
     ],
 )
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(trial, damage, name):
-    spec = trial(squeezed(), stop_at=4, checkpoint_seconds=0).spec
-    newest = spec.checkpoint_dirs[newest_checkpoint(spec, print).slot]
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, unbroken, damage, name):
+    newest = stopped.checkpoint_dirs[newest_checkpoint(stopped, print).slot]
     damage(newest / name)
-    resumed = run(spec)
+    resumed = run(stopped)
     assert f"{newest} is damaged" in resumed.notices
     assert "checkpoint at step 3" in resumed.notices
-    assert gap(resumed, trial(squeezed())) == 0
+    assert gap(resumed, unbroken) == 0
 
 
-def test_with_both_damaged_it_begins_again(trial):
-    spec = trial(squeezed(), stop_at=4, checkpoint_seconds=0).spec
-    for folder in spec.checkpoint_dirs:
+def test_with_both_damaged_it_begins_again(stopped, unbroken):
+    for folder in stopped.checkpoint_dirs:
         truncate(folder / "model.safetensors")
-    resumed, unbroken = run(spec), trial(squeezed())
+    resumed = run(stopped)
     assert (resumed.notices.count("is damaged"), resumed.scores) == (2, unbroken.scores)
 
 

@@ -33,10 +33,10 @@ def plain_script():
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    folder, draw = tmp_path / "tatoeba_de_en", random.Random(0)
+    folder, rng = tmp_path / "tatoeba_de_en", random.Random(0)
     folder.mkdir()
     for name in ("train", "validation", "test"):
-        sentences = [draw.sample(range(40), draw.randint(2, 7)) for _ in range(40)]
+        sentences = [rng.sample(range(40), rng.randint(2, 7)) for _ in range(40)]
         rows = [
             {side: " ".join(f"{side}{word}" for word in each) for side in ("de", "en")} for each in sentences
         ]

@@ -1,4 +1,4 @@
-"""A configured value takes effect in the user's own Trainer, or the trial is refused."""
+"""A configured value takes effect in a custom Trainer, or the trial is refused."""
 
 import pytest
 import torch

@@ -90,15 +90,15 @@ def test_faults_that_are_not_the_trials_own_are_told_apart(trial, error, fault):
 
 
 def test_an_error_in_a_pass_that_poisons_the_device_is_not_retried(trial):
-    passes = []
+    micro_batches = []
 
     class Poisoned(OwnLoss):
         def loss_of(self, model, inputs, logits):
-            passes.append(len(logits))
+            micro_batches.append(len(logits))
             raise RuntimeError("CUDA error: device-side assert triggered")
 
     assert trial(lambda _: parts(trainer_class=Poisoned), expect="failed").ended.fault == "crash"
-    assert len(passes) == 1
+    assert len(micro_batches) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the worker does for rungs inside an epoch, population-based training, the memory book and `plan`."""
+"""What the worker does for rungs inside an epoch, population-based training, the memory cache and `plan`."""
 
 from dataclasses import replace
 
@@ -55,9 +55,9 @@ def test_a_trial_that_is_told_what_fits_meets_no_oom_and_ends_the_same(tmp_path)
     assert (first.last.oom_count > 0, later.last.oom_count, gap(first, later)) == (True, 0, 0)
 
 
-def test_a_rehearsal_takes_a_few_steps_and_saves_nothing(tmp_path):
+def test_a_dry_run_takes_a_few_steps_and_saves_nothing(tmp_path):
     spec, records = make_spec(tmp_path, build, {"num_train_epochs": 100}), []
     assert jobs.train(spec, records.append, is_dry_run=True).outcome == "completed"
-    [rehearsed] = (each for each in records if isinstance(each, Timed))
-    assert rehearsed.seconds * rehearsed.examples_per_second == pytest.approx(100 * ROWS)
+    [timed] = (each for each in records if isinstance(each, Timed))
+    assert timed.seconds * timed.examples_per_second == pytest.approx(100 * ROWS)
     assert records[-1].optimizer_steps == 13 and not spec.model_dir.exists()

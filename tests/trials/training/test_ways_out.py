@@ -93,7 +93,7 @@ def test_shrinking_equals_asking_for_that_batch(trial, trainer_class, model):
     assert shrunk.last.oom_count > 0
 
 
-class Shortage(TrainerCallback):
+class LateOom(TrainerCallback):
     """Memory runs short in the second epoch, after an evaluation and some checkpoints."""
 
     def on_step_end(self, args, state, control, model, **kwargs):
@@ -111,7 +111,7 @@ def test_a_late_shrink_starts_afresh_with_the_earlier_attempt_dead(trial, tmp_pa
         model = Pairs()
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
         made.extend(map(weakref.ref, (model, model.head.weight, optimizer)))
-        return parts(model, trainer_class=Weighted, optimizers=(optimizer, None), callbacks=[Shortage()])
+        return parts(model, trainer_class=Weighted, optimizers=(optimizer, None), callbacks=[LateOom()])
 
     asked = trial(build, {"batch_size": FITS})
     spec = make_spec(
