@@ -1,4 +1,4 @@
-# A sweep that shows the three things that memory can do to a trial, on a laptop's CPU.
+# A sweep that shows the three things that memory can do to a trial, on any machine's CPU.
 name: quickstart
 task: text-classification
 model: google/bert_uncased_L-2_H-128_A-2
@@ -8,9 +8,11 @@ training:
   num_train_epochs: 3
   learning_rate: 1e-3
 parameters:
-  data.max_length: [12, 48, 512]  # at 512, the few long tickets leave room for too few rows
+  data.max_length: [12, 48, 512]  # at 512, the few long tickets let too few rows fit
   training.batch_size: [16, 128]
 memory:
-  limit: 110MB  # rehearses a small GPU
+  limit: 110MB  # stands in for a small GPU
   min_batch_size: 8
+resources:
+  gpus: 0  # the limit is set for the CPU's count of tensors; CUDA's own buffers would use it up
 output_dir: ../sweeps

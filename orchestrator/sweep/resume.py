@@ -14,7 +14,7 @@ from trials.spec import Affects
 
 
 def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
-    """The latest sweep if it can go on, else this config's latest unfinished one, else the latest."""
+    """Returns the latest sweep if it can go on, else this config's latest unfinished one, else the latest."""
     config = loaded.config
     folders = SweepFolder.newest_first(config.output_dir, config.name)
     for folder in folders:
