@@ -11,7 +11,7 @@ from typing import Any
 
 
 class StorageFailed(Exception):
-    """A file could not be written or fetched. What was stored before is untouched."""
+    """Says that a file could not be written or fetched. What was stored before is untouched."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The scheduled job: sweep, compare with the champion, promote."""
+"""Runs the scheduled job: it sweeps, compares the winner with the champion, and promotes it if better."""
