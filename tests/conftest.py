@@ -11,24 +11,24 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_finish():
-    # Every OOM collects garbage, which need not walk the imported libraries each time.
+    # Every out-of-memory error collects garbage, which need not walk the imported libraries each time.
     gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="module")
-def environment_of_its_own():
-    """Which files share a worker changes from run to run, so none may leave a variable to the next."""
+def restored_environment():
+    """Keeps a file from leaving a variable to the next one, which changes from run to run."""
     with mock.patch.dict(os.environ):
         yield
 
 
 @pytest.fixture(autouse=True)
 def users_modules_are_forgotten():
-    """A config's folder joins the import path, and a script reads its settings as it is imported."""
+    """Removes the configs' folders from the import path, so that the next test imports its own script."""
     before = list(sys.path)
     yield
     for folder in set(sys.path) - set(before):
-        if "site-packages" not in folder:  # some libraries add a folder of their own
+        if "site-packages" not in folder:  # Some libraries add a folder of their own.
             sys.path.remove(folder)
             for script in Path(folder).glob("*.py"):
                 if getattr(sys.modules.get(script.stem), "__file__", None) == str(script):

@@ -1,4 +1,4 @@
-"""What tests in several folders share."""
+"""Holds the helpers that tests in several folders share."""
 
 import subprocess
 import sys

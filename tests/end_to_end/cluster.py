@@ -1,4 +1,4 @@
-"""A three-node Ray cluster with logical GPUs and token authentication, and an S3 server, on loopback."""
+"""Runs a three-node Ray cluster with logical GPUs and token authentication, and an S3 server."""
 
 import contextlib
 import secrets
@@ -8,19 +8,20 @@ from pathlib import Path
 
 import psutil
 
-from tests.end_to_end.support import free_port, is_listening, kill_tree, wait_for
+from tests.end_to_end.support import LEAN_RAY, free_port, is_listening, kill_tree, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))
 WORKERS = {
     "small": ["--num-cpus=2", "--num-gpus=1", '--resources={"accelerator_type:T4": 1}'],
     "large": ["--num-cpus=2", "--num-gpus=1", '--resources={"accelerator_type:A100": 1}'],
 }
-# A lost node is noticed in seconds, and no idle worker is started ahead.
-QUICK = {
-    "RAY_health_check_initial_delay_ms": "1000",
-    "RAY_health_check_period_ms": "500",
-    "RAY_enable_worker_prestart": "0",
-}
+# A lost node is noticed in seconds.
+QUICK = LEAN_RAY | {"RAY_health_check_initial_delay_ms": "1000", "RAY_health_check_period_ms": "500"}
+# Ray retitles an actor's process. During a call, Tune's actor is named after the wrapper that sets resources.
+TUNE_ACTOR_TITLES = ("ray::TrialTrainable", "ray::ResourceTrainable")
+ACTOR_TITLES = (*TUNE_ACTOR_TITLES, "ray::Rank")
+# An actor's fork server, and each trial that it forks, has this module on its command line.
+PRELOADED_MODULE = "trials.worker.preload"
 FREE_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
 
 
@@ -45,7 +46,7 @@ class Cluster:
         return self
 
     def add(self, name):
-        for other in self.nodes:  # nodes that start together on one host choose the same socket
+        for other in self.nodes:  # Nodes that start together on one host choose the same socket.
             self.wait_until_up(other)
         own = self._folder / f"tmp-{name}"
         own.mkdir(exist_ok=True)
@@ -70,16 +71,14 @@ class Cluster:
         kill_tree(self.nodes.pop(name))
 
     def trial_processes(self):
+        """Returns the command lines of the trials' actors, fork servers and processes."""
         found = []
         for node in self.nodes.values():
             for process in psutil.Process(node.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     line = " ".join(process.cmdline())
-                    found += (
-                        [line]
-                        if "trials.worker.preload" in line or line.startswith(("ray::Tri", "ray::Rank"))
-                        else []
-                    )
+                    if PRELOADED_MODULE in line or line.startswith(ACTOR_TITLES):
+                        found.append(line)
         return found
 
     def close(self):
@@ -107,7 +106,7 @@ S3_ENVIRONMENT = {
 
 @contextlib.contextmanager
 def bucket():
-    """Gives the URI of an empty bucket, and a function that lists its keys."""
+    """Yields the URI of an empty bucket, and a function that lists its keys."""
     import boto3
     from moto.server import ThreadedMotoServer
 

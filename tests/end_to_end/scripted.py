@@ -1,4 +1,4 @@
-"""A user's own Trainer on a tiny real model, which misbehaves as its `behaviour` parameter says."""
+"""Builds a custom Trainer's tiny model, which misbehaves as the `behaviour` parameter says."""
 
 import multiprocessing
 import os
@@ -32,7 +32,7 @@ class Model(nn.Module):
             while len(hog) < int(os.environ["HOG_GB"]) * 4:
                 hog.append(bytearray(b"x") * 250_000_000)
                 time.sleep(0.2)
-        if self.behaviour == "needs_room" and self.training:
+        if self.behaviour == "needs_memory" and self.training:
             x = x[:, :, None].expand(-1, -1, 2**18).clone().mean(-1)  # 4 MB a row
         logits = self.layers(x)
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
@@ -40,7 +40,7 @@ class Model(nn.Module):
 
 class Script(TrainerCallback):
     def __init__(self, settings):
-        self.lock = threading.Lock()  # cannot be pickled, so it has to be made in the worker
+        self.lock = threading.Lock()  # It cannot be pickled, so it has to be made in the worker.
         self.behaviour = settings.get("behaviour", "fine")
         self.signs = Path(settings["model.signs"])
         self.name = f"{self.behaviour}-{settings.get('twin', 0)}"

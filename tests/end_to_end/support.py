@@ -16,8 +16,19 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import preloaded
+
 REPOSITORY = Path(__file__).parents[2]
 WAIT_TIMEOUT = 400
+# Ray starts no idle workers and gathers no metrics, and other tests cannot starve its workers of CPU.
+LEAN_RAY = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_worker_niceness": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
 needs_isolation = pytest.mark.skipif(
     [name for name, stats in psutil.net_if_stats().items() if stats.isup] != ["lo"],
     reason="needs the network namespace of scripts/loopback",
@@ -52,12 +63,22 @@ def kill_tree(process):
 
 
 class Run:
-    def __init__(self, command, folder, environment):
+    """Starts a program and keeps its output.
+
+    With `cold`, it starts as a user's does, in a new interpreter and with Ray's defaults. Otherwise a Python
+    program is forked with the libraries already imported.
+    """
+
+    def __init__(self, command, folder, environment, cold=False):
         self._out, self._err = (folder / f"{uuid.uuid4().hex}.{name}" for name in ("out", "err"))
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(
-                command, cwd=folder, env=environment, stdout=out, stderr=err, start_new_session=True
-            )
+            if not cold and preloaded.can_fork(command):
+                environment = LEAN_RAY | environment
+                self.process = preloaded.ForkedProcess(command, folder, environment, self._out, self._err)
+            else:
+                self.process = subprocess.Popen(
+                    command, cwd=folder, env=environment, stdout=out, stderr=err, start_new_session=True
+                )
 
     @property
     def out(self):
@@ -84,14 +105,14 @@ class Run:
 
 
 class Project:
-    """A user's folder with a config. Commands run from another folder."""
+    """Holds a user's folder with a config, and runs commands on it from another folder."""
 
     def __init__(self, root):
         self.root, self.folder, self.signs = root, root / "head" / "project", root / "signs"
         self.config = self.folder / "x.yaml"
         self.folder.mkdir(parents=True)
         self.signs.mkdir()
-        self._ray_folder = tempfile.mkdtemp(prefix="ray")  # short, for the sockets in it
+        self._ray_folder = tempfile.mkdtemp(prefix="ray")  # The sockets in it need a short path.
         self._runs = []
         inherited = {
             key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "MLFLOW_"))
@@ -113,20 +134,21 @@ class Project:
         }
         self.write(parameters=parameters, **defaults | config)
 
-    def start(self, name, *options, prefix=(), **environment):
+    def start(self, name, *options, prefix=(), cold=False, **environment):
         command = [*prefix, sys.executable, "-m", "orchestrator", name, str(self.config), *options]
-        return self.start_program(command, **environment)
+        return self.start_program(command, cold, **environment)
 
-    def start_program(self, command, **environment):
-        self._runs.append(Run(command, self.root, self.environment | environment))
+    def start_program(self, command, cold=False, **environment):
+        self._runs.append(Run(command, self.root, self.environment | environment, cold))
         return self._runs[-1]
 
     def processes(self):
-        """All that the project's commands have started, however they were orphaned."""
+        """Returns every process that the project's commands have started, even an orphaned one."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("PROJECT_MARK") == self.environment["PROJECT_MARK"]:
+                is_marked = process.environ().get("PROJECT_MARK") == self.environment["PROJECT_MARK"]
+                if is_marked or preloaded.is_forked(process):
                     found.append(process)
         return found
 
@@ -142,32 +164,28 @@ class TrackingServer:
         self.port = free_port()
         self.uri = f"http://127.0.0.1:{self.port}"
         self._folder = folder
-        self._process = None
+        self._run = None
 
     def start(self):
         command = [sys.executable, "-m", "mlflow", "server", "--port", str(self.port), "--workers", "1"]
         command += ["--backend-store-uri", f"sqlite:///{self._folder}/server.db"]
         quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
         environment = os.environ | quiet | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        with (self._folder / "server.log").open("a") as log:
-            self._process = subprocess.Popen(
-                command, cwd=self._folder, env=environment, stdout=log, stderr=log
-            )
+        self._run = Run(command, self._folder, environment)
         return self
 
     def ready(self):
-        wait_for(lambda: is_listening(self.port) or self._process.poll() is not None, "the MLflow server")
-        assert self._process.poll() is None, (self._folder / "server.log").read_text()
+        self._run.wait_for(lambda: is_listening(self.port), "the MLflow server")
         return self
 
     def stop(self):
-        if self._process is not None:
-            kill_tree(self._process)
-            self._process = None
+        if self._run is not None:
+            kill_tree(self._run.process)
+            self._run = None
 
 
 class Records:
-    """A sweep as MLflow has it."""
+    """Reads a sweep's runs from MLflow."""
 
     def __init__(self, summary, uri=None):
         from mlflow import MlflowClient
@@ -184,7 +202,7 @@ class Records:
         return self.children[trial["run_id"]]
 
     def history(self, trial, key):
-        """Steps and values, in the order in which they happened."""
+        """Returns a metric's steps and values, in the order in which they were logged."""
         points = self.client.get_metric_history(trial["run_id"], key)
         return [
             (each.step, each.value) for each in sorted(points, key=lambda each: (each.timestamp, each.step))

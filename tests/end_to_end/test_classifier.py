@@ -1,4 +1,4 @@
-"""BERT-Tiny on files, with and without a memory limit."""
+"""Sweeps BERT-Tiny on files, with and without a memory limit."""
 
 import csv
 import re
@@ -12,7 +12,18 @@ from tests.end_to_end.support import REPOSITORY, Records
 IN_A_TERMINAL = (
     sys.executable,
     "-c",
-    "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))",
+    """
+import contextlib, os, pty, runpy, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    sys.argv = sys.argv[3:]
+    runpy.run_module("orchestrator", run_name="__main__")
+else:
+    with contextlib.suppress(OSError):  # Linux raises once the terminal has closed.
+        while shown := os.read(terminal, 65536):
+            os.write(1, shown)
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+""",
 )
 
 

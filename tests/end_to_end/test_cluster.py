@@ -1,4 +1,4 @@
-"""Sweeps on a real cluster whose worker nodes cannot see the head node's folder."""
+"""Runs sweeps on a real cluster whose worker nodes cannot see the head node's folder."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.cluster import RAY, S3_ENVIRONMENT, Cluster, bucket
+from tests.end_to_end.cluster import ACTOR_TITLES, PRELOADED_MODULE, RAY, S3_ENVIRONMENT, Cluster, bucket
 from tests.end_to_end.support import Records, by, needs_isolation, wait_for
 
 pytestmark = needs_isolation
@@ -34,7 +34,7 @@ def test_what_can_never_run_is_refused_before_any_trial(project, cluster):
     project.write_scripted({}, name="refused")
     attached = ("--set", f"ray.address={cluster.address}")
     runs = {
-        "the storage is not shared": project.start("sweep"),  # it finds the cluster on this node by itself
+        "the storage is not shared": project.start("sweep"),  # It finds the cluster on this node by itself.
         "no node has 1 CPU and 1 GPU (H100)": project.start(
             "sweep", *attached, "--set", "resources.accelerator=H100"
         ),
@@ -68,6 +68,9 @@ def test_a_submitted_job_ships_code_and_data_through_a_bucket_and_outlives_a_nod
         run.wait_for(lambda: any("002/checkpoint" in key for key in stored()), "a checkpoint in the bucket")
         held = project.signs / "held-fine-2"
         node = wait_for(lambda: held.exists() and held.read_text(), "the trial that is held")
+        running = cluster.trial_processes()  # The check for leaks knows them by these names.
+        assert any(PRELOADED_MODULE in line for line in running)
+        assert any(line.startswith(ACTOR_TITLES) for line in running)
         cluster.lose(node)
         (project.signs / "hold-fine-2").unlink()
         cluster.add(node)
@@ -90,7 +93,7 @@ def test_a_collapsed_trial_moves_up_a_tier_and_two_workers_equal_one(project, cl
     common = {"model": {"signs": str(project.signs), "dropout": 0}, "storage": str(shared)}
     tiers = [{"gpus": 1, "accelerator": "A100", "memory_limit": "200MB"}]
     project.write_scripted(
-        {"behaviour": ["fine", "needs_room", "collapses"]},
+        {"behaviour": ["fine", "needs_memory", "collapses"]},
         name="tiers",
         training={"batch_size": 16, "max_steps": 20, "optim": "sgd", "learning_rate": 0.3},
         memory={"limit": "10MB", "min_batch_size": 4},
@@ -101,7 +104,7 @@ def test_a_collapsed_trial_moves_up_a_tier_and_two_workers_equal_one(project, cl
     alone = by(run.summary, "behaviour")
     assert {name: (trial["outcome"], trial["tier"]) for name, trial in alone.items()} == {
         "fine": ("completed", 0),
-        "needs_room": ("completed", 1),
+        "needs_memory": ("completed", 1),
         "collapses": ("collapsed", 1),
     }
     assert Path(run.summary["best"]["model_dir"]).is_relative_to(project.folder)

@@ -1,4 +1,4 @@
-"""One sweep on embedded Ray, in which a trial ends in each way that a trial can."""
+"""Runs one sweep on embedded Ray, in which a trial ends in each way that a trial can."""
 
 import json
 import math
@@ -29,12 +29,12 @@ OUTCOMES = {
 def run(shared_project):
     project = shared_project
     project.write_scripted({"behaviour": list(OUTCOMES)}, memory={"min_batch_size": 4}, keep_models=2)
-    # In a namespace of its own, whose counters then show only what this sweep tried.
+    # It gets its own network namespace, whose counters then show only what this sweep tried.
     counting = (
         'ip link set lo up; "$@"; status=$?; cat /proc/net/snmp /proc/net/snmp6 > counters; exit $status'
     )
     prefix = () if needs_isolation.args[0] else ("unshare", "--net", "sh", "-c", counting, "sh")
-    return project.start("sweep", "--json", prefix=prefix).ends_with(0)
+    return project.start("sweep", "--json", prefix=prefix, cold=True).ends_with(0)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_memory_that_needs_a_fresh_process_is_retried_smaller(trials):
 def test_the_peak_wins_and_its_weights_reproduce_the_score(run, trials):
     best = run.summary["best"]
     assert (best["trial_id"], best["score"]) == (trials["peaks"]["trial_id"], 0.99)
-    assert best["test_metrics"]["recall@10"] == 0.99  # which the script reads from the weights
+    assert best["test_metrics"]["recall@10"] == 0.99  # The script reads it from the weights.
     assert best["test_metrics"]["side"] is None
 
 
@@ -165,12 +165,12 @@ def test_nothing_tries_to_leave_the_machine(run, shared_project):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 17e9, reason="needs 17 GB of free memory")
-def test_a_kill_by_rays_memory_monitor_restarts_the_trial_with_smaller_passes(project):
+def test_a_kill_by_rays_memory_monitor_restarts_the_trial_with_smaller_micro_batches(project):
     from ray._common.utils import get_system_memory
     from ray._private.utils import get_used_memory
 
     project.write_scripted({"behaviour": ["fills_the_host"]})
-    # With room for the tests that run beside it.
+    # The threshold leaves free memory for the tests that run beside this one.
     threshold = (get_used_memory() + 7e9) / get_system_memory()
     run = project.start("sweep", "--json", RAY_memory_usage_threshold=str(threshold), HOG_GB="13").ends_with(
         0

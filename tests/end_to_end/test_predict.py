@@ -1,4 +1,4 @@
-"""`predict` as users run it. Most cases call it in this process, as a new one spends seconds on imports."""
+"""Runs `predict` as users do. Most cases call it in this process, so that they can inject faults."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ def predict(tmp_path, monkeypatch, capfd):
     write_rows(tmp_path / "in.jsonl", TEXTS)
 
     def predict(model, *options, given="in.jsonl", output="out.jsonl", status=0):
-        standard_output = os.dup(1)  # the command takes it for itself
+        standard_output = os.dup(1)  # The command takes it for itself.
         try:
             found = app(["predict", str(model), given, "--output", output, *options], standalone_mode=False)
         finally:
@@ -270,7 +270,7 @@ def test_killed_alone_and_finished_on_a_cluster_that_cannot_see_the_files(projec
     # The file exists a moment before its heading and first row do.
     first.wait_for(lambda: journal.exists() and journal.read_bytes().count(b"\n") > 1, "the first rows")
     first.process.send_signal(signal.SIGSTOP)
-    assert [process.pid for process in project.processes()] == [first.process.pid]  # no Ray
+    assert [process.pid for process in project.processes()] == [first.process.pid]  # It has not started Ray.
     first.process.kill()
     first.ends_with(-signal.SIGKILL)
     assert not output.exists()

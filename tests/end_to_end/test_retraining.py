@@ -1,4 +1,4 @@
-"""Nights of `retrain` on a real registry, from a bare environment."""
+"""Runs `retrain` again and again on a real registry, from a bare environment such as cron's."""
 
 import csv
 import json
@@ -25,7 +25,7 @@ def write_rows(path, rows):
         csv.writer(file).writerows([("text", "label"), *((row["text"], row["label"]) for row in rows)])
 
 
-def test_five_nights(project):
+def test_five_retraining_runs_serving_and_a_rollback(project):
     from mlflow import MlflowClient
 
     tickets = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=1500)
@@ -52,7 +52,8 @@ def test_five_nights(project):
 
     write_rows(train, [row for row in rows[:500] if row["label"] in first_labels])
     write_rows(test, [row for row in tickets["test"] if row["label"] in first_labels])
-    running = project.start("retrain", "--json")
+    # This one starts cold, so the next one also shows that another interpreter finds the inputs unchanged.
+    running = project.start("retrain", "--json", cold=True)
     running.wait_for(lambda: "Sweep " in running.err, "the sweep")
     assert "another job is working on the model tickets" in project.start("retrain").ends_with(75).err
     first = running.ends_with(0).summary
@@ -62,14 +63,14 @@ def test_five_nights(project):
     unchanged = retrain_run()
     assert (unchanged["decision"], unchanged["version"], unchanged["sweep"]) == ("skipped", 1, None)
 
-    write_rows(train, rows[:500])  # with four new labels
+    write_rows(train, rows[:500])  # They have four new labels.
     write_rows(test, tickets["test"])
     better = retrain_run()
     assert (better["decision"], better["version"]) == ("promoted", 2)
     assert better["comparison"]["gain_low"] > 0
 
-    draw = random.Random(0)
-    write_rows(train, [row | {"label": draw.choice(rows)["label"]} for row in rows[:500]])
+    rng = random.Random(0)
+    write_rows(train, [row | {"label": rng.choice(rows)["label"]} for row in rows[:500]])
     corrupted = retrain_run()
     assert (corrupted["decision"], corrupted["version"]) == ("kept", 2)
     assert corrupted["comparison"]["champion"] == better["comparison"]["challenger"]

@@ -1,4 +1,4 @@
-"""A plan, and then population-based training that starts from what the plan has measured."""
+"""Runs a dry run, and then population-based training that starts from what the dry run has measured."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def summary(shared_project, plan):
     return shared_project.start("sweep", "--json").ends_with(0).summary
 
 
-def test_the_plan_says_what_fits_and_leaves_only_the_memory_book(shared_project, plan):
+def test_the_plan_says_what_fits_and_leaves_only_the_memory_cache(shared_project, plan):
     collapses, splits = plan.summary["settings"]
     assert (collapses["outcome"], collapses["settled_batch_size"]) == ("collapses", 2)
     assert (splits["outcome"], splits["batch_size"], splits["settled_batch_size"]) == ("splits", 16, 5)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -11,7 +12,7 @@ from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.retraining.retrain_runs import RetrainRun
 from orchestrator.tracking.models.packaging import WEIGHTS
-from tests.support import STORED, command, each_sample
+from tests.support import STORED, each_sample
 from tests.trials.training.support import gap, make_spec, parts, run
 from trials.prediction.model_info import InferenceOptions, inference_options
 
@@ -43,11 +44,11 @@ def test_a_retraining_run_keeps_its_decision(folder):
 
 def test_a_model_keeps_how_it_reads_rows(folder):
     (folder.model("001") / "config.json").write_text("{}")
-    usage = inference_options(folder.model("001"), InferenceOptions())
-    assert (usage.task, usage.max_length) == ("text-classification", 48)
+    options = inference_options(folder.model("001"), InferenceOptions())
+    assert (options.task, options.max_length) == ("text-classification", 48)
 
 
-def test_the_memory_book_gives_its_hints(folder):
+def test_the_memory_cache_gives_its_hints(folder):
     assert MemoryCache(folder.path.parents[1]).known("a522ee7702fd1bae")["cpu"].findings["probe"]
 
 
@@ -64,14 +65,13 @@ def test_a_trial_goes_on_from_its_checkpoint(stored, tmp_path, monkeypatch):
 
 
 @each_sample("unfinished-prediction")
-def test_a_prediction_goes_on_from_its_journal(stored, tmp_path):
-    work = shutil.copytree(stored, tmp_path / "work")
+def test_a_prediction_goes_on_from_its_journal(stored, project):
+    work = shutil.copytree(stored, project.folder / "work")
     model = stored.with_name("registered") / "package" / WEIGHTS
-    ended = command(
-        "predict", model, work / "in.jsonl", "--output", work / "out.jsonl", "--ray-address", "local"
-    )
-    assert ended.returncode == 0, ended.stderr
-    assert "Resuming after row 16" in ended.stderr
+    command = [sys.executable, "-m", "orchestrator", "predict", model, work / "in.jsonl"]
+    command += ["--output", work / "out.jsonl", "--ray-address", "local"]
+    ended = project.start_program(command).ends_with(0)
+    assert "Resuming after row 16" in ended.err
     rows = (work / "out.jsonl").read_text().splitlines()
     saved = (stored / "out.jsonl.partial").read_text().splitlines()[1:]
     assert len(rows) == 30
