@@ -58,7 +58,7 @@ def stock(config: dict[str, Any], *options: str) -> Run:
 
 
 def _run(module: list[str], config: dict[str, Any], folder: Path) -> tuple[Run, str]:
-    """Each command starts with a new MLflow store and an empty memory book."""
+    """Runs one command, which starts with a new MLflow store and an empty memory cache."""
     path, out, err = folder / "sweep.json", folder / "out", folder / "err"
     path.write_text(json.dumps(config | {"output_dir": str(folder / "sweeps")}, indent=1))
     run = Run(time.time())

@@ -59,13 +59,13 @@ def write_file(path: Path, count: int) -> None:
 
 
 def load(path: Path) -> None:
-    """The work that is measured."""
+    """Does the work that is measured."""
     splits = load_splits(DataSource(str(path.parent), {"train": str(path)}), ROLES, path.parent / "splits")
     open_split(splits, "train")
 
 
 def memory_mb(pid: str) -> tuple[float, float]:
-    """Anonymous memory now, and the peak RSS so far."""
+    """Returns the anonymous memory now, and the peak RSS so far."""
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     anonymous, rss = (int(fields[name].split()[0]) * 1024 / 1e6 for name in ("RssAnon", "VmHWM"))
     return anonymous, rss
@@ -78,7 +78,7 @@ def child(path: Path, parent: Connection) -> None:
     start = time.perf_counter()
     load(path)
     parent.send(time.perf_counter() - start)
-    parent.recv()  # stay until the last sample is taken
+    parent.recv()  # It stays until the last sample is taken.
 
 
 def measure(path: Path) -> tuple[float, float, float, float, float]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from tests.end_to_end.cluster import WORKERS, Cluster
+from tests.end_to_end.cluster import TUNE_ACTOR_TITLES, WORKERS, Cluster
 from tests.end_to_end.support import Project, Records, TrackingServer, wait_for
 
 GRID = {
@@ -28,24 +28,24 @@ GRID = {
 VICTIMS = ("worker", "node", "driver", "mlflow")
 
 
-class Havoc:
+class FaultInjector:
     def __init__(self, project: Project, cluster: Cluster, server: TrackingServer, seed: int) -> None:
         self._project, self._cluster, self._server = project, cluster, server
-        self._draw = random.Random(seed)
+        self._rng = random.Random(seed)
         self._is_server_down = False
         self.sweep = self._start_driver()
 
     def kill_one(self) -> str:
-        """Once training has gone on for a little, so that every kill meets a sweep at work."""
+        """Kills one victim once training has gone on for a little, so that it meets a sweep at work."""
         saved = self._checkpoints()
         self.sweep.wait_for(lambda: self._checkpoints() > saved + 1, "training to go on")
-        time.sleep(self._draw.uniform(0, 3))
-        victim = self._draw.choice(VICTIMS)
+        time.sleep(self._rng.uniform(0, 3))
+        victim = self._rng.choice(VICTIMS)
         was_down = self._is_server_down
         if victim == "worker":
             wait_for(self._kill_a_worker, "a worker to kill")
         elif victim == "node":
-            node = self._draw.choice(list(WORKERS))
+            node = self._rng.choice(list(WORKERS))
             self._cluster.wait_until_up(node)
             self._cluster.lose(node)
             self._cluster.add(node)
@@ -57,7 +57,7 @@ class Havoc:
             self.restore_server()
             self._server.stop()
             self._is_server_down = True
-        if was_down and victim != "mlflow":  # so an outage spans the next fault
+        if was_down and victim != "mlflow":  # An outage thus spans the next fault.
             self.restore_server()
         return victim
 
@@ -74,13 +74,14 @@ class Havoc:
         return sum(path.read_text().count('"saving"') for path in ledgers)
 
     def _kill_a_worker(self) -> bool:
-        """Ray's actor, or the trial's own process under the actor's fork server."""
+        """Kills Ray's actor, or the trial's own process under the actor's fork server."""
         with contextlib.suppress(psutil.Error, IndexError):
             nodes = [psutil.Process(self._cluster.nodes[name].pid) for name in WORKERS]
             everything = [each for node in nodes for each in node.children(recursive=True)]
-            actor = self._draw.choice([each for each in everything if each.name().startswith("ray::Tri")])
+            actors = [each for each in everything if " ".join(each.cmdline()).startswith(TUNE_ACTOR_TITLES)]
+            actor = self._rng.choice(actors)
             trial_processes = [each for child in actor.children() for each in child.children()]
-            self._draw.choice([actor, *trial_processes]).kill()
+            self._rng.choice([actor, *trial_processes]).kill()
             return True
         return False
 
@@ -108,25 +109,25 @@ def main() -> None:
             mlflow={"tracking_uri": server.ready().uri},
             recovery={"checkpoint_seconds": 1, "max_restarts": options.kills},
         )
-        calm = project.start("sweep", "--json").ends_with(0).summary
+        undisturbed = project.start("sweep", "--json").ends_with(0).summary
 
         (project.signs / "slow").touch()
-        havoc, kills = Havoc(project, cluster, server, options.seed), Counter[str]()
+        injector, kills = FaultInjector(project, cluster, server, options.seed), Counter[str]()
         for number in range(1, options.kills + 1):
-            kills[victim := havoc.kill_one()] += 1
+            kills[victim := injector.kill_one()] += 1
             print(f"{time.strftime('%H:%M:%S')} kill {number}: {victim}", flush=True)
-        havoc.restore_server()
+        injector.restore_server()
         (project.signs / "slow").unlink()
-        disturbed = havoc.sweep.ends_with(0).summary
+        disturbed = injector.sweep.ends_with(0).summary
 
         records = Records(disturbed)
         statuses = Counter(run.info.status for run in records.all)
-        is_same = results(disturbed) == results(calm)
+        is_same = results(disturbed) == results(undisturbed)
         has_one_run_each = set(records.children) == {trial["run_id"] for trial in disturbed["trials"]}
         print(f"kills: {dict(kills)}; restarts: {sum(trial['restarts'] for trial in disturbed['trials'])}")
         print(f"{len(disturbed['trials'])} trials; scores and steps equal the undisturbed sweep's: {is_same}")
         print(f"one run for each trial: {has_one_run_each}; all runs: {dict(statuses)}")
-        if not (is_same and has_one_run_each and statuses == {"FINISHED": len(calm["trials"]) + 1}):
+        if not (is_same and has_one_run_each and statuses == {"FINISHED": len(undisturbed["trials"]) + 1}):
             raise SystemExit(1)
 
 

@@ -28,8 +28,9 @@ from trials.units import MB
 BERT = "google/bert_uncased_L-2_H-128_A-2"
 SEARCH = {"num_beams": 5, "length_penalty": 0.6, "num_return_sequences": 3, "max_new_tokens": 12}
 PROMPT_WORDS = (12, 45, 90, 130)
+LIMIT_SHARES = (0.12, 0.15, 0.18, 0.22, 0.26, 0.3, 0.35, 0.4, 0.45, 0.6)  # of stock's peak for one prompt
 # The step between the rows taken, and the fixed sizes around stock's best.
-DATA_SETS = {"banking77/test.csv": (1, (8, 16, 32, 64)), "mts_dialog/train.csv": (3, (1, 2, 4, 8))}
+DATASETS = {"banking77/test.csv": (1, (8, 16, 32, 64)), "mts_dialog/train.csv": (3, (1, 2, 4, 8))}
 
 
 def texts_of(name: str) -> list[str]:
@@ -39,7 +40,7 @@ def texts_of(name: str) -> list[str]:
 
 
 def generators() -> list[tuple[str, Any, dict[str, Any]]]:
-    """Each model with a call on four prompts of mixed lengths."""
+    """Returns each model with a call on four prompts of mixed lengths."""
     paragraphs = [text.split() for text in texts_of("wikitext2/train.jsonl") if len(text.split()) > 130]
     prompts = [" ".join(words[:count]) for words, count in zip(paragraphs, PROMPT_WORDS, strict=False)]
     found = []
@@ -55,30 +56,19 @@ def generators() -> list[tuple[str, Any, dict[str, Any]]]:
 
 
 def with_peak(work: Callable[[], Any]) -> tuple[Any, float]:
-    """The result, and the most MB of tensors that the work had alive, without the weights."""
+    """Returns the result, and the most MB of tensors that the work had alive, without the weights."""
     with LiveTensors() as tensors:
         return work(), tensors.peak / MB
 
 
 def beams() -> None:
-    print("| Model | Stock, 4 prompts | Stock, 1 prompt | Limit | Peak | Beams a pass | Same tokens |")
+    print("| Model | Stock, 4 prompts | Stock, 1 prompt | Limit | Peak | Beams at once | Same tokens |")
     for name, model, call in generators():
         weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
         wanted, whole = with_peak(partial(model.generate, **call))
         first = {key: call[key][:1] for key in ("input_ids", "attention_mask")}
         _, single = with_peak(partial(model.generate, **call | first))
-        for share in (
-            0.12,
-            0.15,
-            0.18,
-            0.22,
-            0.26,
-            0.3,
-            0.35,
-            0.4,
-            0.45,
-            0.6,
-        ):  # the lowest at which one beam fits
+        for share in LIMIT_SHARES:  # It stops at the lowest at which one beam fits.
             limit = round(single * share)
             rows: list[int] = []
             head = model.get_output_embeddings()
@@ -97,7 +87,7 @@ def beams() -> None:
 
 
 def _limited(model: Any, call: dict[str, Any], limit: int) -> tuple[Any, float]:
-    """The peak is that of a second call, as the first one's attempts run into the limit."""
+    """Returns the tokens, and the peak of a second call, because the first one runs into the limit."""
     found = generate(model, memory_limit=limit, **call)
     again, peak = with_peak(lambda: generate(model, memory_limit=limit, **call))
     assert torch.equal(found, again)
@@ -139,7 +129,7 @@ def pipeline() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
     pipe = transformers.pipeline("text-classification", model=model, tokenizer=tokenizer)
     options = {"truncation": True, "max_length": 512}
-    for name, (step, sizes) in DATA_SETS.items():
+    for name, (step, sizes) in DATASETS.items():
         texts = texts_of(name)[::step]
         wanted = pipe(texts, **options)
         found = [each[0] for each in run_pipeline(pipe, texts, **options)]

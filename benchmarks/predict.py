@@ -33,7 +33,7 @@ PORT = 6391
 class Bench:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # In another process, whose memory the commands do not inherit.
+        # It is saved in another process, whose memory the commands do not inherit.
         subprocess.run(
             [sys.executable, "-c", SAVE_CLASSIFIER, folder / "model"], check=True, capture_output=True
         )
@@ -54,7 +54,7 @@ class Bench:
         return f"{count:,} rows: peak RSS {peak_mb:.0f} MB, {seconds:.0f} CPU s"
 
     def compare(self, output: str) -> str:
-        """With an undisturbed run."""
+        """Compares an output with that of an undisturbed run."""
         if not (self.folder / "few.jsonl").exists():
             self.run(FEW, "few.jsonl")
         pairs = list(zip(self.rows(output), self.rows("few.jsonl"), strict=True))
@@ -89,7 +89,7 @@ class Bench:
     def cluster(self) -> None:
         address = f"127.0.0.1:{PORT}"
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
-        os.environ["RAY_TMPDIR"] = str(self.folder)  # killed nodes leave their address behind
+        os.environ["RAY_TMPDIR"] = str(self.folder)  # Killed nodes leave their address behind.
         with ExitStack() as nodes:
             head = ["--head", f"--port={PORT}", "--include-dashboard=false", "--disable-usage-stats"]
             for options in (head, [f"--address={address}"]):

@@ -60,7 +60,7 @@ CASES = {
 
 
 class Turn(TrainerCallback):
-    """One contender's thread runs only while it holds the turn, and hands it on after each step."""
+    """Lets one contender's thread run only while it holds the turn, and hands that on after each step."""
 
     def __init__(self, ring: list["Turn"], device: str) -> None:
         self.seconds: list[float] = []
@@ -124,7 +124,7 @@ class Bench:
         return self._trainer(AutoBatchTrainer, steps, memory_limit=limit)
 
     def _limit_for_a_quarter(self) -> int:
-        """The peak of a run whose passes are held to a quarter of the batch."""
+        """Returns the peak of a run whose micro-batches are held to a quarter of the batch."""
         quarter = self._case.batch_size // 4
         trainer = self._trainer(AutoBatchTrainer, 1, memory_limit=AMPLE_LIMIT, max_micro_batch=quarter)
         trainer.train()
@@ -152,11 +152,11 @@ class Bench:
 
 
 def measure(case: Case, steps: int = 12, device: str = "cpu", model: str = MODEL) -> dict[str, Any]:
-    """By contender: milliseconds a step, speed over the baseline's, the first step's time and the sizes."""
+    """Returns each contender's time a step, speed over the baseline's, first step's time and sizes."""
     ring: list[Turn] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         torch.set_num_threads(1)
-        if platform.libc_ver()[0] == "glibc":  # threads would get heaps that behave unlike a script's
+        if platform.libc_ver()[0] == "glibc":  # Threads would get heaps that behave unlike a script's.
             ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
         bench = Bench(case, device, model, folder)
         trainers = [bench.contender(name, UNTIMED_STEPS + steps) for name in case.contenders]

@@ -1,7 +1,7 @@
-"""The stock stack, as its documentation would have you write it.
+"""Runs a sweep on the stock stack, as its documentation would have you write it.
 
-Ray Tune with actor reuse and ASHA, `Trainer(auto_find_batch_size=True)` with dynamic padding, and Ray's
-MLflow callback on SQLite. It tokenises once, and saves no model.
+That is Ray Tune with actor reuse and ASHA, `Trainer(auto_find_batch_size=True)` with dynamic padding, and
+Ray's MLflow callback on SQLite. It tokenizes once, and saves no model.
 
     python -m benchmarks.stock CONFIG.json [--group-by-length]
 
@@ -72,7 +72,7 @@ def train(values: dict[str, Any], settings: dict[str, Any], data: Any, classes: 
     ).train()
 
 
-def tokenised(config: dict[str, Any]) -> tuple[dict[str, Dataset], int]:
+def tokenized(config: dict[str, Any]) -> tuple[dict[str, Dataset], int]:
     data, tokenizer = config["data"], AutoTokenizer.from_pretrained(config["model"]["name"])
     tables = {name: pandas.read_csv(path, keep_default_na=False) for name, path in data["files"].items()}
     classes = sorted(set(tables["train"][data["columns"]["label"]]))
@@ -85,7 +85,7 @@ def tokenised(config: dict[str, Any]) -> tuple[dict[str, Dataset], int]:
 
 
 def sweep(config: dict[str, Any], sampling: str) -> list[dict[str, Any]]:
-    data, classes = tokenised(config)
+    data, classes = tokenized(config)
     search = config.get("search")
     listed = tune.choice if search else tune.grid_search
     space = {
@@ -127,7 +127,7 @@ def main() -> None:
     options = parser.parse_args()
     config = json.loads(options.config.read_text())
     Path(config["output_dir"]).mkdir(parents=True)
-    os.chdir(config["output_dir"])  # where MLflow puts its artifacts
+    os.chdir(config["output_dir"])  # MLflow puts its artifacts there.
     with contextlib.redirect_stdout(sys.stderr):
         evaluations = sweep(config, "group_by_length" if options.group_by_length else "random")
     print(json.dumps(evaluations))

@@ -67,7 +67,7 @@ def steps() -> Iterator[str]:
 
 
 def accuracy() -> Iterator[str]:
-    """The grid's best setting on Banking77 over several seeds, with the luck of the masks and without."""
+    """Repeats the grid's best setting on Banking77 over several seeds, with dropout and without."""
     for dropout, seeds in ((0.1, list(range(1, 15))), (0.0, [1, 2])):
         space = {"training.learning_rate": [1e-3], "training.batch_size": [32], "training.seed": seeds}
         rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
@@ -80,7 +80,7 @@ def accuracy() -> Iterator[str]:
 
 
 def search() -> Iterator[str]:
-    """Ours may draw twice as many trials, and stops at the accuracy on which stock ended."""
+    """Times how soon this project, with up to twice the trials, reaches the accuracy that stock ends on."""
     space = {"training.learning_rate": RATES, "training.batch_size": [16, 32, 64, 128]}
     config, trials, over_whole, over_first = classification("banking77", 2, space), 10, [], []
     for seed in range(3):
@@ -99,7 +99,7 @@ def search() -> Iterator[str]:
     yield f"median: {statistics.median(over_first):.2f} times sooner than stock first reached it"
 
 
-def memory_book() -> Iterator[str]:
+def memory_cache() -> Iterator[str]:
     space = {"training.learning_rate": RATES, "training.batch_size": [32, 128], "data.max_length": [32, 64]}
     config = classification("banking77", 1, space, search={"max_trials": 20}, memory={"limit": "105MB"})
     config["data"]["max_rows"] = 512
@@ -116,7 +116,7 @@ def memory_book() -> Iterator[str]:
 
 
 def _waits(run: Run) -> tuple[float, list[float]]:
-    """To the end of a trial's first step: from the first launch, and from the end of the trial before."""
+    """Returns the waits for a first step to end: from the first launch, and from each earlier trial's end."""
     stepped: dict[str, float] = {}
     for event in run.events:
         if (
@@ -140,12 +140,12 @@ def scale() -> Iterator[str]:
                 "task": "benchmarks.trivial_trial:build",
                 "training": {"batch_size": 1, "max_steps": 1},
                 "parameters": {"training.learning_rate": RATES},
-                # The default's first 100 draws cost more, which would flatter the ratio.
+                # The default's first 100 samples cost more, which would flatter the ratio.
                 "search": {"max_trials": trials, "method": "tpe"},
                 "resources": {"gpus": 0},
             }
         )
-        # From the twentieth trial's end, when the imports and the making of the store are over.
+        # It counts from the twentieth trial's end, when the imports are done and the store exists.
         began = [event.time for event in run.events if isinstance(event, TrialEnded)][19]
         times, cpu, memory = zip(*run.samples, strict=True)
         costs.append((cpu[-1] - numpy.interp(began, times, cpu)) / (trials - 20))
@@ -160,7 +160,7 @@ MEASURES: dict[str, Callable[[], Iterator[str]]] = {
     "grid-banking": partial(grid, "banking77"),
     "accuracy": accuracy,
     "steps": steps,
-    "memory-book": memory_book,
+    "memory-cache": memory_cache,
     "search": search,
     "scale": scale,
 }

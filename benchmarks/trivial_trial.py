@@ -1,4 +1,4 @@
-"""The least that a Trainer can do, so that the driver's own costs show."""
+"""Gives a Trainer the least work that it can do, so that the driver's own costs show."""
 
 from typing import Any
 

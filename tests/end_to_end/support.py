@@ -69,7 +69,7 @@ class Run:
     program is forked with the libraries already imported.
     """
 
-    def __init__(self, command, folder, environment, cold=False):
+    def __init__(self, command, folder, environment, cold=True):
         self._out, self._err = (folder / f"{uuid.uuid4().hex}.{name}" for name in ("out", "err"))
         with self._out.open("w") as out, self._err.open("w") as err:
             if not cold and preloaded.can_fork(command):
@@ -171,7 +171,7 @@ class TrackingServer:
         command += ["--backend-store-uri", f"sqlite:///{self._folder}/server.db"]
         quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
         environment = os.environ | quiet | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        self._run = Run(command, self._folder, environment)
+        self._run = Run(command, self._folder, environment, cold=False)
         return self
 
     def ready(self):
