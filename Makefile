@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := google/bert_uncased_L-2_H-128_A-2
 PYTEST := scripts/loopback $(BIN)/python -m pytest --numprocesses 2
-FAST_TESTS := $(addprefix tests/orchestrator/,config ledger schedulers search sweep) tests/trials/data
+FAST_TESTS := $(addprefix tests/orchestrator/,config ledger schedulers search sweep test_imports.py) tests/trials/data
 
 .PHONY: install demo test test-fast lint bench
 

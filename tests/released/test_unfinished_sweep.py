@@ -17,4 +17,4 @@ def test_it_goes_on_under_this_release(stored, project):
     undisturbed = json.loads((stored / "undisturbed.json").read_text())
     for found, expected in zip(ended.summary["trials"], undisturbed, strict=True):
         for name, value in expected.items():
-            assert found[name] == pytest.approx(value, rel=1e-4)
+            assert found[name] == (value if name == "outcome" else pytest.approx(value, rel=1e-4))
