@@ -89,7 +89,8 @@ class Cluster:
         command = [*prefix, RAY, "start", "--block", "--node-ip-address=127.0.0.1", *FREE_PORTS, *options]
         with (self._folder / f"{name}.log").open("w") as log:
             self.nodes[name] = subprocess.Popen(
-                [*command, "--object-store-memory=100000000"],
+                # Each node's log monitor would poll the logs of all nodes, and nothing reads its output.
+                [*command, "--object-store-memory=100000000", "--include-log-monitor=false"],
                 cwd=self._folder,
                 env=self.environment | {"NODE_NAME": name, "PYTHONUNBUFFERED": "1"} | environment,
                 stdout=log,

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.end_to_end.support import REPOSITORY, Records
+from tests.orchestrator.tracking.support import add_empty_store
 
 IN_A_TERMINAL = (
     sys.executable,
@@ -34,7 +35,8 @@ def tickets():
 
 
 @pytest.fixture(scope="module")
-def ample(shared_project, tickets):
+def ample(shared_project, tickets, tmp_path_factory):
+    add_empty_store(shared_project.folder, tmp_path_factory)
     for name, rows in tickets.items():
         with (shared_project.folder / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("text", "queue"), *(row.values() for row in rows)])

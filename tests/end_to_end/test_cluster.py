@@ -9,12 +9,14 @@ import pytest
 
 from tests.end_to_end.cluster import ACTOR_TITLES, PRELOADED_MODULE, RAY, S3_ENVIRONMENT, Cluster, bucket
 from tests.end_to_end.support import Records, by, needs_isolation, wait_for
+from tests.orchestrator.tracking.support import add_empty_store
 
 pytestmark = needs_isolation
 
 
 @pytest.fixture(scope="module")
-def cluster(shared_project):
+def cluster(shared_project, tmp_path_factory):
+    add_empty_store(shared_project.folder, tmp_path_factory)
     root = shared_project.root
     with contextlib.closing(
         Cluster(root, root / "head", shared_project.environment | S3_ENVIRONMENT)
@@ -65,9 +67,10 @@ def test_a_submitted_job_ships_code_and_data_through_a_bucket_and_outlives_a_nod
         run = project.start_program(
             [RAY, "job", "submit", "--address", dashboard, "--working-dir", str(project.signs), "--", *job]
         )
-        run.wait_for(lambda: any("002/checkpoint" in key for key in stored()), "a checkpoint in the bucket")
         held = project.signs / "held-fine-2"
-        node = wait_for(lambda: held.exists() and held.read_text(), "the trial that is held")
+        run.wait_for(held.exists, "the trial that is held")
+        run.wait_for(lambda: any("002/checkpoint" in key for key in stored()), "a checkpoint in the bucket")
+        node = wait_for(held.read_text, "the name of its node")
         running = cluster.trial_processes()  # The check for leaks knows them by these names.
         assert any(PRELOADED_MODULE in line for line in running)
         assert any(line.startswith(ACTOR_TITLES) for line in running)
