@@ -19,8 +19,8 @@ def no_pause_after_an_oom(monkeypatch):
     monkeypatch.setattr(size_finder, "TRANSIENT_OOM_SECONDS", 0)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def quick_garbage_collection():
-    """Every OOM collects garbage, which need not walk what earlier test files have left alive."""
+    """Every OOM collects garbage, which need not walk what earlier tests have left alive."""
     gc.collect()
     gc.freeze()

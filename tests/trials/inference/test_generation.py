@@ -43,10 +43,12 @@ def test_groups_that_end_at_different_steps_are_padded_as_stock_pads_them(kind, 
     model = make_model(kind)
     call = make_prompts(model, 8) | EARLY_ENDS | {"num_beams": beams, "max_length": 20}
     wanted = model.generate(**call)
-    alone = [
-        model.generate(**call | {name: call[name][[row]] for name in make_prompts(model)}) for row in range(8)
-    ]
-    assert len({each.shape[1] for each in alone}) > 1
+    names = list(make_prompts(model))
+    widths = (
+        model.generate(**call | {name: call[name][[row]] for name in names}).shape[1] for row in range(8)
+    )
+    first = next(widths)
+    assert any(width != first for width in widths)
     with injected_ooms(model, at_most(1)):
         assert torch.equal(generate(model, **call), wanted)
 

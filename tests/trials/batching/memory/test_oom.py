@@ -127,8 +127,8 @@ def test_an_oom_that_the_caller_is_handling_is_not_blamed(tmp_path):
 
 
 def wide_vocabulary():
-    """A whole batch's logits take 64 * 32 * 20,000 * 4 bytes, or 164 MB, several times over."""
-    model = build_model("llama", vocab_size=20_000)
+    """A whole batch's logits take 64 * 32 * 5,000 * 4 bytes, or 41 MB, several times over."""
+    model = build_model("llama", vocab_size=5_000)
     rows = make_rows("llama", 200, lengths=(24, 32))
     return {"model": model, "rows": rows, "args": {"per_device_train_batch_size": 64}}
 
@@ -139,7 +139,7 @@ def train_under_a_process_limit(index, folder):
     torch.backends.mkldnn.enabled = False  # It has its own message for a failed allocation.
     stock = trained_stock(folder, **wide_vocabulary())  # This also starts the threads, whose stacks count.
     trainer = make_trainer(folder, **wide_vocabulary())
-    allowance = psutil.Process().memory_info().data + 300_000_000
+    allowance = psutil.Process().memory_info().data + 75_000_000
     resource.setrlimit(resource.RLIMIT_DATA, (allowance, resource.RLIM_INFINITY))
     trainer.train()
     return trainer.settled_batch_size, weight_gap(stock, trainer), trainer._oom_guard.last_failure.text
