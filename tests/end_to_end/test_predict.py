@@ -119,7 +119,7 @@ def test_a_hub_name(predict, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     predict("google/bert_uncased_L-2_H-128_A-2")
     assert {len(row["embedding"]) for row in read_rows(tmp_path / "out.jsonl")} == {128}
-    assert "no such folder, and the hub" in predict("sweeps/winner", status=2).err
+    assert "no such folder, and the Hub" in predict("sweeps/winner", status=2).err
 
 
 @needs_isolation
