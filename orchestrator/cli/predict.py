@@ -53,7 +53,7 @@ def predict(
         from orchestrator.predicting.job import PredictRequest, Unfinished, run_job
         from trials.prediction.model_info import InferenceOptions
 
-        options = InferenceOptions(task, max_length, prefix, max_new_tokens, num_beams)
+        options = InferenceOptions(task or "", max_length, prefix, max_new_tokens, num_beams)
         read_options = ReadOptions(mapped, keep or (), encoding, delimiter)
         request = PredictRequest(
             model, input_file, output, options, read_options, limit, tracking_uri, ray_address, restart

@@ -82,17 +82,14 @@ class Input:
     def _placed_rows(self) -> Iterator[tuple[str, Row]]:
         with _naming_arguments():
             for place, cells in self._table.rows():
-                row = {}
-                for role, cell in zip(self.columns, cells, strict=True):
-                    try:
-                        row[role] = (
-                            as_input(self._roles[role], cell) if role in self._roles else _copied(cell)
-                        )
-                    except CellError as error:
-                        raise self._table.origin.error(
-                            f"column {self.columns[role]!r} {error}", place
-                        ) from None
-                yield place, row
+                by_role = zip(self.columns, cells, strict=True)
+                yield place, {role: self._clean(role, cell, place) for role, cell in by_role}
+
+    def _clean(self, role: str, cell: Any, place: str) -> Any:
+        try:
+            return as_input(self._roles[role], cell) if role in self._roles else _copied(cell)
+        except CellError as error:
+            raise self._table.origin.error(f"column {self.columns[role]!r} {error}", place) from None
 
 
 def _copied(cell: Any) -> Any:
@@ -125,12 +122,10 @@ class _Finder(ColumnFinder):
         kept = {f"{_KEPT}{name}": name for name in reading.keep}
         roles = [*(Role(name, "text") for name in kept), *options.head.roles]
         # A model needs each column that it was trained on, unless its head can do without a required one.
-        spare = {role.name for role in options.head.roles if not role.required} & {
-            role.name for role in find_task(options.task or "").roles if role.required
-        }
-        trained = {
-            role: name for role, name in options.columns.items() if name not in reading.columns.values()
-        }
+        required = {role.name for role in find_task(options.task).roles if role.required}
+        spare = required - {role.name for role in options.head.roles if role.required}
+        taken = reading.columns.values()
+        trained = {role: name for role, name in options.columns.items() if name not in taken}
         needed = {role: name for role, name in trained.items() if role not in spare}
         namings = [trained, needed, {role: role for role in options.columns if role not in spare}]
         self._finders = [_ColumnFlags(roles, naming | reading.columns | kept) for naming in namings]

@@ -80,12 +80,8 @@ class _Run:
         journal, spec = self._journal, self._spec
         for warning in self._input.warnings:
             self._terminal.warn(warning)
-        identity = {
-            "input": self._input.fingerprint,
-            "model": spec.fingerprint,
-            "options": asdict(spec.options),
-        }
-        journal.resume(identity, self._request.restart)
+        job = {"input": self._input.fingerprint, "model": spec.fingerprint, "options": asdict(spec.options)}
+        journal.resume(job, self._request.restart)
         if journal.done:
             self._terminal.say(f"Resuming after row {journal.done:,}")
         if journal.done < self._input.count:
@@ -98,7 +94,7 @@ class _Run:
         journal, total = self._journal, self._input.count
         with ExitStack() as stack:
             show = stack.enter_context(progress(self._terminal, journal.done, total))
-            # The rows are read twice, so that rows need not be held while a cluster works on them.
+            # The rows are read twice, so that they need not be held while a cluster works on them.
             chunks = self._chunks(journal.done)
             for predicted, rows in zip(self._predictions(stack), chunks, strict=True):
                 numbered = enumerate(zip(rows, predicted.results, strict=True), journal.done + 1)

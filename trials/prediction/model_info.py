@@ -21,7 +21,7 @@ MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model", ".spm", ".j
 class InferenceOptions:
     """Says how to use a model. What is left unset comes from its folder. A journal stores the fields."""
 
-    task: str | None = None
+    task: str = ""
     max_length: int | None = None
     prefix: str | None = None
     max_new_tokens: int | None = None
@@ -30,7 +30,7 @@ class InferenceOptions:
 
     @property
     def head(self) -> type[Head]:
-        return find_task(self.task or "").head
+        return find_task(self.task).head
 
     @property
     def generation(self) -> dict[str, int]:
@@ -63,9 +63,15 @@ def inference_options(folder: Path, given: InferenceOptions) -> InferenceOptions
     )
 
 
+def data_to_save(task: str, data: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of a trial's `data` settings that its model needs to read rows as it did in training."""
+    keys = ["data.columns", "data.max_length", *(option.key for option in find_task(task).options)]
+    return {name: value for name, value in data.items() if f"data.{name}" in keys}
+
+
 def data_settings(folder: Path, options: InferenceOptions) -> dict[str, Any]:
     """Returns the `data` settings with which a model reads rows: the task's defaults, then what it saved."""
-    defaults = {option.key: option.default for option in find_task(options.task or "").options}
+    defaults = {option.key: option.default for option in find_task(options.task).options}
     data = {key.removeprefix("data."): value for key, value in defaults.items() if key.startswith("data.")}
     data |= _read_json(folder / SCORE_FILE).get("data", {})
     return data | {"max_length": options.max_length, "prefix": options.prefix}

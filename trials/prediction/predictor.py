@@ -43,10 +43,10 @@ class Predictor:
     ) -> None:
         folder, limit = Path(folder), limit_in_bytes(memory_limit)
         options = inference_options(folder, given or InferenceOptions())
-        model, tokenizer = _load(folder, options.task or "")
+        model, tokenizer = _load(folder, options.task)
         self.options = replace(options, max_length=_max_length(model, tokenizer, options.max_length))
         settings = Settings({"data": data_settings(folder, self.options)})
-        task = find_task(options.task or "")(settings, tokenizer, labels_of(model.config))
+        task = find_task(options.task)(settings, tokenizer, labels_of(model.config))
         self._head = task.head(task, on_device(model, limit), **options.generation)
         self._batcher = AdaptiveBatcher(model, limit)
         self._lock = threading.Lock()  # A server calls from many threads.
@@ -127,11 +127,10 @@ def _load(folder: Path, task: str) -> tuple[Any, Any]:
 
 def _max_length(model: Any, tokenizer: Any, chosen: int | None) -> int:
     positions = getattr(model.config, "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if not positions or positions < 0:
         positions = _NO_BOUND
-    elif (table := getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)) and (
-        getattr(table, "padding_idx", None) is not None
-    ):
+    elif table is not None and getattr(table, "padding_idx", None) is not None:
         positions -= table.padding_idx + 1  # RoBERTa's positions start after its pad token.
     if chosen and chosen > positions:
         raise InputError(f"--max-length: the model reads at most {positions} tokens. Lower it")

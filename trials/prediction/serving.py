@@ -1,4 +1,4 @@
-"""Answers MLflow's kinds of input. Registered models import `Served` from here, so it must stay."""
+"""Answers MLflow's kinds of input. Registered models import `Served` by its released path."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -61,10 +61,10 @@ class Served:
         if isinstance(given, Mapping):
             given, role = {name: _plain(column) for name, column in given.items()}, self._roles[0]
             is_table = all(isinstance(column, list) for column in given.values())
-            words = (
-                given.get(self._columns.get(role.name), given.get(role.name)) if role.kind == "words" else ()
+            cell = given.get(self._columns.get(role.name), given.get(role.name))
+            is_sentence = (
+                is_table and role.kind == "words" and any(isinstance(word, str) for word in cell or ())
             )
-            is_sentence = isinstance(words, list) and any(isinstance(word, str) for word in words)
             given = pandas.DataFrame(given) if is_table and not is_sentence else [given]
         if isinstance(given, pandas.DataFrame):
             return given.to_dict("records")

@@ -6,15 +6,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 import trials
-from trials.prediction.model_info import trained_with_kernels
+from trials.prediction.model_info import InferenceOptions, inference_options, trained_with_kernels
 
 WEIGHTS = Path("artifacts", "model")
 _NEEDED = ("mlflow", "torch", "transformers", "accelerate", "safetensors", "numpy", "pandas", "psutil")
-_EXAMPLE = "Does this model answer ?"
+_EXAMPLES = {"text": "Does this model answer?", "words": ["Does", "this", "model", "answer", "?"]}
 
 
 class DoesNotLoad(Exception):
-    pass
+    """A packaged model cannot be loaded, or gives no prediction."""
 
 
 def package(weights: Path, target: Path) -> None:
@@ -39,7 +39,9 @@ def smoke_test(folder: Path) -> None:
     import mlflow.pyfunc
 
     try:
-        answer = mlflow.pyfunc.load_model(str(folder)).predict([_EXAMPLE])
+        roles = inference_options(folder / WEIGHTS, InferenceOptions()).head.roles
+        row = {role.name: _EXAMPLES[role.kind] for role in roles if role.required}
+        answer = mlflow.pyfunc.load_model(str(folder)).predict([row])
     except Exception as error:
         raise DoesNotLoad(" ".join(str(error).split())[:300]) from error
     if "error" in answer:

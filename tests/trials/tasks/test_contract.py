@@ -190,11 +190,14 @@ def test_mlflow_loads_it_and_answers_texts_and_data_frames(trained, task, tmp_pa
     package(trained(task).spec.model_dir, tmp_path / "packaged")
     smoke_test(tmp_path / "packaged")
     model, texts = mlflow.pyfunc.load_model(str(tmp_path / "packaged")), ["w1 w2 w3s", "w4"]
-    role = find_task(task).head.roles[0]
-    column = {role.name: [text.split() for text in texts] if role.kind == "words" else texts}
-    answer = model.predict(texts)
+    roles = [role for role in find_task(task).head.roles if role.required]
+    columns = {
+        role.name: [text.split() for text in texts] if role.kind == "words" else texts for role in roles
+    }
+    examples = texts if len(roles) == 1 else [[text] * len(roles) for text in texts]
+    answer = model.predict(examples)
     assert len(answer) == 2 and "error" not in answer
-    for given in (pandas.DataFrame(column | {"id": [7, 8]}), column, numpy.array(texts)):
+    for given in (pandas.DataFrame(columns | {"id": [7, 8]}), columns, numpy.array(examples)):
         assert model.predict(given).equals(answer)
     json.dumps(answer.to_dict("records"), allow_nan=False)
 

@@ -50,6 +50,11 @@ def test_pairs_are_served_in_any_form_and_a_wrong_column_is_named(trained):
         served.predict(pandas.DataFrame({"body": ["w1"], "id": [1]}))
 
 
+def test_a_mapping_with_one_list_of_words_is_one_sentence(trained):
+    served = Served(str(trained("token-classification").spec.model_dir))
+    assert served.predict({"tokens": ["w1", "w2"]}).equals(served.predict("w1 w2"))
+
+
 def test_a_package_without_its_weights_does_not_load(trained, tmp_path):
     package(trained("text-regression").spec.model_dir, tmp_path / "packaged")
     next(tmp_path.rglob("model.safetensors")).unlink()

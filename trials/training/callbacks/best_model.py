@@ -13,10 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from trials.batching.private_transformers import load_saved_model
-from trials.prediction.model_info import SCORE_FILE
+from trials.prediction.model_info import SCORE_FILE, data_to_save
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed, temporary_path
-from trials.tasks import find_task
 from trials.tasks.models.hub_kernels import uses_kernels
 from trials.tasks.models.lora import merged_copy
 
@@ -36,16 +35,9 @@ def save_best(trainer: Any, spec: TrialSpec, score: float) -> None:
         if hasattr(trainer.processing_class, "save_pretrained"):
             trainer.processing_class.save_pretrained(temporary)
         kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
-        if spec.splits is not None:  # `predict` needs these to run the model as training did.
-            keys = [
-                "data.columns",
-                "data.max_length",
-                *(option.key for option in find_task(spec.task).options),
-            ]
-            data = {name: value for name, value in spec.settings["data"].items() if f"data.{name}" in keys}
-            kept |= {"task": spec.task, "data": data} | (
-                {"kernels": True} if uses_kernels(trainer.model) else {}
-            )
+        if spec.splits is not None:
+            kept |= {"task": spec.task, "data": data_to_save(spec.task, spec.settings["data"])}
+            kept |= {"kernels": True} if uses_kernels(trainer.model) else {}
         (temporary / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
         spec.storage.publish(temporary, spec.model_dir)
 
@@ -69,7 +61,7 @@ def saved_score(spec: TrialSpec, batch_size: int) -> float | None:
 
 
 def save_weights(model: Any, folder: Path, as_published: bool = False) -> None:
-    """Saves any model. The published form may rename or stack weights, as only `from_pretrained` undoes."""
+    """Saves any model. Only `from_pretrained` can load the published form, which may rename weights."""
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(model, PreTrainedModel):
         model.save_pretrained(folder, save_original_format=as_published)
