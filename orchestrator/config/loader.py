@@ -112,15 +112,16 @@ def load_config(path: Path, overrides: Sequence[str] = (), locations_only: bool 
 
 
 def _read_tree(path: Path) -> tuple[dict[str, Any], ConfigErrors]:
+    warnings: list[str] = []
     try:
-        tree, lines = parse(read_text(path))
+        tree, lines = parse(read_text(path, warnings))
     except UnreadableError as error:
         raise InputError(f"{path}:{error.line}: {error}" if error.line else f"{path}: {error}") from None
     if not isinstance(tree, dict):
         found = "is empty" if isinstance(tree, Scalar) and tree.is_null else f"holds {shown(tree)}"
         expected = "a config is a mapping with task, model, data and parameters"
         raise InputError(f"{path}: the file {found}, but {expected}")
-    return tree, ConfigErrors(SourceMap(str(path), lines))
+    return tree, ConfigErrors(SourceMap(str(path), lines), warnings)
 
 
 def _custom_value(key: str, node: Any, checker: Checker) -> Any:

@@ -15,7 +15,7 @@ from ruamel.yaml.reader import ReaderError
 from orchestrator.config.dotted_keys import MAX_DEPTH, join
 from orchestrator.config.parsing.errors import UnreadableError
 from orchestrator.config.parsing.scalars import Scalar, shown
-from orchestrator.config.parsing.text_file import decode
+from trials.data.encoding import GUESSED_ENCODING, detect_encoding
 
 MAX_BYTES = 1_000_000
 MAX_NODES = 20_000
@@ -43,7 +43,7 @@ _MAYBE_ONE_NUMBER = re.compile(
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, warnings: list[str]) -> str:
     """Returns a config file's text, however an editor saved it."""
     try:
         with path.open("rb") as file:
@@ -53,9 +53,12 @@ def read_text(path: Path) -> str:
         raise UnreadableError(problem) from None
     if len(content) > MAX_BYTES:
         raise UnreadableError("the file is over 1 MB, the limit for a config")
-    text = decode(content)
-    if "\0" in text:
+    encoding = detect_encoding(content)
+    text = content.decode(encoding, "replace")
+    if "\0" in text or text != content.decode(encoding, "ignore"):
         raise UnreadableError("this is not a text file. Save the config as YAML in UTF-8")
+    if encoding == GUESSED_ENCODING:
+        warnings.append(f"{path}: the file is not UTF-8, and was read as Windows-1252. Save it as UTF-8")
     # Joining files leaves byte-order marks on later lines too.
     lines = (line.lstrip("\ufeff").rstrip(f" \t{_ODD_SPACES}") for line in re.split(r"\r{0,2}\n|\r", text))
     return "\n".join(

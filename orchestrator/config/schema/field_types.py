@@ -10,8 +10,8 @@ from pydantic import AfterValidator
 from orchestrator.config.paths import absolute_path, existing_path, hub_name_or_path
 from orchestrator.config.schema.registries import SAMPLERS, SCHEDULERS
 from orchestrator.config.uris import tracking_uri
+from trials.data.encoding import checked_encoding
 from trials.data.readers.header import checked_delimiter
-from trials.data.readers.text_file import checked_encoding
 from trials.errors import suggestion
 from trials.tasks import TASK_NAMES, is_custom_trainer
 from trials.units import parse_bytes

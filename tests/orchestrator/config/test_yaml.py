@@ -1,4 +1,6 @@
 import codecs
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,22 @@ CLEAN = "task: text-classification\nname: café €\nmodel: a\ndata:\n  files: t
 )
 def test_saved_forms_give_the_clean_result(load, content):
     assert load(content).resolved() == load(CLEAN.encode()).resolved()
+
+
+def test_only_a_guessed_encoding_gets_a_warning(load):
+    assert load(CLEAN.encode()).warnings == load(CLEAN.encode("utf-16-le")).warnings == []
+    [warning] = load(CLEAN.encode("cp1252")).warnings
+    assert warning.startswith("configs/x.yaml: the file is not UTF-8, and was read as Windows-1252")
+
+
+def test_a_config_without_training_arguments_imports_no_heavy_library(load):
+    script = (
+        "import pathlib, sys\n"
+        "from orchestrator.config.loader import load_config\n"
+        "load_config(pathlib.Path(sys.argv[1]))\n"
+        "print({'torch', 'datasets', 'pandas', 'pyarrow'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, load().path]) == b"set()\n"
 
 
 @pytest.mark.parametrize("text", ["no", "007", "2024", "2024-01-01", "1e3", "true", "1.10"])
@@ -99,6 +117,8 @@ BAD_FILES = {
     ":1: a key must be text, not a mapping": b"name: {{ name }}",
     ":1: << merges mappings, but got 1": b"<<: 1",
     ":1: the alias *a needs an anchor &a that ends before it": b"a: &a [*a]",
+    ":1: the nesting is deeper": b"a: &a " + b"[" * 20 + b"]" * 20 + b"\nb: " + b"[" * 20 + b"*a" + b"]" * 20,
+    ": with aliases expanded, the config is over the limit of 20,000": b"[" + b"1, " * 300_000 + b"]",
     ": the file is over 1 MB": b"#" * 1_000_001,
     ":1: the nesting is deeper than the limit of 32 levels": b"a: " + b"[" * 100,
     ": with aliases expanded, the config is over the limit of 20,000 keys": ALIAS_BOMB.encode(),

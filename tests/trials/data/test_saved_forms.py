@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from trials.data.readers import json_file
+from trials.data.readers import json_file, text_file
 
 ROWS = [("Café, 5 €", "NA"), ('Say "no"; twice', "007"), ("two\nlines", "no"), ("plain", "1")]
 CSV = 'text,label\n"Café, 5 €",NA\n"Say ""no""; twice",007\n"two\nlines",no\nplain,1\n'
@@ -104,6 +104,29 @@ def test_the_fingerprint_follows_the_content(data, change):
 def test_guesses_are_announced(data):
     assert "Windows-1252, which gives 'Café'" in data.load(CSV.encode("cp1252")).splits.warnings[0]
     assert "train.csv:3: this is the header" in data.load("Title\n\n" + CSV).splits.warnings[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "€5", "ÀÉÎ !!! ???", "<meta charset=windows-1252> ß", "café"])
+@pytest.mark.parametrize("rows_before", [0, 1000])
+def test_one_accented_text_is_enough_wherever_it_stands(data, encoding, text, rows_before):
+    plain = "and so on " * 30
+    content = "text\n" + f"{plain}\n" * rows_before + text
+    loaded = data.load(content.encode(encoding), task="text")
+    assert loaded.rows() == [(plain,)] * rows_before + [(text,)]
+    assert any("Windows-1252" in each for each in loaded.splits.warnings) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("padding", ["", "x", "xx"])
+def test_utf_8_is_known_wherever_the_sample_splits_a_character(data, monkeypatch, padding):
+    monkeypatch.setattr(text_file, "MAX_SAMPLE_BLOCKS", 2)
+    text = padding + "猫" * 10_000
+    assert data.load(f"text\n{text}\n", task="text").rows() == [(text,)]
+
+
+@pytest.mark.parametrize(("saved_as", "given"), [("utf-8-sig", "cp1251"), ("utf-16-be", "utf-16")])
+def test_a_mark_outranks_a_given_encoding_and_a_byte_order_is_found(data, saved_as, given):
+    assert data.load(CSV.encode(saved_as), encoding=given).rows() == ROWS
 
 
 def test_a_given_encoding_and_delimiter_are_used(data):

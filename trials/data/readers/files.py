@@ -17,6 +17,7 @@ from trials.data.table import Origin, PlacedRow, Table
 from trials.errors import suggestion
 from trials.spec import DataSource
 
+GZIP_MARK = b"\x1f\x8b"
 PARQUET_MARK = b"PAR1"
 REFUSED_MARKS = {
     b"PK\x03\x04": "this is a spreadsheet or a zip archive. Save the sheet as CSV UTF-8, or unzip it.",
@@ -51,7 +52,7 @@ def _read(origin: Origin, source: DataSource, finder: ColumnFinder) -> Table:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if start.startswith(PARQUET_MARK) or suffix == ".parquet":
         return read_parquet(origin, finder)
-    file = TextFile(origin, source.encoding)
+    file = TextFile(origin, source.encoding, gzipped=start.startswith(GZIP_MARK))
     looks_like_json = file.head.lstrip().startswith(("{", "["))
     if suffix in JSON_SUFFIXES or (looks_like_json and suffix not in USUAL_DELIMITERS):
         return read_json(file, finder)

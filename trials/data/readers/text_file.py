@@ -1,48 +1,43 @@
-"""Decodes a text file, however it was saved."""
+"""Streams a text file that may be gzipped, with `\\n` for every kind of line end."""
 
 import codecs
 import gzip
-import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TextIO, cast
+from functools import partial
+from itertools import filterfalse, islice
+from typing import Any, TextIO
 
+from trials.data.encoding import GUESSED_ENCODING, MARKED_ENCODINGS, checked_encoding, detect_encoding
 from trials.data.errors import excerpt
 from trials.data.table import Origin
-from trials.errors import SettingError
 
-HEAD_BYTES = 4096
-CHUNK_CHARACTERS = 1 << 20
-GZIP_MARK = b"\x1f\x8b"
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+BLOCK_BYTES = 4096
+MAX_SAMPLE_BLOCKS = 256
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 NON_ASCII_WORD = re.compile(r"[A-Za-z]*[^\x00-\x7f]\w*")
 
 
 class TextFile:
-    """A file, maybe gzipped, read as text with `\\n` for every kind of line end."""
-
-    def __init__(self, origin: Origin, encoding: str | None) -> None:
+    def __init__(self, origin: Origin, encoding: str | None, gzipped: bool) -> None:
         self.origin = origin
         self.warnings: list[str] = []
-        with self._open_bytes() as stream:
-            head = stream.read(HEAD_BYTES)
-        known = _marked_encoding(head) or _given_encoding(encoding) or _unmarked_utf16(head)
-        self.head = head.decode(known or "utf-8", "replace")
-        if _is_binary(self.head):
-            raise origin.error("this is a binary file. Save the data as CSV, TSV, JSON Lines or Parquet.")
-        self._encoding = known or "utf-8"
-        if not known and self._is_windows_1252():
-            self._fall_back_to_windows_1252()
+        self._open: Any = partial(gzip.open if gzipped else open, origin.name)
+        with self._open("rb") as stream:
+            # Later ASCII blocks say nothing of the encoding, and the first accent may be anywhere.
+            head = stream.read(BLOCK_BYTES)
+            blocks = filterfalse(bytes.isascii, iter(partial(stream.read, BLOCK_BYTES), b""))
+            sample = head + b"".join(islice(blocks, MAX_SAMPLE_BLOCKS))
+        self._encoding = detect_encoding(sample)
+        # The names utf-16 and utf-32 leave the byte order open, and a byte-order mark outranks any name.
+        if encoding and codecs.lookup(checked_encoding(encoding)).name not in ("utf-16", "utf-32"):
+            self._encoding = self._encoding if self._encoding in MARKED_ENCODINGS else encoding
+        elif self._encoding == GUESSED_ENCODING:
+            self._report_guess(sample)
+        self.head = head.decode(self._encoding, "replace")
+        if len(CONTROL_CHARACTER.findall(self.head)) > max(3, len(self.head) / 20):
+            raise origin.error("this is a binary file. Save it as CSV or Parquet, or set data.encoding.")
 
     def lines(self) -> Iterator[str]:
         with self.open() as stream:
@@ -51,35 +46,16 @@ class TextFile:
     @contextmanager
     def open(self) -> Iterator[TextIO]:
         try:
-            with self._open_text("strict") as stream:
+            with self._open("rt", encoding=self._encoding) as stream:
                 yield stream
         except UnicodeError as error:
-            raise self._undecodable() from error
+            raise self._invalid(self._encoding) from error
 
-    @contextmanager
-    def _open_text(self, errors: str) -> Iterator[TextIO]:
-        with self._open_bytes() as raw, io.TextIOWrapper(raw, self._encoding, errors) as stream:
-            yield stream
-
-    @contextmanager
-    def _open_bytes(self) -> Iterator[IO[bytes]]:
-        with io.BufferedReader(io.FileIO(self.origin.name)) as raw:
-            compressed = raw.peek().startswith(GZIP_MARK)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if compressed else raw
-
-    def _is_windows_1252(self) -> bool:
-        """Whether most non-ASCII bytes are invalid UTF-8. A few invalid ones mean a damaged UTF-8 file."""
-        invalid = non_ascii = 0
-        with self._open_text("surrogateescape") as stream:
-            while chunk := stream.read(CHUNK_CHARACTERS):
-                if not chunk.isascii():
-                    non_ascii += len(chunk) - len(chunk.encode("ascii", "ignore"))
-                    invalid += len(UNDECODED_BYTE.findall(chunk))
-        return 2 * invalid > non_ascii
-
-    def _fall_back_to_windows_1252(self) -> None:
-        self._encoding = "cp1252"
-        # Other one-byte encodings cannot be told from this one, so show the user a word to judge.
+    def _report_guess(self, sample: bytes) -> None:
+        """Shows the user a word to judge the guess by, and refuses damaged UTF-8, which it would garble."""
+        valid = sample.decode("utf-8", "ignore")
+        if len(valid) - len(valid.encode("ascii", "ignore")) >= len(sample) - len(valid.encode()) > 0:
+            raise self._invalid("utf-8")
         for number, line in enumerate(self.lines(), 1):
             if word := NON_ASCII_WORD.search(line):
                 self.warnings.append(
@@ -88,42 +64,8 @@ class TextFile:
                 )
                 return
 
-    def _undecodable(self) -> SettingError:
-        with self._open_text("replace") as stream:
+    def _invalid(self, encoding: str) -> Exception:
+        with self._open("rt", encoding=encoding, errors="replace") as stream:
             number = next((number for number, line in enumerate(stream, 1) if "\ufffd" in line), 1)
-        return self.origin.error(
-            f"this line is not valid {self._encoding}. Save the file as UTF-8, or set data.encoding.",
-            self.origin.line(number),
-        )
-
-
-def _marked_encoding(head: bytes) -> str | None:
-    return next((name for mark, name in BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-
-
-def checked_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, UnicodeError):
-        fix = "Set data.encoding to one such as utf-8, cp1252 or shift_jis"
-        raise SettingError("data.encoding", f"no text encoding named {name!r}. {fix}") from None
-    return name
-
-
-def _given_encoding(name: str | None) -> str | None:
-    if name is None:
-        return None
-    # These two names leave the byte order to a mark, which this file lacks.
-    return None if codecs.lookup(checked_encoding(name)).name in ("utf-16", "utf-32") else name
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    """UTF-16 shows in the zero half of each ASCII character, of which any header has several."""
-    if not re.search(rb"(?:[ -~]\0){4}", head):
-        return None
-    return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-
-
-def _is_binary(head: str) -> bool:
-    # A stray control character in a text is not enough.
-    return len(CONTROL_CHARACTER.findall(head)) > max(3, len(head) / 20)
+        fix = "Save the file as UTF-8, or set data.encoding."
+        return self.origin.error(f"this line is not valid {encoding}. {fix}", self.origin.line(number))
