@@ -1,5 +1,6 @@
 """Builds the config's JSON Schema, for editors. It accepts every valid config; loading checks more."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,10 +13,8 @@ from trials.tasks import TASK_NAMES
 _CATALOG = Catalog(None)
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 _QUOTED_NUMBER = {"type": "string", "pattern": r"^\s*[-+]?\.?[0-9][0-9a-fA-FoxX_.+-]*\s*$"}
-_BOOLEAN_WORD = {
-    "type": "string",
-    "pattern": r"^\s*([Yy][Ee][Ss]|[Nn][Oo]|[Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee])\s*$",
-}
+_BOOLEAN_PATTERN = r"^\s*([Yy][Ee][Ss]|[Nn][Oo]|[Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee])\s*$"
+_BOOLEANS = [{"type": "boolean"}, {"type": "string", "pattern": _BOOLEAN_PATTERN}]
 # A text field keeps 2024 or true as text, but an editor sees a number or a boolean.
 _TEXT = {"type": ["string", "number", "boolean"]}
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
@@ -75,14 +74,10 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
     if choices := setting.arguments_of(Literal):
         forms.append({"enum": list(choices)})
     if bool in kinds:
-        forms += [{"type": "boolean"}, _BOOLEAN_WORD]
+        forms += _BOOLEANS
     if int in kinds or float in kinds:
-        bounds = {
-            keyword: getattr(rule, name)
-            for rule in setting.field.metadata
-            for name, keyword in _BOUNDS.items()
-            if hasattr(rule, name)
-        }
+        rules = product(setting.field.metadata, _BOUNDS)
+        bounds = {_BOUNDS[name]: getattr(rule, name) for rule, name in rules if hasattr(rule, name)}
         forms += [{"type": "integer" if int in kinds else "number", **bounds}, _QUOTED_NUMBER]
     if str in kinds or Path in kinds:
         forms.append(_TEXT)
@@ -110,10 +105,7 @@ def _space() -> dict[str, Any]:
         "min": {"description": "The lowest value.", **number},
         "max": {"description": "The highest value.", **number},
         "step": {"description": "Take only every such value from min on.", **number},
-        "log": {
-            "description": "Sample on a logarithmic scale.",
-            "anyOf": [{"type": "boolean"}, _BOOLEAN_WORD, _VARIABLE],
-        },
+        "log": {"description": "Sample on a logarithmic scale.", "anyOf": [*_BOOLEANS, _VARIABLE]},
     }
     when = {"when": {"description": "Sweep it only where earlier keys have these values.", "type": "object"}}
     mapping = {"type": "object", "additionalProperties": False}

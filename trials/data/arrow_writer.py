@@ -3,7 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -56,11 +56,7 @@ class SplitWriter:
             self._flush()
 
     def row(self, index: int) -> list[Any]:
-        for batch in self._batches():
-            if index < len(batch):
-                return [column[index].as_py() for column in batch.columns]
-            index -= len(batch)
-        raise IndexError(index)
+        return [column[index].as_py() for column in self._mapped().columns]
 
     def publish(self, path: Path, labels: Sequence[str]) -> None:
         """Writes the finished split, in which each label is its index in `labels`."""
@@ -68,7 +64,7 @@ class SplitWriter:
         schema = pa.schema([(role.name, ARROW_TYPES[role.kind]) for role in self._roles])
         finished = self._temporary.with_suffix(".final")
         with pa.OSFile(str(finished), "wb") as file, pa.ipc.new_stream(file, schema) as stream:
-            for batch in self._batches():
+            for batch in self._mapped().to_batches():
                 columns = [_with_label_ids(batch[role.name], role, names) for role in self._roles]
                 stream.write_batch(pa.record_batch(columns, schema=schema))
         # A rename leaves an older file intact for any process that has it mapped.
@@ -83,9 +79,9 @@ class SplitWriter:
             self._stream.write_batch(pa.record_batch(columns, schema=self._schema))
             self._chunk, self._chunk_size = [], 0
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        with pa.OSFile(str(self._temporary)) as file:
-            yield from pa.ipc.open_stream(file)
+    def _mapped(self) -> pa.Table:
+        with pa.memory_map(str(self._temporary)) as file:
+            return pa.ipc.open_stream(file).read_all()
 
 
 def _with_label_ids(column: pa.Array, role: Role, names: pa.Array) -> pa.Array:

@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.events import AliasEvent
+from ruamel.yaml.events import AliasEvent, ScalarEvent
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
@@ -69,12 +69,8 @@ def read_text(path: Path, warnings: list[str]) -> str:
 def parse(text: str) -> tuple[Any, dict[str, int]]:
     """Returns the tree of the text's one document, and the line of each dotted key in it."""
     text = _ONE_VALUE.sub(lambda value: value[0].translate(_HIDE), text)
-    first, *others = _compose(text) or [None]
-    for node in others:
-        if node.value != "":
-            raise UnreadableError("a second YAML document starts here, but a config is one", _line(node))
-    builder = _TreeBuilder(text)
-    return builder.build(first, "", 0) if first else Scalar(""), builder.lines
+    documents, builder = _compose(text), _TreeBuilder(text)
+    return builder.build(documents[0], "", 0) if documents else Scalar(""), builder.lines
 
 
 def _line(node: Any) -> int:
@@ -105,6 +101,8 @@ class _CheckingComposer(Composer):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.parser.peek_event()
+        if parent is None and self._limits.nodes and getattr(event, "value", None) != "":
+            raise UnreadableError("a second YAML document starts here, but a config is one", _line(event))
         self._limits.count(event, self.depth)
         if isinstance(event, AliasEvent):
             if event.anchor not in self.anchors or not self.anchors[event.anchor].end_mark:
@@ -115,10 +113,9 @@ class _CheckingComposer(Composer):
             raise UnreadableError(
                 f"the tag {tag!r} is not supported. Remove it, or quote the value", _line(event)
             )
-        node = super().compose_node(parent, index)
-        if getattr(event, "tag", None):
-            node.style = '"' if event.tag in _TEXT_TAGS else None  # A tag decides what quotes otherwise do.
-        return node
+        elif event.tag and isinstance(event, ScalarEvent):
+            event.style = '"' if event.tag in _TEXT_TAGS else None  # A tag decides what quotes otherwise do.
+        return super().compose_node(parent, index)
 
 
 def _compose(text: str) -> list[Any]:

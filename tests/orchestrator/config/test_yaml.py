@@ -92,6 +92,11 @@ def test_an_unset_variable_is_reported_once(refusal):
     )
 
 
+def test_core_tags_are_allowed(load):
+    config = load("model: !!map {name: a, config: {x: !!seq [!!int '3', ! 4]}}").config
+    assert config.model.config == {"x": [3, "4"]}
+
+
 def test_anchors_and_merge_keys(load):
     config = load(
         "model:\n name: &n a\n config: {p: &p {x: 1, y: 2}, q: {y: 3, <<: [*p, {x: 9, z: *n}]}}"
@@ -104,6 +109,7 @@ BAD_FILES = {
     ":3: the key 'name' is set twice, first on line 1": b"name: a\ntask: b\nname: c",
     ":2: found a tab, where YAML allows only spaces": b"data:\n\thub: a",
     ":3: a second YAML document starts here": b"name: a\n---\nname: b",
+    ":4: a second YAML document starts here": b"data:\n  hub: a\n---\n  seed: 1\nname: b",
     ":1: found a Markdown code fence": b"```yaml\nname: a\n```",
     ":1: found a no-break or other special space": "a: {b:\u00a0[1]}".encode(),
     ":1: a key is longer than the limit of 200 characters": b"a." * 101 + b": 1",

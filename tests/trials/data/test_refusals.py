@@ -29,6 +29,7 @@ GOOD_JSON = '{"text": "x", "label": "a"}\n\n'
         ("csv", "\n", "", "empty"),
         ("csv", "text,label\n,a\n,b\n", "", "empty in every row"),
         ("csv", random.Random(0).randbytes(2000), "", "binary file"),
+        ("csv", f"```csv\n{GOOD}```\n", "", "Markdown code fence"),
         ("xlsx", b"PK\x03\x04\x14\x00", "", "Save the sheet as CSV"),
         ("csv", b"\xd0\xcf\x11\xe0\xa1\xb1", "", "Excel workbook"),
         ("csv.gz", gzip.compress(GOOD.encode())[:-10], "", "cut short"),

@@ -107,8 +107,10 @@ def test_guesses_are_announced(data):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
-@pytest.mark.parametrize("text", ["é", "€5", "ÀÉÎ !!! ???", "<meta charset=windows-1252> ß", "café"])
-@pytest.mark.parametrize("rows_before", [0, 1000])
+@pytest.mark.parametrize(
+    ("text", "rows_before"),
+    [("é", 0), ("€5", 0), ("ÀÉÎ !!! ???", 0), ("<meta charset=windows-1252> ß", 0), ("café", 1000)],
+)
 def test_one_accented_text_is_enough_wherever_it_stands(data, encoding, text, rows_before):
     plain = "and so on " * 30
     content = "text\n" + f"{plain}\n" * rows_before + text

@@ -22,6 +22,7 @@ PARQUET_MARK = b"PAR1"
 REFUSED_MARKS = {
     b"PK\x03\x04": "this is a spreadsheet or a zip archive. Save the sheet as CSV UTF-8, or unzip it.",
     b"\xd0\xcf\x11\xe0": "this is an Excel workbook. Save the sheet as CSV UTF-8.",
+    b"```": "this starts with a Markdown code fence. Remove the lines that start with ```.",
     b"%PDF-": "this is a PDF. Save the data as CSV, TSV, JSON Lines or Parquet.",
 }
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
