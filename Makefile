@@ -24,7 +24,7 @@ test: install
 	$(PYTEST) --dist loadfile --no-loadscope-reorder
 
 test-fast: install
-	$(PYTEST) --dist worksteal $(FAST_TESTS)
+	$(PYTEST) --dist worksteal -m "not slow" $(FAST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
