@@ -1,0 +1,59 @@
+"""Follows the architecture page in a copy of the source: one new file and one registry line for each example."""
+
+import json
+import re
+import shutil
+import sys
+
+from tests.end_to_end.support import REPOSITORY
+
+EXAMPLE = re.compile(
+    r"```python\n# (?P<path>\S+)\n(?P<code>.*?)```\s+"
+    r"Add \w+ line to `(?P<registry>\w+)` in `(?P<place>\S+)`:\s+```python\n(?P<line>.*?)```",
+    re.DOTALL,
+)
+
+
+def extended_copy(folder):
+    for package in ("orchestrator", "trials"):
+        shutil.copytree(REPOSITORY / package, folder / package)
+    examples = list(EXAMPLE.finditer((REPOSITORY / "docs" / "architecture.md").read_text()))
+    assert [each["registry"] for each in examples] == ["_TASKS", "SAMPLERS", "SCHEDULERS"]
+    for each in examples:
+        (folder / each["path"]).write_text(each["code"])
+        place, opening = folder / each["place"], f"{each['registry']} = {{\n"
+        place.write_text(place.read_text().replace(opening, opening + each["line"]))
+    return folder
+
+
+def test_the_pages_task_sampler_and_scheduler_work_in_every_command(project):
+    project.environment["PYTHONPATH"] = str(extended_copy(project.root / "source"))
+    pairs = [(f"item {number}", ("yes", "no")[number % 2]) for number in range(300)]
+    rows = [{"premise": premise, "hypothesis": answer, "label": answer} for premise, answer in pairs]
+    (project.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    project.write(
+        task="entailment",
+        model="google/bert_uncased_L-2_H-128_A-2",
+        data={"files": "rows.jsonl"},
+        training={"num_train_epochs": 8, "batch_size": 16},
+        parameters={"training.learning_rate": {"min": 1e-3, "max": 2e-3}, "training.seed": [1, 2, 3]},
+        search={"method": "hill-climbing", "max_trials": 2},
+        scheduler="plateau",
+        resources={"max_concurrent": 1},
+    )
+
+    # `retrain` runs the sweep that `status` then shows.
+    decided = project.start("retrain", "--json", cold=True).ends_with(0).summary
+    assert (decided["decision"], decided["version"]) == ("promoted", 1)
+    sweep = project.start("status", "--json", cold=True).ends_with(0).summary
+    assert (sweep["metric"]["name"], sweep["best"]["test_metrics"]["matthews"]) == ("matthews", 1)
+    first, second = sweep["trials"]
+    assert len(first["params"].items() & second["params"].items()) == 1
+    assert all("the scheduler stopped it" in trial["reason"] for trial in sweep["trials"])
+
+    output = project.folder / "predicted.jsonl"
+    files = (sweep["best"]["model_dir"], project.folder / "rows.jsonl")
+    command = [sys.executable, "-m", "orchestrator", "predict", *files, "--output", output]
+    project.start_program(list(map(str, command)), cold=True).ends_with(0)
+    predicted = [json.loads(line)["relation"] for line in output.read_text().splitlines()]
+    assert predicted == [answer for _, answer in pairs]
