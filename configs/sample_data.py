@@ -16,26 +16,26 @@ OPINIONS = {
 
 def opinion_pairs(rows: int = 1500, seed: int = 0) -> list[dict[str, Any]]:
     """Two remarks on one dish, and whether they agree, disagree, or one takes no side."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     stars_for = {"agree": [(1, 1), (5, 5)], "disagree": [(1, 5), (5, 1)], "neutral": [(1, 3), (3, 5)]}
     pairs = []
     for _ in range(rows):
-        label, dish = draw.choice(list(stars_for)), draw.choice(DISHES)
-        text, text_pair = (_remark(draw, dish, stars) for stars in draw.choice(stars_for[label]))
+        label, dish = rng.choice(list(stars_for)), rng.choice(DISHES)
+        text, text_pair = (_remark(rng, dish, stars) for stars in rng.choice(stars_for[label]))
         pairs.append({"text": text, "text_pair": text_pair, "label": label})
     return pairs
 
 
 def rated_reviews(rows: int = 1000, seed: int = 0) -> list[dict[str, Any]]:
     """One to four remarks, and the mean of their stars, with some noise."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     reviews = []
     for _ in range(rows):
-        stars = [draw.randint(1, 5) for _ in range(draw.randint(1, 4))]
-        text = " ".join(_remark(draw, draw.choice(DISHES), each) for each in stars)
-        reviews.append({"text": text, "label": round(sum(stars) / len(stars) + draw.gauss(0, 0.2), 2)})
+        stars = [rng.randint(1, 5) for _ in range(rng.randint(1, 4))]
+        text = " ".join(_remark(rng, rng.choice(DISHES), each) for each in stars)
+        reviews.append({"text": text, "label": round(sum(stars) / len(stars) + rng.gauss(0, 0.2), 2)})
     return reviews
 
 
-def _remark(draw: random.Random, dish: str, stars: int) -> str:
-    return f"{draw.choice(SUBJECTS)} found the {dish} {draw.choice(OPINIONS[stars])}."
+def _remark(rng: random.Random, dish: str, stars: int) -> str:
+    return f"{rng.choice(SUBJECTS)} found the {dish} {rng.choice(OPINIONS[stars])}."

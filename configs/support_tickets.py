@@ -19,11 +19,11 @@ PASTED_LOG = " . " + "request sent , no reply yet . " * 80
 
 
 def load(rows: int = 1500, seed: int = 0) -> dict[str, list[dict[str, str]]]:
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     sizes = {"train": rows, "validation": 300, "test": 300}
     tickets: dict[str, str] = {}
     while len(tickets) < sum(sizes.values()):
-        tickets.update([_ticket(draw)])
+        tickets.update([_ticket(rng)])
     left = iter(tickets.items())
     return {
         name: [dict(zip(("text", "label"), next(left), strict=True)) for _ in range(size)]
@@ -31,13 +31,13 @@ def load(rows: int = 1500, seed: int = 0) -> dict[str, list[dict[str, str]]]:
     }
 
 
-def _ticket(draw: random.Random) -> tuple[str, str]:
+def _ticket(rng: random.Random) -> tuple[str, str]:
     """The queue is that of the thing in trouble, and not of the one that is fine."""
-    queue, other = draw.sample(list(TOPICS), 2)
-    parts = [f"my {draw.choice(TOPICS[queue].split())} {draw.choice(TROUBLES)}"]
-    if draw.random() < 0.4:
-        parts.append(f"the {draw.choice(TOPICS[other].split())} {draw.choice(ASIDES)}")
-    parts += draw.sample(FILLERS, draw.randint(1, 4))
-    draw.shuffle(parts)
-    text = ", ".join(parts) + (PASTED_LOG if draw.random() < WITH_PASTED_LOG else "")
-    return text, other if draw.random() < MISLABELLED else queue
+    queue, other = rng.sample(list(TOPICS), 2)
+    parts = [f"my {rng.choice(TOPICS[queue].split())} {rng.choice(TROUBLES)}"]
+    if rng.random() < 0.4:
+        parts.append(f"the {rng.choice(TOPICS[other].split())} {rng.choice(ASIDES)}")
+    parts += rng.sample(FILLERS, rng.randint(1, 4))
+    rng.shuffle(parts)
+    text = ", ".join(parts) + (PASTED_LOG if rng.random() < WITH_PASTED_LOG else "")
+    return text, other if rng.random() < MISLABELLED else queue

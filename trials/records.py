@@ -92,7 +92,7 @@ class Tested:
 class Scored:
     """Holds an array with a row for each test example, as the task's `Metric` aggregates it."""
 
-    evidence: Any
+    statistics: Any
 
 
 Record = Started | Notice | Progress | Evaluated | Saving | Measured | Timed | Ended | Tested | Scored

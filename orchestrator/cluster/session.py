@@ -18,7 +18,6 @@ from orchestrator.preflight.inputs import Inputs
 from trials.errors import InputError, SettingError
 from trials.records import Ended, Record
 from trials.spec import TRAINING_JOBS, Assignment
-from trials.tasks import is_custom_trainer
 
 RECOUNT_SECONDS = 5
 
@@ -40,7 +39,7 @@ class ClusterSession:
         self._stager.check_storage()
         outputs = [output_dir, output_dir / config.name, Path(config.storage or output_dir)]
         # A built-in task's data is read on the head node, so the workers need only code.
-        code = self._stager.code_folder(loaded.path.parent, outputs, not is_custom_trainer(config.task))
+        code = self._stager.code_folder(loaded.path.parent, outputs, not loaded.catalog.custom_trainer)
         self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self._tiers, code)
         self._memory = MemoryLookup(output_dir, self._has_one_kind_of_device)
 

@@ -1,6 +1,6 @@
 """Turns an attempt into what its workers need."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.cluster.artifacts import ArtifactStore
@@ -12,33 +12,24 @@ from orchestrator.ledger.state import Trial
 from orchestrator.preflight.inputs import Inputs
 from orchestrator.schedulers import make_scheduler
 from trials.spec import Settings, TrialSpec
-from trials.tasks import is_custom_trainer
 
 
+@dataclass(frozen=True)
 class TrialSpecBuilder:
-    def __init__(
-        self,
-        loaded: LoadedConfig,
-        inputs: Inputs,
-        store: ArtifactStore,
-        stager: FileStager,
-        tiers: list[Tier],
-        code_folder: str,
-    ):
-        self._code_folder = code_folder
-        self._tiers = tiers
-        self._loaded = loaded
-        self._inputs = inputs
-        self._store = store
-        self._stager = stager
+    loaded: LoadedConfig
+    inputs: Inputs
+    store: ArtifactStore
+    stager: FileStager
+    tiers: list[Tier]
+    code_folder: str
 
     def spec(self, trial: Trial) -> TrialSpec:
-        config, tier = self._loaded.config, self._tiers[trial.tier]
-        splits = self._inputs.splits(trial.params)
+        config, tier = self.loaded.config, self.tiers[trial.tier]
+        splits = self.inputs.splits(trial.params)
         if splits is not None:
-            self._stager.send(splits.directory)
+            self.stager.send(splits.directory)
         memory = replace(
-            self._loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
+            self.loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
         )
         scheduler = make_scheduler(config.scheduler)
         return TrialSpec(
@@ -47,8 +38,8 @@ class TrialSpecBuilder:
             splits=splits,
             metric=config.metric.name,
             goal=config.metric.goal,
-            directory=str(self._store.trial(trial.id)),
-            code_folder=self._code_folder,
+            directory=str(self.store.trial(trial.id)),
+            code_folder=self.code_folder,
             memory=memory,
             evaluate_every_epoch=scheduler.compares_trials,
             evaluate_at_epochs=tuple(point for point in scheduler.evaluation_epochs() if point % 1),
@@ -59,15 +50,13 @@ class TrialSpecBuilder:
             gpus=tier.gpus,
             workers=config.resources.workers,
             checkpoint_seconds=config.recovery.checkpoint_seconds,
-            storage=self._store.storage,
+            storage=self.store.storage,
         )
 
     def _settings(self, trial: Trial) -> Settings:
-        tree = dict(self._loaded.settings(trial.params))
-        prefixes = (
-            ("model.name", "data.files.") if is_custom_trainer(self._loaded.config.task) else ("model.name",)
-        )
+        tree = dict(self.loaded.settings(trial.params))
+        prefixes = ("model.name", "data.files.") if self.loaded.catalog.custom_trainer else ("model.name",)
         for key, value in flatten(tree).items():
             if key.startswith(prefixes) and isinstance(value, str) and Path(value).is_absolute():
-                put(tree, key, self._stager.local_file(value))
+                put(tree, key, self.stager.local_file(value))
         return Settings(tree)

@@ -65,12 +65,10 @@ def _keys(setting: Setting) -> dict[str, Any]:
 def _forms(setting: Setting) -> list[dict[str, Any]]:
     kinds = setting.kinds
     forms: list[dict[str, Any]] = []
-    if setting.key == "task":
-        return [{"enum": list(TASK_NAMES)}, {"type": "string", "pattern": ":"}]
-    if setting.key == "search.method":
-        return [{"enum": list(SAMPLERS)}, {"type": "string", "pattern": ":"}]
-    if setting.key == "training.optim":
-        return [{"enum": optimizer_names()}, {"type": "string", "pattern": "[.:]"}]
+    names = {"task": TASK_NAMES, "search.method": SAMPLERS, "training.optim": optimizer_names()}
+    if setting.key in names:  # Each also takes an import path.
+        path = {"type": "string", "pattern": "[.:]" if setting.key == "training.optim" else ":"}
+        return [{"enum": list(names[setting.key])}, path]
     if choices := setting.arguments_of(Literal):
         forms.append({"enum": list(choices)})
     if bool in kinds:

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.ledger.caveats import caveats
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
+from trials.storage import write_atomically
 
 FORMAT = 1
 _TRIAL_FIELDS = (
@@ -48,9 +49,7 @@ def as_json(summary: dict[str, Any]) -> str:
 
 def write_summary(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
     summary = summarise(state, folder)
-    temporary = folder.summary.with_suffix(".tmp")
-    temporary.write_text(as_json(summary))
-    temporary.replace(folder.summary)
+    write_atomically(folder.summary, as_json(summary))
     return summary
 
 

@@ -49,7 +49,7 @@ class _Scorer:
         trial = attempt.trial
         for record in records:
             if isinstance(record, Scored):
-                self.statistics[trial.id] = record.evidence
+                self.statistics[trial.id] = record.statistics
             elif isinstance(record, Ended):
                 if record.fault and trial.restarts < self._max_restarts:
                     trial.restarts += 1

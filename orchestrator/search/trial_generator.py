@@ -1,6 +1,7 @@
 """Makes the sweep's new trials: the search's, and then the reruns of its finalists."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import MAX_SEED, SearchConfig
@@ -14,19 +15,17 @@ from trials.spec import Settings
 TRAINER_SEED = 42
 
 
+@dataclass
 class TrialGenerator:
-    def __init__(
-        self, searcher: Searcher, search: SearchConfig, settings_of: Callable[[Params], Settings]
-    ) -> None:
-        self._searcher = searcher
-        self._search = search
-        self._settings_of = settings_of
-        self.is_exhausted = False
+    searcher: Searcher
+    search: SearchConfig
+    settings_of: Callable[[Params], Settings]
+    is_exhausted: bool = False
 
     def next(self, state: SweepState) -> TrialCreated | None:
-        search, searched = self._search, self._searcher.trials
+        search, searched = self.search, self.searcher.trials
         if len(searched) < search.max_trials and not self.is_exhausted:
-            params = self._searcher.suggest()
+            params = self.searcher.suggest()
             if params is not None:
                 return self._created(state, params, None)
             self.is_exhausted = True
@@ -34,11 +33,11 @@ class TrialGenerator:
             return None
         for finalist in state.finalists():
             if (number := len(finalist.repeats) + 1) < search.finalist_seeds:
-                seed = self._settings_of(finalist.params).get("training.seed", TRAINER_SEED)
+                seed = self.settings_of(finalist.params).get("training.seed", TRAINER_SEED)
                 params = finalist.params | {"training.seed": (seed + number) % MAX_SEED}
                 return self._created(state, params, finalist.id)
         return None
 
     def _created(self, state: SweepState, params: Params, repeat_of: str | None) -> TrialCreated:
-        settings = without_secrets(dict(self._settings_of(params)))
+        settings = without_secrets(dict(self.settings_of(params)))
         return TrialCreated(f"{len(state.trials) + 1:03}", params, settings, repeat_of)

@@ -37,7 +37,6 @@ def run_sweep(
     A new sweep tries the settings in `start_with` first.
     """
     config = loaded.config
-    sampler_and_scheduler(loaded)
     try:
         folder = resumed or SweepFolder.create(config.output_dir, config.name)
     except OSError as error:
@@ -60,6 +59,7 @@ def _run(
     start_with: Sequence[Params],
 ) -> None:
     config, state = loaded.config, ledger.state
+    sampler_and_scheduler(loaded)
     writer = Writer(config.mlflow, folder, ledger, terminal.warn, loaded.path)
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
     with closing(store), ExitStack() as stack:

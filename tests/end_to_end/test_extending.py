@@ -1,4 +1,4 @@
-"""Follows the architecture page in a copy of the source: one new file and one registry line for each example."""
+"""Follows the architecture page in a copy of the source, with one new file and one line for each example."""
 
 import json
 import re

@@ -6,7 +6,6 @@ import gc
 gc.disable()
 try:
     import datasets
-    import sklearn.metrics  # noqa: F401
     import transformers
     from transformers import AutoModel, AutoTokenizer  # noqa: F401
 

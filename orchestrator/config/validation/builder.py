@@ -13,7 +13,6 @@ from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, Tr
 from orchestrator.config.validation import defaults
 from orchestrator.config.validation.overrides import expand_short_form
 from orchestrator.config.validation.parameters import read_parameters
-from orchestrator.config.validation.search import check_search
 from orchestrator.config.validation.type_checker import Checker
 
 _SOURCES = ("files", "hub", "loader")
@@ -65,7 +64,7 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
             "mlflow": defaults.complete_mlflow(config.mlflow, config.name, config.output_dir, errors),
         }
     )
-    check_search(config, catalog.custom_trainer, errors)
+    _check_search(config, catalog.custom_trainer, errors)
     return config
 
 
@@ -127,3 +126,26 @@ def _check_swept_keys_nest(fixed: dict[str, Any], parameters: Space, errors: Con
             put(fixed, key, None)
         except ValueError as error:
             errors.add(f"parameters.{key}", str(error))
+
+
+def _check_search(config: SweepConfig, is_custom_trainer: bool, errors: ConfigErrors) -> None:
+    if errors.found_in("parameters", "search", "training"):
+        return
+
+    def is_set(name: str) -> bool:
+        swept = config.parameters.get(f"training.{name}")
+        return (swept is not None and not swept.when) or getattr(config.training, name, None) is not None
+
+    search = config.search
+    needed = ("learning_rate", "batch_size") if is_custom_trainer else ("learning_rate",)
+    if search.learning_rate_scaling != "none" and (missing := [name for name in needed if not is_set(name)]):
+        errors.add("search.learning_rate_scaling", f"set or sweep training.{missing[0]}, which it works on")
+    if search.learning_rate_scaling != "none" and config.memory.on_oom == "shrink":
+        errors.warn(
+            "search.learning_rate_scaling",
+            "a trial whose batch shrinks keeps the rate of the batch that it asked for",
+        )
+    if search.finalists and "training.seed" in config.parameters:
+        errors.add(
+            "search.finalists", "they are rerun with other seeds, so training.seed cannot be swept too"
+        )
