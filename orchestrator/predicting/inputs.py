@@ -13,15 +13,14 @@ from trials.data.cells import as_text
 from trials.data.columns import ColumnFinder
 from trials.data.errors import CellError
 from trials.data.readers.files import read_file
+from trials.data.table import Origin
 from trials.errors import InputError, SettingError, suggestion
 from trials.prediction.model_info import InferenceOptions, as_input
-from trials.spec import DataSource, Role
+from trials.spec import Role
 from trials.tasks import find_task
 
 Row = dict[str, Any]
 _KEPT = "kept "  # This starts the role of a column that is only copied.
-# The readers name config keys, where this command has arguments.
-_ARGUMENTS = {"data.encoding": "--encoding", "data.delimiter": "--delimiter", "data.files.input": "INPUT"}
 
 
 @dataclass(frozen=True)
@@ -38,11 +37,10 @@ class Input:
     def __init__(self, path: Path, options: InferenceOptions, reading: ReadOptions) -> None:
         self.path = path
         self._roles = {role.name: role for role in options.head.roles}
-        source = DataSource("", {"input": str(path)}, encoding=reading.encoding, delimiter=reading.delimiter)
-        with _naming_arguments():
-            self._table = read_file("input", source, _Finder(options, reading))
-        self.columns = self._table.columns
-        self.warnings = [_with_arguments(warning) for warning in self._table.warnings]
+        origin, finder = Origin(str(path), "INPUT", option_prefix="--"), _Finder(options, reading)
+        with _without_config_keys():
+            self._table = read_file(origin, finder, reading.encoding, reading.delimiter)
+        self.columns, self.warnings = self._table.columns, list(self._table.warnings)
         self.count, self.fingerprint = self._check()
 
     def rows(self) -> Iterator[Row]:
@@ -80,7 +78,7 @@ class Input:
         return count, digest.hexdigest()
 
     def _placed_rows(self) -> Iterator[tuple[str, Row]]:
-        with _naming_arguments():
+        with _without_config_keys():
             for place, cells in self._table.rows():
                 by_role = zip(self.columns, cells, strict=True)
                 yield place, {role: self._clean(role, cell, place) for role, cell in by_role}
@@ -138,14 +136,8 @@ class _Finder(ColumnFinder):
 
 
 @contextmanager
-def _naming_arguments() -> Iterator[None]:
+def _without_config_keys() -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        raise InputError(_with_arguments(error.problem)) from error
-
-
-def _with_arguments(message: str) -> str:
-    for key, argument in _ARGUMENTS.items():
-        message = message.replace(key, argument)
-    return message
+        raise InputError(error.problem) from error

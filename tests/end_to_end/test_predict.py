@@ -222,6 +222,8 @@ def test_a_second_job_on_the_same_output_is_refused(predict, classifier, tmp_pat
         ("text\nw1\n", ["--column", "body=text"], "--column: a text-classification model has no role 'body'"),
         ("text\nw1\n", ["--column", "body"], "write ROLE=NAME"),
         ("text\nw1\n", ["--encoding", "klingon"], "Set --encoding to one such as"),
+        ("text\nw1\n", ["--delimiter", "ab"], "but --delimiter must be tab"),
+        ("data.encoding\nw1\n", [], "Choose from: data.encoding"),
         ("text\nw1\n", ["--memory-limit", "300"], "--memory-limit: '300' is not an amount of memory"),
         ("text\nw1\n", ["--output", "out.xlsx"], "End it in .jsonl, .json, .csv"),
         ("text\nw1\n", ["--output", "rows.csv"], "rows.csv is the input"),

@@ -19,10 +19,10 @@ def detect_encoding(content: bytes) -> str:
     return found["encoding"] or "utf-8"
 
 
-def checked_encoding(name: str) -> str:
+def checked_encoding(name: str, key: str = "data.encoding") -> str:
     try:
         "a".encode(name)
     except (LookupError, UnicodeError):
-        fix = "Set data.encoding to one such as utf-8, cp1252 or shift_jis"
-        raise SettingError("data.encoding", f"no text encoding named {name!r}. {fix}") from None
+        fix = f"Set {key} to one such as utf-8, cp1252 or shift_jis"
+        raise SettingError(key, f"no text encoding named {name!r}. {fix}") from None
     return name

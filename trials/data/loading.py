@@ -15,7 +15,7 @@ from trials.data.errors import excerpt
 from trials.data.holdout import InputHasher, is_held_out, shared_rows
 from trials.data.labels import Labels
 from trials.data.readers.files import read_file
-from trials.data.table import Table
+from trials.data.table import Origin, Table
 from trials.data.validation import RowChecker
 from trials.errors import SettingError
 from trials.spec import DataSource, Role, Splits
@@ -81,7 +81,8 @@ def open_split(splits: Splits, name: str) -> "Dataset":
 def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) -> dict[str, Table]:
     """Returns the source's splits, with train first. All have the same roles."""
     if "train" in source.files:
-        found = {split: read_file(split, source, finder) for split in source.files}
+        files = {split: Origin(path, f"data.files.{split}") for split, path in source.files.items()}
+        found = {name: read_file(at, finder, source.encoding, source.delimiter) for name, at in files.items()}
     else:
         # This imports `datasets`, which is slow and which files do without.
         from trials.data.readers.python_sources import read_python_source

@@ -13,7 +13,8 @@ PlacedRow = tuple[str, Sequence[Any]]
 @dataclass(frozen=True)
 class Origin:
     name: str  # a file's path, or a description of a Hub dataset's or loader's split
-    key: str  # the config key that names it
+    key: str  # the config key, or the command's argument, that names it
+    option_prefix: str = "data."  # what the user writes before `encoding` or `delimiter`
 
     def error(self, problem: str, place: str | None = None) -> SettingError:
         return SettingError(self.key, f"{place or self.name}: {problem}")

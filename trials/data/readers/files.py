@@ -15,7 +15,6 @@ from trials.data.readers.json_file import read_json
 from trials.data.readers.text_file import TextFile
 from trials.data.table import Origin, PlacedRow, Table
 from trials.errors import suggestion
-from trials.spec import DataSource
 
 GZIP_MARK = b"\x1f\x8b"
 PARQUET_MARK = b"PAR1"
@@ -29,10 +28,9 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 USUAL_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
-def read_file(split: str, source: DataSource, finder: ColumnFinder) -> Table:
-    origin = Origin(source.files[split], f"data.files.{split}")
+def read_file(origin: Origin, finder: ColumnFinder, encoding: str | None, delimiter: str | None) -> Table:
     with _readable(origin):
-        table = _read(origin, source, finder)
+        table = _read(origin, finder, encoding, delimiter)
 
     def rows() -> Iterator[PlacedRow]:
         with _readable(origin):
@@ -41,7 +39,7 @@ def read_file(split: str, source: DataSource, finder: ColumnFinder) -> Table:
     return replace(table, rows=rows)
 
 
-def _read(origin: Origin, source: DataSource, finder: ColumnFinder) -> Table:
+def _read(origin: Origin, finder: ColumnFinder, encoding: str | None, delimiter: str | None) -> Table:
     path = Path(origin.name)
     if not path.is_file():
         raise origin.error(_why_no_file(path, origin.key))
@@ -53,11 +51,11 @@ def _read(origin: Origin, source: DataSource, finder: ColumnFinder) -> Table:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if start.startswith(PARQUET_MARK) or suffix == ".parquet":
         return read_parquet(origin, finder)
-    file = TextFile(origin, source.encoding, gzipped=start.startswith(GZIP_MARK))
+    file = TextFile(origin, encoding, gzipped=start.startswith(GZIP_MARK))
     looks_like_json = file.head.lstrip().startswith(("{", "["))
     if suffix in JSON_SUFFIXES or (looks_like_json and suffix not in USUAL_DELIMITERS):
         return read_json(file, finder)
-    return read_delimited(file, finder, source.delimiter, USUAL_DELIMITERS.get(suffix, ","))
+    return read_delimited(file, finder, delimiter, USUAL_DELIMITERS.get(suffix, ","))
 
 
 def _why_no_file(path: Path, key: str) -> str:

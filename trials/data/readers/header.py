@@ -34,7 +34,8 @@ def find_header(file: TextFile, finder: ColumnFinder, given: str | None, usual: 
         lines[0] = "\n"
     likely = declared[1] if declared else usual + DELIMITERS.replace(usual, "")
     ranked = []
-    for delimiter in likely if given is None else checked_delimiter(given):
+    key = f"{file.origin.option_prefix}delimiter"
+    for delimiter in likely if given is None else checked_delimiter(given, key):
         candidates = list(_candidates(lines, delimiter))
         widths = Counter(len(header.names) for header in candidates)
         for header in candidates:
@@ -65,11 +66,11 @@ def _candidates(lines: list[str], delimiter: str) -> Iterator[Header]:
         first_line = reader.line_num + 1
 
 
-def checked_delimiter(text: str) -> str:
+def checked_delimiter(text: str, key: str = "data.delimiter") -> str:
     """Returns the character that a value of `data.delimiter` stands for."""
     if text.lower() in ("tab", r"\t"):
         return "\t"
     if len(text) != 1 or text in '"\r\n ':
         expected = "tab, or one character other than a quote, space or line end"
-        raise SettingError("data.delimiter", f"got {text!r}, but data.delimiter must be {expected}")
+        raise SettingError(key, f"got {text!r}, but {key} must be {expected}")
     return text

@@ -18,6 +18,7 @@ MAX_ROW_LENGTH = 50_000_000
 # A token split by the end of a chunk is reported at its start, at most this far back.
 MAX_TOKEN_LENGTH = len(r"\ud83d\ude00")
 SPACE = re.compile(r"[\s\ufeff]*")
+OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 # Decimal keeps a label such as 1.10 as it is written.
 DECODER = json.JSONDecoder(parse_float=Decimal)
 
@@ -105,7 +106,7 @@ class _Scanner:
 
 
 def _may_be_incomplete(error: json.JSONDecodeError) -> bool:
-    return error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= MAX_TOKEN_LENGTH
+    return len(error.doc) - error.pos <= MAX_TOKEN_LENGTH or bool(OPEN_STRING.match(error.doc, error.pos))
 
 
 def _describe(error: json.JSONDecodeError) -> str:

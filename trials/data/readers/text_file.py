@@ -23,6 +23,7 @@ class TextFile:
     def __init__(self, origin: Origin, encoding: str | None, gzipped: bool) -> None:
         self.origin = origin
         self.warnings: list[str] = []
+        self._key = f"{origin.option_prefix}encoding"
         self._open: Any = partial(gzip.open if gzipped else open, origin.name)
         with self._open("rb") as stream:
             # Later ASCII blocks say nothing of the encoding, and the first accent may be anywhere.
@@ -31,13 +32,13 @@ class TextFile:
             sample = head + b"".join(islice(blocks, MAX_SAMPLE_BLOCKS))
         self._encoding = detect_encoding(sample)
         # The names utf-16 and utf-32 leave the byte order open, and a byte-order mark outranks any name.
-        if encoding and codecs.lookup(checked_encoding(encoding)).name not in ("utf-16", "utf-32"):
+        if encoding and codecs.lookup(checked_encoding(encoding, self._key)).name not in ("utf-16", "utf-32"):
             self._encoding = self._encoding if self._encoding in MARKED_ENCODINGS else encoding
         elif self._encoding == GUESSED_ENCODING:
             self._report_guess(sample)
         self.head = head.decode(self._encoding, "replace")
         if len(CONTROL_CHARACTER.findall(self.head)) > max(3, len(self.head) / 20):
-            raise origin.error("this is a binary file. Save it as CSV or Parquet, or set data.encoding.")
+            raise origin.error(f"this is a binary file. Save it as CSV or Parquet, or set {self._key}.")
 
     def lines(self) -> Iterator[str]:
         with self.open() as stream:
@@ -60,12 +61,12 @@ class TextFile:
             if word := NON_ASCII_WORD.search(line):
                 self.warnings.append(
                     f"{self.origin.line(number)}: the file is not UTF-8, and was read as Windows-1252, "
-                    f"which gives {excerpt(word[0])}. If that is wrong, set data.encoding."
+                    f"which gives {excerpt(word[0])}. If that is wrong, set {self._key}."
                 )
                 return
 
     def _invalid(self, encoding: str) -> Exception:
         with self._open("rt", encoding=encoding, errors="replace") as stream:
             number = next((number for number, line in enumerate(stream, 1) if "\ufffd" in line), 1)
-        fix = "Save the file as UTF-8, or set data.encoding."
+        fix = f"Save the file as UTF-8, or set {self._key}."
         return self.origin.error(f"this line is not valid {encoding}. {fix}", self.origin.line(number))
