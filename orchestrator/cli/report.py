@@ -34,12 +34,12 @@ def report(config: Config, overrides: Overrides = None, output: Output = None) -
 def ui(config: Config, overrides: Overrides = None, port: Port = 5000) -> None:
     """Serve the MLflow UI on the config's store, on loopback."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
-        from orchestrator.config.uris import redact_uri
+        from orchestrator.config.uris import database_file, redact_uri
         from orchestrator.ledger.event_log import read_state
         from orchestrator.ledger.sweep_dir import SweepFolder
         from orchestrator.report.formatting import experiment_url, is_server
         from orchestrator.tracking import ui as mlflow_ui
-        from orchestrator.tracking.connection import artifact_root, database_file
+        from orchestrator.tracking.connection import artifact_root
 
         mlflow, output_dir = loaded.config.mlflow, loaded.config.output_dir
         if is_server(uri := mlflow.tracking_uri):

@@ -43,9 +43,9 @@ def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = Fals
         command("run it again") as (terminal, _),
         open_config(config, overrides, locations_only=True) as loaded,
     ):
+        from orchestrator.config.uris import database_file
         from orchestrator.retraining.lock import locked_registry, model_name
         from orchestrator.retraining.rollback import roll_back
-        from orchestrator.tracking.connection import database_file
 
         rules, mlflow, output_dir = loaded.config.retrain, loaded.config.mlflow, loaded.config.output_dir
         name, database = model_name(rules, loaded.config.name), database_file(mlflow.tracking_uri)

@@ -20,9 +20,7 @@ def validate(config: Config, overrides: Overrides = None) -> None:
 
         sampler_and_scheduler(loaded)
         inputs = Inputs(loaded, Path(scratch))
-        inputs.check()
-        for warning in inputs.warnings:
-            terminal.warn(warning)
+        inputs.check(terminal.warn)
         search, metric = loaded.config.search, loaded.config.metric
         plan = f"{search.method} search, {trial_limit(search.max_trials)}, to {metric.goal} {metric.name}"
         terminal.result(f"{config} is valid: {plan}")

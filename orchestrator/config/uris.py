@@ -42,6 +42,10 @@ def sqlite_uri(database: Path) -> str:
     return f"{_SQLITE}{database}"
 
 
+def database_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
+
+
 def tracking_uri(uri: str, folder: Path) -> str:
     """Makes an SQLite path absolute. Raises ValueError for a store that a sweep cannot use."""
     if uri.startswith("sqlite:"):

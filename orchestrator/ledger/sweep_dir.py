@@ -1,11 +1,11 @@
 """Says where a sweep's files lie, and who may write them."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -17,6 +17,14 @@ LOCK_WAIT_SECONDS = 1
 
 class Locked(Exception):
     """Another job holds the lock."""
+
+
+def take_lock(path: Path, refusal: str, wait: float = 0) -> AbstractContextManager[Any]:
+    """Returns a held lock, which the kernel frees if its holder dies. Raises Locked with `refusal`."""
+    try:
+        return FileLock(path).acquire(timeout=wait)
+    except Timeout:
+        raise Locked(refusal) from None
 
 
 @dataclass(frozen=True)
@@ -72,18 +80,8 @@ class SweepFolder:
     def model(self, trial_id: str) -> Path:
         return self.trial(trial_id) / MODEL
 
-    @contextmanager
-    def locked(self, wait: float = LOCK_WAIT_SECONDS) -> Iterator[None]:
-        """Holds the sweep's lock, which the kernel frees if the holder dies."""
-        lock = FileLock(self.path / "lock")
-        try:
-            lock.acquire(timeout=wait)
-        except Timeout:
-            raise Locked(f"another process is running the sweep in {self.path}") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, wait: float = LOCK_WAIT_SECONDS) -> AbstractContextManager[Any]:
+        return take_lock(self.path / "lock", f"another process is running the sweep in {self.path}", wait)
 
     def is_in_use(self) -> bool:
         try:

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from orchestrator.ledger.sweep_dir import Locked
+from orchestrator.ledger.sweep_dir import take_lock
 from trials.errors import InputError
 
 Record = dict[str, Any]
@@ -30,13 +28,7 @@ class Journal:
     @contextmanager
     def locked(self) -> Iterator[None]:
         path = self.path.with_name(f".{self._output.name}.lock")
-        try:
-            held = FileLock(path).acquire(timeout=0)
-        except Timeout:
-            raise Locked(
-                f"{self._output}: another job is writing it. Wait, or choose another --output"
-            ) from None
-        with held:
+        with take_lock(path, f"{self._output}: another job is writing it. Wait, or choose another --output"):
             try:
                 yield
             finally:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.config import uris
-from orchestrator.tracking.connection import database_file, described, open_client
+from orchestrator.tracking.connection import described, open_client
 from orchestrator.tracking.models.packaging import WEIGHTS
 from orchestrator.tracking.models.registry import download_model
 from trials.errors import InputError
@@ -78,6 +78,6 @@ def _checked_uri(model: str, given: str | None) -> str:
         uri = uris.tracking_uri(uri, Path.cwd())
     except ValueError as error:
         raise InputError(f"--tracking-uri: {error}") from None
-    if (database := database_file(uri)) and not database.is_file():  # MLflow would make an empty one.
+    if (database := uris.database_file(uri)) and not database.is_file():  # MLflow would make an empty one.
         raise InputError(f"--tracking-uri: there is no database at {database}. Give the sweep's own")
     return uri

@@ -1,6 +1,6 @@
 """Checks a sweep's data, model and settings before any trial starts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,13 @@ class Inputs:
         self._loaded = loaded
         self._directory = directory
         self._splits: dict[str, Splits] = {}
-        self.warnings = list(loaded.warnings)
 
-    def check(self) -> dict[str, str]:
+    def check(self, warn: Callable[[str], None] = lambda warning: None) -> dict[str, str]:
         """Returns the inputs' fingerprints. Raises SettingError for what would fail trials."""
         loaded, task, swept = self._loaded, self._loaded.config.task, self._loaded.config.parameters
         samples = list(corners(swept, MAX_VALUES_CHECKED))
         data = [splits.fingerprint for params in samples if (splits := self.splits(params))]
+        warnings = loaded.warnings + [warning for splits in self.all_splits() for warning in splits.warnings]
         models: dict[str, str] = {}
         files: dict[str, str] = {}
         for settings in map(loaded.settings, samples):
@@ -40,12 +40,14 @@ class Inputs:
                 key = digest([settings["model"], settings["data.max_length"]])
                 models[key] = models.get(key) or checks.check_model(task, settings)
                 idle = checks.idle_settings(task, settings["training"], swept)
-                self._warn(str(loaded.error(key, warning)) for key, warning in idle.items())
+                warnings += [str(loaded.error(key, warning)) for key, warning in idle.items()]
             else:
                 names = (
                     str(each) for key, each in flatten(dict(settings)).items() if is_within(key, "data.files")
                 )
                 files |= {name: checks.file_fingerprint(name) for name in names if name not in files}
+        for warning in dict.fromkeys(warnings):
+            warn(warning)
         found = {"data": data, "base model": models.values(), "data files": files.values()}
         return {name: " ".join(dict.fromkeys(prints)) for name, prints in found.items() if prints}
 
@@ -57,11 +59,7 @@ class Inputs:
         if key not in self._splits:
             roles = find_task(self._loaded.config.task).roles
             self._splits[key] = load_splits(source, roles, self._directory / f"data-{key}")
-            self._warn(self._splits[key].warnings)
         return self._splits[key]
 
     def all_splits(self) -> list[Splits]:
         return list(self._splits.values())
-
-    def _warn(self, warnings: Iterable[str]) -> None:
-        self.warnings += [each for each in warnings if each not in self.warnings]

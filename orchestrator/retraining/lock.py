@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from orchestrator.config.schema.field_types import registered_name
 from orchestrator.config.schema.sections import RetrainConfig
-from orchestrator.ledger.sweep_dir import Locked
-from orchestrator.tracking.connection import database_file
+from orchestrator.config.uris import database_file
+from orchestrator.ledger.sweep_dir import take_lock
 from orchestrator.tracking.models.registry import Registry, open_registry
 from trials.errors import SettingError
 
@@ -24,19 +22,15 @@ def model_name(rules: RetrainConfig, sweep_name: str) -> str:
 
 @contextmanager
 def locked_registry(name: str, alias: str, tracking_uri: str, output_dir: Path) -> Iterator[Registry]:
-    """Opens the registry under the model's lock, which the kernel frees if its holder dies."""
+    """Opens the registry under the model's lock."""
     database = database_file(tracking_uri)
     place = database.parent if database else output_dir
-    lock, scratch = FileLock(place / f".retrain-{name}.lock"), place / f".retrain-{name}.files"
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise Locked(f"another job is working on the model {name}, and holds {lock.lock_file}") from None
-    try:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        with open_registry(tracking_uri, name, alias, scratch) as registry:
-            yield registry
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        lock.release()
+    lock, scratch = place / f".retrain-{name}.lock", place / f".retrain-{name}.files"
+    with take_lock(lock, f"another job is working on the model {name}, and holds {lock}"):
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            with open_registry(tracking_uri, name, alias, scratch) as registry:
+                yield registry
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)

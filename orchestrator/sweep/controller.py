@@ -4,8 +4,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Protocol
 
+from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_text
 from orchestrator.ledger import events
@@ -24,12 +24,6 @@ from orchestrator.search.trial_generator import TrialGenerator
 from trials.records import Ended, Evaluated, Notice, Progress, Record, Tested
 
 
-class ArtifactCleaner(Protocol):
-    def clean_up(self, trial: Trial, state: SweepState) -> None: ...
-
-    def copy_checkpoint(self, donor: Trial, trial: Trial) -> None: ...
-
-
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
     """Builds the two, which also checks them. Raises SettingError."""
     config = loaded.config
@@ -39,7 +33,7 @@ def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
 
 
 class SweepController:
-    def __init__(self, loaded: LoadedConfig, ledger: Ledger, artifacts: ArtifactCleaner) -> None:
+    def __init__(self, loaded: LoadedConfig, ledger: Ledger, artifacts: ArtifactStore) -> None:
         self._config = config = loaded.config
         self._ledger = ledger
         self._state = state = ledger.state
@@ -52,12 +46,8 @@ class SweepController:
         self._running = 0
         self._test_restarts = 0
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
-        self._reached = next(
-            filter(
-                None, (target_reached(config.metric.target, state, each) for each in state.trials.values())
-            ),
-            None,
-        )
+        reached = (target_reached(config.metric.target, state, each) for each in state.trials.values())
+        self._reached = next(filter(None, reached), None)
         self.stopping: tuple[str, str] | None = None  # the sweep's status and its reason
         self._replay()
         self._queue = deque(trial for trial in self._unfinished() if trial.rounds < state.round)

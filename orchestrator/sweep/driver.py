@@ -65,9 +65,7 @@ def _run(
     with closing(store), ExitStack() as stack:
         store.open()
         inputs = Inputs(loaded, store.inputs)
-        fingerprints = inputs.check()
-        for warning in inputs.warnings:
-            terminal.warn(warning)
+        fingerprints = inputs.check(terminal.warn)
         if state.config:
             resume.refuse_changes(loaded, folder, state, fingerprints)
         stack.enter_context(terminal.redirected_to(folder.driver_log))

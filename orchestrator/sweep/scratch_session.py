@@ -27,9 +27,7 @@ def scratch_session(
         store.open()
         inputs = Inputs(loaded, store.inputs)
         if not is_checked:
-            inputs.check()
-            for warning in inputs.warnings:
-                terminal.warn(warning)
+            inputs.check(terminal.warn)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         yield stack.enter_context(open_session(loaded, inputs, store))
 

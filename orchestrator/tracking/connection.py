@@ -11,10 +11,9 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
-from orchestrator.config.uris import redact_text, redact_uri
+from orchestrator.config.uris import database_file, redact_text, redact_uri, sqlite_uri
 from trials.errors import SettingError
 
-SQLITE = "sqlite:///"
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 WEIGHTS_TIMEOUT_SECONDS = 900
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
@@ -87,16 +86,12 @@ def _create_database(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        MlflowClient(f"{SQLITE}{temporary}", registry_uri=f"{SQLITE}{temporary}").search_experiments()
+        MlflowClient(sqlite_uri(temporary), registry_uri=sqlite_uri(temporary)).search_experiments()
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
                 temporary.rename(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def database_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(SQLITE).partition("?")[0]) if uri.startswith(SQLITE) else None
 
 
 def artifact_root(uri: str, output_dir: Path) -> str | None:

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.config.schema.sections import MlflowConfig
+from orchestrator.config.uris import database_file
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.tracking.connection import database_file, described, unusable_store
+from orchestrator.tracking.connection import described, unusable_store
 from orchestrator.tracking.run_updates import PARENT, RunUpdateBuilder
 from orchestrator.tracking.runs import Runs
 from trials.errors import InputError

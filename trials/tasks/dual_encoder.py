@@ -65,9 +65,8 @@ class DualEncoder(Task):
 
     @classmethod
     def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
-        return architecture.endswith(
-            ("Model", "ForMaskedLM", "ForPreTraining")
-        )  # These give only embeddings.
+        # These give only embeddings.
+        return architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
 
     @classmethod
     def from_pretrained(cls, source: str, **options: Any) -> Any:

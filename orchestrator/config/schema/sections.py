@@ -22,12 +22,8 @@ SHORT_FORMS = {
     "metric": "name",
     "scheduler": "type",
 }
-_RESULTS, _MEMORY, _RETRAINING, _NOTHING = (
-    Affects.RESULTS,
-    Affects.MEMORY,
-    Affects.RETRAINING,
-    Affects.NOTHING,
-)
+_RESULTS, _MEMORY = Affects.RESULTS, Affects.MEMORY
+_RETRAINING, _NOTHING = Affects.RETRAINING, Affects.NOTHING
 
 
 def declare(default: Any, description: str, affects: Affects | None = None, **options: Any) -> Any:

@@ -13,7 +13,7 @@ def checked(tmp_path):
     rows = "".join(f"text number {row},{'ab'[row % 2]}\n" for row in range(60))
     (tmp_path / "train.csv").write_text(f"text,label\n{rows}")
 
-    def checked(parameters=None, **config):
+    def checked(parameters=None, warn=print, **config):
         defaults = {
             "task": "text-classification",
             "model": MODEL,
@@ -23,7 +23,7 @@ def checked(tmp_path):
         path = configured(tmp_path, parameters or {}, **defaults | config).path
         with open_config(path, None) as loaded:
             inputs = Inputs(loaded, tmp_path / "inputs")
-            return inputs, inputs.check()
+            return inputs, inputs.check(warn)
 
     return checked
 
@@ -58,15 +58,17 @@ def test_data_is_read_once_for_each_distinct_source(checked):
 
 
 def test_a_swept_key_without_effect_gets_a_warning(checked):
-    inputs, _ = checked({"training.warmup_steps": [0, 10]}, training={"lr_scheduler_type": "constant"})
-    (warning,) = inputs.warnings
+    warnings = []
+    checked({"training.warmup_steps": [0, 10]}, warnings.append, training={"lr_scheduler_type": "constant"})
+    (warning,) = warnings
     assert "training.warmup_steps: this has no effect with lr_scheduler_type: constant" in warning
 
 
 def test_an_argument_that_the_task_ignores_gets_a_warning(checked):
     data = {"files": "train.csv", "columns": {"text_pair": "label"}}
-    inputs, _ = checked(task="dual-encoder", data=data, training={"label_smoothing_factor": 0.1})
-    assert "training.label_smoothing_factor: this has no effect with a dual encoder" in inputs.warnings[-1]
+    warnings = []
+    checked(warn=warnings.append, task="dual-encoder", data=data, training={"label_smoothing_factor": 0.1})
+    assert "training.label_smoothing_factor: this has no effect with a dual encoder" in warnings[-1]
 
 
 def test_a_custom_trainers_files_are_compared_by_content(checked, tmp_path):
