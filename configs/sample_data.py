@@ -1,4 +1,4 @@
-"""Small seeded data sets that a tiny model can learn, for the example configs."""
+"""Generates small seeded datasets that a tiny model can learn, for the example configs."""
 
 import random
 from typing import Any
@@ -15,7 +15,7 @@ OPINIONS = {
 
 
 def opinion_pairs(rows: int = 1500, seed: int = 0) -> list[dict[str, Any]]:
-    """Two remarks on one dish, and whether they agree, disagree, or one takes no side."""
+    """Returns two remarks on one dish, and whether they agree, disagree, or one takes no side."""
     rng = random.Random(seed)
     stars_for = {"agree": [(1, 1), (5, 5)], "disagree": [(1, 5), (5, 1)], "neutral": [(1, 3), (3, 5)]}
     pairs = []
@@ -27,7 +27,7 @@ def opinion_pairs(rows: int = 1500, seed: int = 0) -> list[dict[str, Any]]:
 
 
 def rated_reviews(rows: int = 1000, seed: int = 0) -> list[dict[str, Any]]:
-    """One to four remarks, and the mean of their stars, with some noise."""
+    """Returns one to four remarks, and the mean of their stars, with some noise."""
     rng = random.Random(seed)
     reviews = []
     for _ in range(rows):

@@ -1,1 +1,1 @@
-"""The head node: configs, the sweep driver, tracking and reports."""
+"""Runs on the head node: reads configs, drives sweeps, and tracks and reports them."""

@@ -23,7 +23,7 @@ BUCKETS, STEM_LETTERS, MAX_WORDS, HEADS, SCALE = 8192, 5, 24, 4, 10
 
 
 def token_ids(text):
-    """Hashed word stems, so that no vocabulary is needed. 0 is padding."""
+    """Returns hashed word stems, so that no vocabulary is needed. 0 is padding."""
     words = re.findall(r"\w+|[^\w\s]", text.lower())[:MAX_WORDS] or [""]
     return [1 + zlib.crc32(word[:STEM_LETTERS].encode()) % (BUCKETS - 1) for word in words]
 
@@ -57,7 +57,7 @@ class LinearAttention(nn.Module):
 
 
 class DualEncoder(nn.Module):
-    """One tower for both languages."""
+    """Encodes both languages with one tower."""
 
     def __init__(self, width):
         super().__init__()

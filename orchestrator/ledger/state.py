@@ -109,11 +109,7 @@ class SweepState:
         if not all(trial.repeats and all(each.is_finished for each in trial.repeats) for trial in finalists):
             return ranked
         finalists.sort(
-            key=lambda trial: (
-                trial.diverged_seeds,
-                trial.mean_score is None,
-                self.sort_key(trial.mean_score),
-            )
+            key=lambda each: (each.diverged_seeds, each.mean_score is None, self.sort_key(each.mean_score))
         )
         ahead = {trial.id for trial in finalists}
         return finalists + [trial for trial in ranked if trial.id not in ahead]

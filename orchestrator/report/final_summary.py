@@ -10,6 +10,7 @@ from orchestrator.report.formatting import Summary, experiment_url, is_server, n
 from trials.spec import LOG
 
 MAX_ROWS = 20
+LEGEND = "batch: examples per optimizer step. settled: rows per micro-batch that fit on one device."
 PROGRAM = "python -m orchestrator"
 
 
@@ -23,11 +24,7 @@ def closing_lines(
     lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
     lines += ["", *formatting.aligned([header, *rows[:MAX_ROWS]])]
     lines += [f"... and {len(rows) - MAX_ROWS} more"] if len(rows) > MAX_ROWS else []
-    lines += [
-        "",
-        "batch: examples per optimizer step. settled: rows per micro-batch that fit on one device.",
-        "",
-    ]
+    lines += ["", LEGEND, ""]
     return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary, arguments)]
 
 

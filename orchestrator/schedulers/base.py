@@ -1,5 +1,6 @@
 """Defines the interface of a scheduler."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -32,8 +33,9 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
 
-    def check(self, space: Space, search: SearchConfig) -> None:
-        """Raises SettingError if the scheduler cannot work with this search."""
+    def check(self, space: Space, search: SearchConfig) -> Iterable[tuple[str, str]]:
+        """Yields a config key and its problem for each reason that the scheduler cannot work."""
+        return ()
 
     def should_stop(self, trial: str, epochs: float, score: float) -> bool:
         """Takes in a score, and says whether its trial is to be stopped.

@@ -2,13 +2,13 @@
 
 import math
 import random
+from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config.schema.search_space import Choice, Range, Space, count, index_of
 from orchestrator.config.schema.sections import SearchConfig
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.schedulers.base import Mutation, Scheduler
-from trials.errors import SettingError
 
 # These can change in a running optimizer.
 MUTABLE = tuple(
@@ -22,19 +22,13 @@ LOG_RANGE_SHARE = 0.1
 
 
 class PbtScheduler(Scheduler):
-    def check(self, space: Space, search: SearchConfig) -> None:
+    def check(self, space: Space, search: SearchConfig) -> Iterator[tuple[str, str]]:
         if not set(MUTABLE) & set(space):
-            raise SettingError(
-                "scheduler.type", f"pbt has nothing to mutate. Sweep one of {', '.join(MUTABLE)}"
-            )
+            yield "scheduler.type", f"pbt has nothing to mutate. Sweep one of {', '.join(MUTABLE)}"
         if self.config.grace_epochs % 1:
-            raise SettingError(
-                "scheduler.grace_epochs", "pbt compares trials after whole epochs. Give a whole number"
-            )
+            yield "scheduler.grace_epochs", "pbt compares trials after whole epochs. Give a whole number"
         if search.finalists:
-            raise SettingError(
-                "search.finalists", "a pbt trial's values change as it runs, so it cannot be rerun"
-            )
+            yield "search.finalists", "a pbt trial's values change as it runs, so it cannot be rerun"
 
     def pause_at(self, trial: Trial) -> float:
         return (trial.rounds + 1) * self.config.grace_epochs

@@ -1,23 +1,16 @@
 """Decides whether a trial is retried when one of its attempts ends."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from orchestrator.ledger.events import TrialRequeued
 from orchestrator.ledger.state import Trial
 from trials.records import Ended
 
 FAILURES_THAT_STOP_A_SWEEP = 3
 
 
-@dataclass(frozen=True)
-class Retry:
-    reason: str
-    tier: int
-    restarts: int
-    max_micro_batch: int | None
-
-
-def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> Retry | Ended:
+def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> TrialRequeued | Ended:
     """Returns how to retry the trial, or else its final outcome."""
     if ended.fault == "storage":
         return Ended("interrupted", ended.reason, "storage")
@@ -27,7 +20,7 @@ def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> R
         rows = min((size for size in sizes if size), default=0)
         if rows > 1:
             reason = f"{ended.reason}. It restarts with micro-batches of at most {rows // 2} rows"
-            return Retry(reason, trial.tier, trial.restarts, rows // 2)
+            return TrialRequeued(trial.id, reason, trial.tier, trial.restarts, rows // 2)
         if rows == 1:
             cause = f"{ended.reason}, even with micro-batches of one row"
             ended = Ended("collapsed", cause, advice="Use a larger node")
@@ -35,10 +28,10 @@ def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> R
         if trial.restarts >= max_restarts:
             return Ended("failed", f"{ended.reason}, after {trial.restarts} restarts (recovery.max_restarts)")
         reason = f"{ended.reason}. Restart {trial.restarts + 1} of at most {max_restarts}"
-        return Retry(reason, trial.tier, trial.restarts + 1, trial.max_micro_batch)
+        return TrialRequeued(trial.id, reason, trial.tier, trial.restarts + 1, trial.max_micro_batch)
     if ended.outcome == "collapsed" and trial.tier + 1 < tiers:
         moved = replace(ended, advice=f"It moves up to tier {trial.tier + 1}")
-        return Retry(str(moved.reason), trial.tier + 1, trial.restarts, None)
+        return TrialRequeued(trial.id, str(moved.reason), trial.tier + 1, trial.restarts, None)
     return ended
 
 

@@ -29,14 +29,18 @@ class Searcher:
         self._by_id: dict[str, Observation] = {}
         self._has_suggested = False
         self.trials: list[Observation] = []
+        self.end_reason: str | None = None
 
     def suggest(self) -> Params | None:
-        """Returns values that no trial has had, or None when there are no more."""
+        """Returns values that no trial has had, or else None, and `end_reason` then says why."""
         self._has_suggested = True
         if len(self._tried) >= self._size:
+            self.end_reason = "every setting in the space has been tried"
             return None
         candidates = itertools.chain(self._first, map(self._sample, itertools.count()))
-        return next(each for each in candidates if each is None or _key_of(each) not in self._tried)
+        params = next(each for each in candidates if each is None or _key_of(each) not in self._tried)
+        self.end_reason = "every setting that the sampler offers has been tried" if params is None else None
+        return params
 
     def observe(self, trial: Trial, event: events.TrialEvent) -> None:
         match event:

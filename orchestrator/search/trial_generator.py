@@ -20,15 +20,12 @@ class TrialGenerator:
     searcher: Searcher
     search: SearchConfig
     settings_of: Callable[[Params], Settings]
-    is_exhausted: bool = False
 
     def next(self, state: SweepState) -> TrialCreated | None:
         search, searched = self.search, self.searcher.trials
-        if len(searched) < search.max_trials and not self.is_exhausted:
-            params = self.searcher.suggest()
-            if params is not None:
-                return self._created(state, params, None)
-            self.is_exhausted = True
+        is_searching = len(searched) < search.max_trials and not self.searcher.end_reason
+        if is_searching and (params := self.searcher.suggest()) is not None:
+            return self._created(state, params, None)
         if not search.finalists or any(each.outcome is None for each in searched):
             return None
         for finalist in state.finalists():

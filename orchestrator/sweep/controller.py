@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import LoadedConfig
@@ -15,20 +14,22 @@ from orchestrator.ledger.state import Attempt, SweepState, Trial
 from orchestrator.schedulers import make_scheduler
 from orchestrator.schedulers.base import Scheduler
 from orchestrator.schedulers.early_stopping import Pruner
-from orchestrator.schedulers.retry_policy import Retry, retry_or_end, shared_error
+from orchestrator.schedulers.retry_policy import retry_or_end, shared_error
 from orchestrator.schedulers.stop_conditions import target_reached, time_is_up
 from orchestrator.search.samplers import make_sampler
 from orchestrator.search.samplers.base import Sampler
 from orchestrator.search.searcher import Searcher
 from orchestrator.search.trial_generator import TrialGenerator
+from trials.errors import InputError
 from trials.records import Ended, Evaluated, Notice, Progress, Record, Tested
 
 
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
-    """Builds the two, which also checks them. Raises SettingError."""
+    """Builds the two, which also checks them. Raises InputError."""
     config = loaded.config
     scheduler = make_scheduler(config.scheduler)
-    scheduler.check(config.parameters, config.search)
+    if errors := [str(loaded.error(*each)) for each in scheduler.check(config.parameters, config.search)]:
+        raise InputError("\n".join(errors))
     return make_sampler(config.search, config.parameters, str(loaded.path.parent)), scheduler
 
 
@@ -92,8 +93,7 @@ class SweepController:
     def close(self) -> None:
         has_stopped_one = any(each.reason == self._stop_reason() for each in self._state.trials.values())
         is_short = has_stopped_one or len(self._state.trials) < self._config.search.max_trials
-        exhausted = "every setting in the space has been tried" if self._generator.is_exhausted else None
-        reason = exhausted or (self._stop_reason() if is_short else None)
+        reason = self._searcher.end_reason or (self._stop_reason() if is_short else None)
         for event in closing_events(self._state, *self.stopping or ("completed", reason)):
             self._ledger.append(event)
 
@@ -167,8 +167,8 @@ class SweepController:
             self._append(events.TrialPaused(trial.id, self._state.round))
             return
         decision = retry_or_end(trial, ended, 1 + len(config.resources.tiers), config.recovery.max_restarts)
-        if isinstance(decision, Retry):
-            self._append(events.TrialRequeued(trial.id, **asdict(decision)))
+        if isinstance(decision, events.TrialRequeued):
+            self._append(decision)
             self._queue.append(trial)
             return
         self._finish(trial, decision)

@@ -1,6 +1,7 @@
 """Runs one sweep from its checks to its summary."""
 
 import shutil
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -70,7 +71,7 @@ def _run(
             resume.refuse_changes(loaded, folder, state, fingerprints)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         writer.connect()
-        if state.status in ("completed", "failed") and not resume.is_extended(state, loaded):
+        if state.status in ("completed", "failed") and not resume.is_extended(state, config.search):
             terminal.say("The latest sweep has ended. Raise search.max_trials to extend it.")
             store.download(state)
             writer.finish()
@@ -97,6 +98,9 @@ def _run_trials(
     """Runs the trials. Any error goes into the ledger if it can, and leaves the sweep resumable."""
     try:
         run_attempts(controller, session, signals, terminal.warn)
+    except SettingError as error:  # The user's sampler has failed, and a mended one can resume the sweep.
+        traceback.print_exception(error)
+        controller.stop("interrupted", f"{error} (the traceback is in driver.log)")
     except Exception as error:
         controller.stop("interrupted", f"the driver failed: {type(error).__name__}: {str(error)[:300]}")
         with suppress(StorageFailed):

@@ -11,11 +11,12 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
 from orchestrator.config.schema.sections import ResourcesConfig, SearchConfig
+from orchestrator.ledger.events import TrialRequeued
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.report.formatting import short_params
 from orchestrator.report.terminal import Terminal
 from orchestrator.schedulers.base import Scheduler
-from orchestrator.schedulers.retry_policy import Retry, retry_or_end
+from orchestrator.schedulers.retry_policy import retry_or_end
 from orchestrator.signals import Signals
 from orchestrator.sweep.controller import sampler_and_scheduler
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
@@ -105,7 +106,7 @@ class DryRunController:
 
     def _end(self, trial: Trial, finding: Finding, ended: Ended) -> None:
         decision = retry_or_end(trial, ended, 1 + len(self._resources.tiers), self._max_restarts)
-        if isinstance(decision, Retry):
+        if isinstance(decision, TrialRequeued):
             trial.tier, trial.restarts = decision.tier, decision.restarts
             trial.max_micro_batch = decision.max_micro_batch
             self._queue.append(trial)

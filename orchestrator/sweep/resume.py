@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
+from orchestrator.config.schema.sections import SearchConfig
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
@@ -21,15 +22,15 @@ def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
         state = read_state(folder.ledger)
         is_unfinished = state.status in ("running", "interrupted")
         if folder is folders[0]:
-            if is_unfinished or is_extended(state, loaded):
+            if is_unfinished or is_extended(state, config.search):
                 return folder
         elif is_unfinished and not differences(state, loaded.resolved(), state.inputs):
             return folder
     return next(iter(folders), None)
 
 
-def is_extended(state: SweepState, loaded: LoadedConfig) -> bool:
-    search, before = loaded.config.search, state.config["search"]
+def is_extended(state: SweepState, search: SearchConfig) -> bool:
+    before = state.config["search"]
     has_more_time = (search.max_minutes or math.inf) > (before["max_minutes"] or math.inf)
     return search.max_trials > before["max_trials"] or has_more_time
 

@@ -1,9 +1,10 @@
-"""Follows the architecture page in a copy of the source, with one new file and one line for each example."""
+"""Extends the product as the architecture page does, in a copy of the source, and with a user's sampler."""
 
 import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 from tests.end_to_end.support import REPOSITORY
 
@@ -57,3 +58,25 @@ def test_the_pages_task_sampler_and_scheduler_work_in_every_command(project):
     project.start_program(list(map(str, command)), cold=True).ends_with(0)
     predicted = [json.loads(line)["relation"] for line in output.read_text().splitlines()]
     assert predicted == [answer for _, answer in pairs]
+
+
+FAILING_SAMPLER = """
+import optuna
+
+class Sampler(optuna.samplers.RandomSampler):
+    def sample_independent(self, study, trial, name, distribution):
+        if trial.number == 1:
+            raise ValueError("out of ideas")
+        return super().sample_independent(study, trial, name, distribution)
+"""
+
+
+def test_a_sampler_that_fails_leaves_a_summary_and_its_traceback(project):
+    (project.folder / "failing.py").write_text(FAILING_SAMPLER)
+    search = {"method": "failing:Sampler", "max_trials": 2}
+    project.write_scripted({"twin": [1, 2]}, search=search, resources={"max_concurrent": 1})
+    run = project.start("sweep", "--json").ends_with(1)
+    assert (run.summary["status"], run.summary["best"]["trial_id"]) == ("interrupted", "001")
+    assert "search.method: failing:Sampler raised ValueError: out of ideas" in run.summary["reason"]
+    assert "--resume" in run.err and "Traceback" not in run.err
+    assert 'failing.py", line 7' in Path(run.summary["directory"], "driver.log").read_text()

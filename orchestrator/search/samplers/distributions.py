@@ -1,5 +1,6 @@
 """Describes the search space as Optuna's distributions."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class _Dimension:
     def decode(self, number: Any) -> Any:
         space = self.space
         if isinstance(space, Choice):
-            return space.values[number]
+            return space.values[round(number)]
         if space.step:
             return space.at(round(number))
         return round(number) if space.integer else number
@@ -37,23 +38,24 @@ class _Dimension:
         each = self.distribution
         if isinstance(each, CategoricalDistribution):
             return asked.suggest_categorical(key, each.choices)
-        if isinstance(each, IntDistribution):
-            return asked.suggest_int(key, each.low, each.high, log=each.log)
-        return asked.suggest_float(key, each.low, each.high, log=each.log)
+        suggest: Any = asked.suggest_int if isinstance(each, IntDistribution) else asked.suggest_float
+        number = float(suggest(key, each.low, each.high, log=each.log))
+        # Optuna does not check this. Single precision may round a number to just past a bound.
+        inside = min(max(number, each.low), each.high)
+        if not math.isclose(number, inside, rel_tol=1e-6):
+            raise ValueError(f"its sample for {key} is {number}, outside {each.low} to {each.high}")
+        return inside
 
 
 class Distributions:
     def __init__(self, parameters: Space) -> None:
-        self._parameters = parameters
         self._dimensions = {key: _dimension(space) for key, space in parameters.items()}
-        self.by_key: dict[str, Any] = {
-            key: dimension.distribution for key, dimension in self._dimensions.items()
-        }
+        self.by_key: dict[str, Any] = {key: each.distribution for key, each in self._dimensions.items()}
 
     def sample(self, asked: optuna.Trial) -> Params:
         params: Params = {}
         for key, dimension in self._dimensions.items():
-            if applies(self._parameters[key], params):
+            if applies(dimension.space, params):
                 params[key] = dimension.decode(dimension.ask(asked, key))
         return params
 
@@ -65,7 +67,8 @@ def _dimension(space: Choice | Range) -> _Dimension:
     if isinstance(space, Choice):
         # Listed numbers have an order, so that a result at batch 32 says more about 64 than about 256.
         if all(type(each) in (int, float) for each in space.values):
-            return _Dimension(Choice(sorted(space.values)), IntDistribution(0, len(space.values) - 1))
+            ordered = Choice(sorted(space.values), space.when)
+            return _Dimension(ordered, IntDistribution(0, len(space.values) - 1))
         return _Dimension(space, CategoricalDistribution(range(len(space.values))))
     low, high = (0, count(space) - 1) if space.step else (space.min, space.max)
     is_log = space.log and not space.step

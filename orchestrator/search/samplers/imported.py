@@ -9,11 +9,14 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from orchestrator.config.schema.search_space import Params, Space
+from orchestrator.config.schema.search_space import Params, Space, holds
 from orchestrator.search.samplers.observations import Observation
 from orchestrator.search.samplers.study import StudySampler
 from trials.errors import InputError, SettingError
 from trials.importing import import_object
+
+# In these arguments, CmaEsSampler, GridSampler and PartialFixedSampler take values of the swept keys.
+TAKE_VALUES = ("x0", "search_space", "fixed_params")
 
 
 class ImportedSampler(StudySampler):
@@ -24,27 +27,30 @@ class ImportedSampler(StudySampler):
         super().__init__(space, seed)
         self._path = path
         self._asked: tuple[optuna.Trial, Params] | None = None
+        self._has_stopped = False
         with self._blaming("search.method"):
             make = import_object(path, code_folder)
-            seeded = {"seed": seed} if "seed" in inspect.signature(make).parameters else {}
+            takes = inspect.signature(make).parameters.values()
+            is_seeded = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in takes)
         with self._blaming("search.method_kwargs" if kwargs else "search.method"):
-            self.study.sampler = make(**seeded | kwargs)
+            encoded = {name: self._encoded(name, kwargs[name]) for name in TAKE_VALUES if name in kwargs}
+            self.study.sampler = make(**({"seed": seed} if is_seeded else {}) | kwargs | encoded)
         if not isinstance(self.study.sampler, optuna.samplers.BaseSampler):
             raise SettingError("search.method", f"{path} must subclass optuna.samplers.BaseSampler")
         # Exhaustive samplers call this at their end, and it raises outside `Study.optimize`.
-        vars(self.study)["stop"] = lambda: None
+        vars(self.study)["stop"] = lambda: setattr(self, "_has_stopped", True)
 
-    def sample(self, trials: Sequence[Observation], seed: int, retry: int) -> Params:
+    def sample(self, trials: Sequence[Observation], seed: int, retry: int) -> Params | None:
         with self._blaming("search.method"):
             self._drop_unused_sample()
+            if self._has_stopped:
+                return None
             asked = self.study.ask()
             self._asked = asked, self.distributions.sample(asked)
         return self._asked[1]
 
     def on_trial_added(self, trial: Observation) -> None:
-        if self._asked and self.distributions.encode(self._asked[1]) == self.distributions.encode(
-            trial.params
-        ):
+        if self._asked and self._asked[1] == trial.params:
             self.running[trial], self._asked = self._asked[0], None
             return
         with self._blaming("search.method"):
@@ -54,6 +60,19 @@ class ImportedSampler(StudySampler):
     def on_trial_finished(self, trial: Observation) -> None:
         with self._blaming("search.method"):
             super().on_trial_finished(trial)
+
+    def _encoded(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
+        """Returns the values as the sampler sees them: a listed or stepped one is a position."""
+
+        def one(key: str, value: Any) -> Any:
+            if key not in self.space or not holds(self.space[key], value):
+                raise InputError(f"{name} gives {key} the value {value!r}, which `parameters` does not allow")
+            return self.distributions.encode({key: value})[key]
+
+        return {
+            key: [one(key, each) for each in value] if name == "search_space" else one(key, value)
+            for key, value in values.items()
+        }
 
     def _drop_unused_sample(self) -> None:
         if self._asked:

@@ -6,7 +6,7 @@ from orchestrator.config.schema.search_space import fits_in
 from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.events import TrialCreated, TrialMutated
 from tests.orchestrator.support import EPOCH, Play, configured
-from trials.errors import SettingError
+from trials.errors import InputError
 from trials.records import Ended, Evaluated, Started
 
 ROUNDS = 6
@@ -88,5 +88,11 @@ def test_kills_at_any_point_change_no_mutation(tmp_path, seed):
     ],
 )
 def test_a_search_that_it_cannot_work_with_is_refused(tmp_path, change, message):
-    with pytest.raises(SettingError, match=message):
+    with pytest.raises(InputError, match=message):
         Play(configured(tmp_path, **{"parameters": SPACE, "scheduler": "pbt"} | change))
+
+
+def test_all_its_objections_are_listed_at_once_with_their_lines(tmp_path):
+    loaded = configured(tmp_path, {"training.batch_size": [8, 16]}, scheduler="pbt", search={"finalists": 2})
+    with pytest.raises(InputError, match=r"x.yaml:\d+: scheduler.type: .*\n.*x.yaml:\d+: search.finalists: "):
+        Play(loaded)

@@ -100,12 +100,7 @@ class Checkpointer(TrainerCallback):
     """
 
     def __init__(
-        self,
-        trainer: Any,
-        spec: TrialSpec,
-        send: Send,
-        is_interrupted: Callable[[], bool],
-        last: Checkpoint,
+        self, trainer: Any, spec: TrialSpec, send: Send, is_interrupted: Callable[[], bool], last: Checkpoint
     ) -> None:
         self._trainer = trainer
         self._spec = spec
