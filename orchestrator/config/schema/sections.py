@@ -61,6 +61,7 @@ class ModelConfig(Section):
     name: field_types.HubNameOrPath = declare(..., "A model on the Hub, or a folder.", _MEMORY)
     revision: str | None = declare(None, "A branch, tag or commit on the Hub.")
     config: dict[str, Any] = declare(dict, "Overrides of the model's config.")
+    tokenizer: dict[str, Any] = declare(dict, "Options of the tokenizer, such as src_lang and tgt_lang.")
     lora: LoraConfig | None = declare(None, "Train LoRA adapters in place of the whole model.")
     kernels: bool = declare(False, "Let transformers fetch optimised kernels from the Hub.")
 

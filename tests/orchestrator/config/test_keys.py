@@ -29,6 +29,7 @@ def test_defaults(load, folder):
         "name": "org/tiny",
         "revision": None,
         "config": {},
+        "tokenizer": {},
         "lora": None,
         "kernels": False,
     }

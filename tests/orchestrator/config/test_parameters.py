@@ -12,6 +12,7 @@ from orchestrator.config.schema.search_space import MAX_TRIALS, Choice, Range, g
         ("training.warmup_steps: {min: 0, max: 500}", Range(0, 500, integer=True)),
         ("training.warmup_steps: {min: 0, max: 0.1}", Range(0.0, 0.1)),
         ("model.config.layers: {min: 1, max: '4'}", Range(1, 4, integer=True)),
+        ("model.tokenizer.src_lang: [eng_Latn, fra_Latn]", Choice(["eng_Latn", "fra_Latn"])),
         ("model.config.scale: {min: 1, max: 4.0}", Range(1.0, 4.0)),
         ("training.batch_size: {values: ['16', 32]}", Choice([16, 32])),
         ("training.num_train_epochs: [2,3]", Choice([2.0, 3.0])),
