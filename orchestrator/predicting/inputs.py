@@ -29,6 +29,7 @@ class ReadOptions:
     keep: Sequence[str] = ()
     encoding: str | None = None
     delimiter: str | None = None
+    header: bool = True
 
 
 class Input:
