@@ -10,7 +10,7 @@ from typing import Any, Literal
 from trials.storage import Storage
 
 Goal = Literal["maximize", "minimize"]
-Job = Literal["train", "test", "dry_run", "score"]
+Job = Literal["train", "test", "dry_run", "score", "smoke"]
 TRAINING_JOBS = ("train", "dry_run")
 
 # These are the entries of a trial's folder.
@@ -49,7 +49,7 @@ class DataSource:
     """Says where the rows come from: exactly one of `files`, `hub` and `loader`."""
 
     folder: str  # the config's folder, which holds the loader's module
-    files: dict[str, str] = field(default_factory=dict)  # train, validation or test -> absolute path
+    files: dict[str, str | list[str]] = field(default_factory=dict)  # split -> absolute paths or patterns
     hub: HubSource | None = None
     loader: str | None = None
     loader_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +61,8 @@ class DataSource:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
+    header: bool = True  # without one, `columns` holds positions from 1
+    labels: list[str] | None = None  # class or tag names, by id
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,10 @@ def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connect
         torch.set_num_threads(max(1, math.floor(spec.cpus)))
         if assignment.job == "test":
             return jobs.test(replace(spec, workers=1), send)
+        if assignment.job == "smoke":
+            from trials.training.smoke.job import smoke_test
+
+            return smoke_test(spec, send)
         if assignment.job == "score":
             return jobs.score(spec, send)
         return jobs.train(spec, send, interrupt_pipe.poll, assignment.rank_info, assignment.job == "dry_run")

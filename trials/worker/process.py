@@ -26,6 +26,7 @@ class TrialProcess:
         self._connection, theirs = multiprocessing.Pipe()
         their_pipe, self._interrupt_pipe = multiprocessing.Pipe(duplex=False)
         self._process = _start(uses_gpu, theirs, their_pipe)
+        self.pid: int = self._process.pid
         theirs.close()
         their_pipe.close()
         self._is_waiting = False
