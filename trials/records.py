@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
-# A fault is a failure from outside the trial: a lost process, a kill for memory, or unusable storage.
-Fault = Literal["crash", "memory", "storage"]
+# A fault is a failure from outside the trial: a lost process, a kill for memory, unusable storage, or a
+# setup that the sweep did not begin with, such as a changed input or a GPU that cannot be used.
+Fault = Literal["crash", "memory", "storage", "setup"]
+# No restart mends these, so they interrupt the sweep.
+SWEEP_FAULTS = ("storage", "setup")
 
 
 @dataclass(frozen=True)
@@ -15,11 +18,36 @@ class Started:
     batch_size: int
     seed: int | None
     facts: dict[str, str]  # the device, the libraries' versions and the like
+    # These are the versions of the Hub models and unlisted files that it has read.
+    reads: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Notice:
     text: str
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Says what a reader must know before trusting this trial's model, such as what could not be checked."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """Says that the saved model is not the one that was scored, which makes its trial a failed one."""
+
+    reason: str
+    depends_on_code: bool = False  # a script's own code has rebuilt and scored it
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Lists the settings that a script had not read when its training ended."""
+
+    advice: dict[str, str]  # by dotted key
+    named: list[str]  # those of the keys that its code names, and so may read under a condition
 
 
 @dataclass(frozen=True)
@@ -31,6 +59,7 @@ class Progress:
     oom_count: int
     exactness: str
     metrics: dict[str, float] = field(default_factory=dict)  # empty in a heartbeat
+    was_split: bool = False  # in training or in evaluation, in any attempt so far
 
 
 @dataclass(frozen=True)
@@ -95,7 +124,21 @@ class Scored:
     statistics: Any
 
 
-Record = Started | Notice | Progress | Evaluated | Saving | Measured | Timed | Ended | Tested | Scored
+Record = (
+    Started
+    | Notice
+    | Caveat
+    | Rejected
+    | Unread
+    | Progress
+    | Evaluated
+    | Saving
+    | Measured
+    | Timed
+    | Ended
+    | Tested
+    | Scored
+)
 
 
 def is_awaited(record: Record) -> bool:

@@ -3,11 +3,12 @@
 import math
 import statistics
 
-from orchestrator.config.schema.search_space import Range, extremes
+from orchestrator.config.schema.search_space import Params, Range, extremes
 from orchestrator.ledger.state import SweepState, Trial
 
 EDGE_SHARE = 0.05
 CONFIDENCE = 0.95
+MAX_TRIALS_NAMED = 20
 
 
 def caveats(state: SweepState) -> list[str]:
@@ -20,11 +21,69 @@ def caveats(state: SweepState) -> list[str]:
         for trial in ranking
         if trial.diverged_seeds
     ]
-    return unstable + ([noise] if noise else []) + _edges(state, ranking[0])
+    winner, trials, unread = ranking[0], list(state.trials.values()), _never_read(state)
+    return [
+        *(f"trial {trial.id} failed: {trial.reason}" for trial in trials if trial.is_rejected),
+        *(f"trial {winner.id}: {text}" for text in winner.caveats),
+        *_splitting(trials),
+        *_code_changes(state),
+        *(
+            f"no trial read {key}, so its values had no effect. {each}".strip(". ")
+            for key, each in unread.items()
+        ),
+        *unstable,
+        *([noise] if noise else []),
+        *_edges(state, {key: value for key, value in winner.params.items() if key not in unread}),
+    ]
+
+
+def trial_caveats(trial: Trial) -> list[str]:
+    return [*trial.caveats, *_splitting([trial])]
+
+
+def _splitting(trials: list[Trial]) -> list[str]:
+    scored = [trial for trial in trials if trial.score is not None]
+    kinds = {
+        "unverified: batches were split, and it could not be checked that this leaves the loss unchanged. "
+        "Such a score may be false, and ranks below all verified ones": [
+            trial for trial in scored if trial.is_unverified
+        ],
+        "approximate: batches were split although that changes the loss, so other memory gives another "
+        "result": [trial for trial in scored if trial.exactness == "approximate"],
+    }
+    return [
+        f"{_names(some)} {'is' if len(some) == 1 else 'are'} {text}" for text, some in kinds.items() if some
+    ]
+
+
+def _code_changes(state: SweepState) -> list[str]:
+    if len(state.codes) < 2:
+        return []
+    trials = list(state.trials.values())
+    uses = (
+        f"{_names([each for each in trials if code in each.codes])} ran with {code}" for code in state.codes
+    )
+    return [f"the code changed during the sweep, so scores may not compare: {', and '.join(uses)}"]
+
+
+def _never_read(state: SweepState) -> dict[str, str]:
+    """Returns the swept keys that no completed trial has read, with advice."""
+    completed = [trial for trial in list(state.trials.values()) if trial.outcome == "completed"]
+    read = {key for trial in completed for key in trial.params if key not in trial.unread}
+    return {key: advice for trial in completed for key, advice in trial.unread.items() if key not in read}
+
+
+def _names(trials: list[Trial]) -> str:
+    if len(trials) < 2:
+        return f"trial {trials[0].id}" if trials else "no trial"
+    more = f" and {len(trials) - MAX_TRIALS_NAMED} more" if len(trials) > MAX_TRIALS_NAMED else ""
+    return f"trials {', '.join(trial.id for trial in trials[:MAX_TRIALS_NAMED])}{more}"
 
 
 def _noise(state: SweepState, winner: Trial, second: Trial) -> str | None:
     rows = state.validation_rows
+    if winner.is_unverified != second.is_unverified:  # Their scores did not decide their order.
+        return None
     if winner.mean_score is not None and second.mean_score is not None:
         gap = abs(winner.mean_score - second.mean_score)
         margin, source = _margin_between(winner.seed_scores, second.seed_scores), "between seeds"
@@ -48,9 +107,9 @@ def _margin_between(*samples: list[float]) -> float:
     return float(errors) * math.sqrt(sum(statistics.variance(each) / len(each) for each in samples))
 
 
-def _edges(state: SweepState, winner: Trial) -> list[str]:
+def _edges(state: SweepState, params: Params) -> list[str]:
     found = []
-    for key, value in winner.params.items():
+    for key, value in params.items():
         space = state.config["parameters"].get(key, {})
         listed = space.get("values", [])
         if "min" in space:

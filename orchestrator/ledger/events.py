@@ -24,6 +24,7 @@ class SweepStarted(Event):
     inputs: dict[str, str]
     first_settings: list[Params]
     validation_rows: int | None
+    fingerprint_format: int = 1  # 2 covers nested folders
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,14 @@ _KINDS = {
     _stored_name(kind): kind
     for kind in (*Event.__subclasses__(), *TrialEvent.__subclasses__(), *get_args(Record))
 }
+# These fields are newer than the format, and are written only where they differ from their defaults.
+_ADDED_FIELDS = (("fingerprint_format", 1), ("reads", {}), ("was_split", False))
 
 
 def to_line(event: Event, **header: Any) -> str:
     values = asdict(event)
     values |= values.pop("record", {})
+    values = {name: value for name, value in values.items() if (name, value) not in _ADDED_FIELDS}
     kind = type(event.record if isinstance(event, Reported) else event)
     return json.dumps({**header, "event": _stored_name(kind), **_encoded(values)}) + "\n"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.ledger import events
-from trials.records import Evaluated, Outcome, Progress, Started, Tested
+from trials.records import Caveat, Evaluated, Outcome, Progress, Rejected, Started, Tested, Unread
 from trials.spec import Goal, Job
 
 RANKED_OUTCOMES = ("completed", "stopped_early")
@@ -34,6 +34,7 @@ class Trial:
     examples_seen: int = 0
     fraction_done: float = 0
     exactness: str | None = None
+    was_split: bool = False
     is_running: bool = False
     tier: int = 0
     restarts: int = 0
@@ -45,6 +46,15 @@ class Trial:
     last_score: float | None = None
     rounds: int = 0  # of population-based training, that it has finished
     is_mutated: bool = False
+    is_rejected: bool = False  # its saved model did not give its score
+    caveats: list[str] = field(default_factory=list)
+    unread: dict[str, str] = field(default_factory=dict)  # the settings that it never read, with advice
+    codes: list[str] = field(default_factory=list)  # the hashes of the code that it has trained with
+
+    @property
+    def is_unverified(self) -> bool:
+        """Returns whether its batches were split with no proof that this leaves the loss unchanged."""
+        return self.exactness == "unverified" and self.was_split
 
     @property
     def is_finished(self) -> bool:
@@ -53,7 +63,8 @@ class Trial:
     @property
     def seed_scores(self) -> list[float]:
         """Returns its own score and those of its reruns that went to their end."""
-        reruns = (each.score for each in self.repeats if each.outcome == "completed")
+        trusted = (each for each in self.repeats if self.is_unverified or not each.is_unverified)
+        reruns = (each.score for each in trusted if each.outcome == "completed")
         return [score for score in (self.score, *reruns) if score is not None]
 
     @property
@@ -76,7 +87,9 @@ class Attempt:
 @dataclass
 class SweepState:
     config: dict[str, Any] = field(default_factory=dict)  # resolved, as of the latest start
-    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of the data and the base model
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of the data, base model and code
+    fingerprint_format: int = 1
+    codes: list[str] = field(default_factory=list)  # each hash of the code that a start has had
     status: str = "running"
     reason: str | None = None
     trials: dict[str, Trial] = field(default_factory=dict)
@@ -93,10 +106,10 @@ class SweepState:
         return self.config["metric"]["goal"]
 
     def by_own_score(self) -> list[Trial]:
-        """Returns the trials that can win, best first. A tie goes to the earlier trial."""
+        """Returns the trials that can win, best first and unverified last. The earlier trial wins a tie."""
         searched = (trial for trial in list(self.trials.values()) if trial.repeat_of is None)
         able = (trial for trial in searched if trial.outcome in RANKED_OUTCOMES and trial.score is not None)
-        return sorted(able, key=lambda trial: self.sort_key(trial.score))
+        return sorted(able, key=lambda trial: (trial.is_unverified, self.sort_key(trial.score)))
 
     def finalists(self) -> list[Trial]:
         """Returns the best completed trials. A stopped trial's score would not compare with its reruns'."""
@@ -112,13 +125,15 @@ class SweepState:
             key=lambda each: (each.diverged_seeds, each.mean_score is None, self.sort_key(each.mean_score))
         )
         ahead = {trial.id for trial in finalists}
-        return finalists + [trial for trial in ranked if trial.id not in ahead]
+        others = [trial for trial in ranked if trial.id not in ahead]
+        return sorted(finalists + others, key=lambda trial: trial.is_unverified)
 
     def sort_key(self, score: float | None) -> float:
         return -(score or 0) if self.goal == "maximize" else score or 0
 
     def winner(self) -> Trial | None:
-        return next(iter(self.ranking()), None)
+        """Returns the first in rank. A sweep that has failed has no winner, whatever its scores."""
+        return None if self.status == "failed" else next(iter(self.ranking()), None)
 
     def apply(self, event: events.Event) -> None:
         is_interruption = isinstance(event, events.TrialEnded) and event.outcome == "interrupted"
@@ -131,7 +146,9 @@ class SweepState:
             case events.SweepStarted():
                 self.first_settings, self.validation_rows = event.first_settings, event.validation_rows
                 self.config, self.inputs = event.config, event.inputs
+                self.fingerprint_format = event.fingerprint_format
                 self.status, self.reason = "running", None
+                self._add_code(self.codes)
                 for trial in self.trials.values():
                     trial.is_running = False
             case events.SweepEnded():
@@ -145,10 +162,16 @@ class SweepState:
                 if trial.repeat_of is not None:
                     self.trials[trial.repeat_of].repeats.append(trial)
             case events.TrialEvent():
-                _apply_to_trial(self.trials[event.trial], event)
+                _apply_to_trial(self.trials[event.trial], event, self.config["resources"]["workers"])
+                if isinstance(event, events.TrialLaunched):
+                    self._add_code(self.trials[event.trial].codes)
+
+    def _add_code(self, codes: list[str]) -> None:
+        if (code := self.inputs.get("code")) and code not in codes:
+            codes.append(code)
 
 
-def _apply_to_trial(trial: Trial, event: events.TrialEvent) -> None:
+def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> None:
     match event:
         case events.TrialLinked():
             trial.run_id = event.run_id
@@ -163,10 +186,19 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent) -> None:
             trial.fraction_done, trial.oom_count = progress.fraction_done, progress.oom_count
             if progress.settled_batch_size is not None:  # a restarted trial has none until it has probed
                 trial.settled_batch_size, trial.exactness = progress.settled_batch_size, progress.exactness
+                # An earlier release's records lack `was_split`, and only their sizes tell.
+                is_short = 0 < progress.settled_batch_size * workers < (trial.batch_size or 0)
+                trial.was_split = progress.was_split or is_short
         case events.Reported(record=Evaluated() as evaluated):
             trial.score, trial.last_score = evaluated.best, evaluated.score
         case events.Reported(record=Tested() as tested):
             trial.test_metrics = tested.metrics
+        case events.Reported(record=Caveat() as caveat) if caveat.text not in trial.caveats:
+            trial.caveats.append(caveat.text)
+        case events.Reported(record=Rejected() as rejected):
+            trial.outcome, trial.reason, trial.is_rejected = "failed", rejected.reason, True
+        case events.Reported(record=Unread() as unread):
+            trial.unread = unread.advice
         case events.TrialPaused():
             trial.rounds, trial.is_running = event.rounds, False
         case events.TrialMutated():

@@ -12,12 +12,12 @@ from trials.storage import write_atomically
 FORMAT = 1
 _TRIAL_FIELDS = (
     "run_id params outcome reason score batch_size settled_batch_size oom_count optimizer_steps "
-    "examples_seen exactness restarts tier repeat_of mean_score"
+    "examples_seen exactness was_split restarts tier repeat_of mean_score"
 )
 
 
 def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
-    ranking, mlflow = state.ranking(), state.config["mlflow"]
+    ranking, winner, mlflow = state.ranking(), state.winner(), state.config["mlflow"]
     ranks = {trial.id: rank for rank, trial in enumerate(ranking, start=1)}
     return {
         "format": FORMAT,
@@ -26,12 +26,13 @@ def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
         "status": state.status,
         "reason": state.reason,
         "metric": state.config["metric"],
+        "inputs": state.inputs,
         "mlflow": {
             "tracking_uri": mlflow["tracking_uri"],
             "experiment_id": state.experiment_id,
             "run_id": state.run_id,
         },
-        "best": _best(ranking[0], folder) | {"caveats": caveats(state)} if ranking else None,
+        "best": _best(winner, folder) | {"caveats": caveats(state)} if winner else None,
         "trials": [
             {
                 "trial_id": trial.id,

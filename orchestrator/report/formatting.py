@@ -60,13 +60,17 @@ def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
             number(trial["rank"]),
             trial["trial_id"],
             *(number(trial[name]) for name in (*scores, "batch_size", "settled_batch_size")),
-            (trial["outcome"] or "running")
-            + (" (approximate)" if trial["exactness"] == "approximate" else ""),
+            (trial["outcome"] or "running") + _exactness_mark(trial),
             short_params(trial["params"]),
         ]
         for trial in sorted(trials, key=lambda trial: trial["rank"] or math.inf)
     ]
     return header, rows
+
+
+def _exactness_mark(trial: dict[str, Any]) -> str:
+    is_unverified = trial["exactness"] == "unverified" and trial["was_split"]
+    return f" ({trial['exactness']})" if is_unverified or trial["exactness"] == "approximate" else ""
 
 
 def outcome_name(outcome: str | None) -> str:

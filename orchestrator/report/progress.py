@@ -8,7 +8,7 @@ from rich.text import Text
 from orchestrator.ledger import events
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.formatting import number, printable, short_params
-from trials.records import Evaluated, Notice, Progress
+from trials.records import Caveat, Evaluated, Notice, Progress, Rejected
 
 _STYLES = {"completed": "green", "collapsed": "yellow", "diverged": "yellow", "failed": "red"}
 LINES_AROUND_THE_TABLE = 6
@@ -52,11 +52,21 @@ class EventLines:
         self._state = state
         self._with_routine = with_routine
         self._settled: dict[str, int | None] = {}
+        self._notices: set[str] = set()
 
     def of(self, event: events.Event) -> str | None:
         if not isinstance(event, events.TrialEvent):
             return None
         trial = self._state.trials[event.trial]
+        if (
+            isinstance(event, events.Reported)
+            and isinstance(event.record, Notice)
+            and trial.batch_size is None
+        ):
+            # What trials say as they start is mostly true of them all. Each one's MLflow run still has it.
+            if event.record.text in self._notices:
+                return None
+            self._notices.add(event.record.text)
         text = _unusual(trial, event) or (self._routine(trial, event) if self._with_routine else None)
         return text and f"trial {trial.id}: {text}"
 
@@ -80,8 +90,10 @@ class EventLines:
 
 def _unusual(trial: Trial, event: events.Event) -> str | None:
     match event:
-        case events.Reported(record=Notice() as notice):
-            return notice.text
+        case events.Reported(record=Notice(text) | Caveat(text)):
+            return text
+        case events.Reported(record=Rejected(reason)):
+            return f"failed: {reason}"
         case events.TrialMutated():
             return f"goes on from trial {event.donor} with {short_params(trial.params)}"
         case events.TrialRequeued():

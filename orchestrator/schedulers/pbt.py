@@ -34,9 +34,9 @@ class PbtScheduler(Scheduler):
         return (trial.rounds + 1) * self.config.grace_epochs
 
     def on_round_end(self, state: SweepState, space: Space, seed: int) -> list[Mutation]:
-        def latest(trial: Trial) -> float:
+        def latest(trial: Trial) -> tuple[bool, bool, float]:
             is_finite = trial.last_score is not None and math.isfinite(trial.last_score)
-            return state.sort_key(trial.last_score) if is_finite else math.inf
+            return not is_finite, trial.is_unverified, state.sort_key(trial.last_score) if is_finite else 0
 
         living = sorted((trial for trial in state.trials.values() if not trial.is_finished), key=latest)
         if len(living) < 2:
@@ -44,7 +44,7 @@ class PbtScheduler(Scheduler):
         share = math.ceil(len(living) * REPLACED_SHARE)
         # Its saved weights may be the winner's, although it has fallen back since.
         scored = [trial for trial in state.trials.values() if trial.score is not None]
-        leader = min(scored, key=lambda trial: state.sort_key(trial.score), default=None)
+        leader = min(scored, key=lambda each: (each.is_unverified, state.sort_key(each.score)), default=None)
         found = []
         for trial in living[-share:]:
             rng = random.Random(f"{seed}/{state.round}/{trial.id}")

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from orchestrator.ledger.events import TrialRequeued
 from orchestrator.ledger.state import Trial
-from trials.records import Ended
+from trials.records import SWEEP_FAULTS, Ended
 
 FAILURES_THAT_STOP_A_SWEEP = 3
 
 
 def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> TrialRequeued | Ended:
     """Returns how to retry the trial, or else its final outcome."""
-    if ended.fault == "storage":
-        return Ended("interrupted", ended.reason, "storage")
+    if ended.fault in SWEEP_FAULTS:
+        return Ended("interrupted", ended.reason, ended.fault)
     if ended.fault == "memory":
         # Halving bounds these retries, so they do not use up the restarts.
         sizes = (trial.max_micro_batch, trial.settled_batch_size, trial.batch_size)

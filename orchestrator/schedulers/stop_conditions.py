@@ -10,5 +10,5 @@ def time_is_up(minutes: float | None, seconds: float) -> str | None:
 def target_reached(target: float | None, state: SweepState, trial: Trial) -> str | None:
     if target is None or trial.score is None or (trial.is_finished and trial.outcome not in RANKED_OUTCOMES):
         return None
-    is_reached = state.sort_key(trial.score) <= state.sort_key(target)
+    is_reached = not trial.is_unverified and state.sort_key(trial.score) <= state.sort_key(target)
     return f"trial {trial.id} reached the target of {target:g}" if is_reached else None

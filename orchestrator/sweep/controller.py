@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import count
 from orchestrator.config.uris import redact_text
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger, read_events
@@ -21,7 +22,18 @@ from orchestrator.search.samplers.base import Sampler
 from orchestrator.search.searcher import Searcher
 from orchestrator.search.trial_generator import TrialGenerator
 from trials.errors import InputError
-from trials.records import Ended, Evaluated, Notice, Progress, Record, Tested
+from trials.records import (
+    SWEEP_FAULTS,
+    Caveat,
+    Ended,
+    Evaluated,
+    Notice,
+    Progress,
+    Record,
+    Rejected,
+    Tested,
+    Unread,
+)
 
 
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
@@ -35,6 +47,7 @@ def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
 
 class SweepController:
     def __init__(self, loaded: LoadedConfig, ledger: Ledger, artifacts: ArtifactStore) -> None:
+        self._loaded = loaded
         self._config = config = loaded.config
         self._ledger = ledger
         self._state = state = ledger.state
@@ -43,9 +56,12 @@ class SweepController:
         self._searcher = Searcher(sampler, config.metric.goal, state.first_settings)
         self._generator = TrialGenerator(self._searcher, config.search, loaded.settings)
         self._pruner = Pruner(self._scheduler, config.metric.goal)
+        # An unverified score may be false, so it must stop no verified trial.
+        self._unverified_pruner = Pruner(make_scheduler(config.scheduler), config.metric.goal)
         self._clock_started = time.monotonic() - state.seconds
         self._running = 0
         self._test_restarts = 0
+        self._rejections = 0
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
         reached = (target_reached(config.metric.target, state, each) for each in state.trials.values())
         self._reached = next(filter(None, reached), None)
@@ -146,7 +162,8 @@ class SweepController:
             return None
         self._searcher.observe(trial, event)
         if isinstance(event, events.Reported) and isinstance(event.record, Evaluated):
-            return self._pruner.reason_to_stop(trial, event.record)
+            pruner = self._unverified_pruner if trial.is_unverified else self._pruner
+            return pruner.reason_to_stop(trial, event.record)
         return None
 
     def _append(self, event: events.TrialEvent) -> str | None:
@@ -154,9 +171,32 @@ class SweepController:
         return self._observe(self._state, event)
 
     def _write(self, trial: Trial, record: Record) -> Ended | None:
-        reason = self._append(events.Reported(trial.id, record))
+        if isinstance(record, Unread):
+            record = self._check_swept_keys(trial, record)
+            if not record.advice:
+                return None
+        elif isinstance(record, Rejected):
+            reason = redact_text(record.reason)
+            # If the code that scored it is gone, a difference need not come from the saved weights.
+            is_excused = record.depends_on_code and set(trial.codes) - {self._state.inputs.get("code")}
+            record = Caveat(f"with the changed code, {reason}") if is_excused else Rejected(reason)
+        elif isinstance(record, Caveat):
+            record = Caveat(redact_text(record.text))
+        stop = self._append(events.Reported(trial.id, record))
         self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
-        return None if reason is None else Ended("stopped_early", reason)
+        return None if stop is None else Ended("stopped_early", stop)
+
+    def _check_swept_keys(self, trial: Trial, unread: Unread) -> Unread:
+        """Narrows the record to the swept keys, and fails the sweep if no trial can read one of them."""
+        swept = [key for key, space in self._config.parameters.items() if count(space) > 1]
+        keys = [key for key in swept if key in trial.params and key in unread.advice]
+        # The value of another swept key may lead the script to a key that its code names.
+        has_other_paths = any(key not in keys for key in swept)
+        for key in keys:
+            if not (has_other_paths and key in unread.named):
+                problem = f"it is swept, but {self._config.task} never reads it. {unread.advice[key]}"
+                self.stop("failed", str(self._loaded.error(key, problem)))
+        return Unread({key: unread.advice[key] for key in keys}, [key for key in keys if key in unread.named])
 
     def _end_training(self, trial: Trial, ended: Ended) -> None:
         config = self._config
@@ -172,7 +212,7 @@ class SweepController:
             self._queue.append(trial)
             return
         self._finish(trial, decision)
-        if decision.fault == "storage":
+        if decision.fault in SWEEP_FAULTS:
             self.stop("interrupted", decision.reason or "")
         elif decision.outcome == "failed" and (error := shared_error(self._state.trials.values())):
             self.stop("failed", f"the first trials all failed with the same error: {error}")
@@ -185,14 +225,22 @@ class SweepController:
 
     def _end_test(self, trial: Trial, ended: Ended) -> None:
         self._artifacts.clean_up(trial, self._state)
+        if trial.is_rejected:
+            self._rejections += 1
+            # The next in rank takes its place, if its model was kept.
+            if self._rejections >= self._config.keep_models or self._state.winner() is None:
+                self.stop("failed", f"trial {trial.id} is no winner: {trial.reason}")
+            return
         if trial.test_metrics is not None or self.stopping:
             return
-        if ended.fault and self._test_restarts < self._config.recovery.max_restarts:
+        if ended.fault not in (None, "setup") and self._test_restarts < self._config.recovery.max_restarts:
             self._test_restarts += 1
             return
-        if ended.fault == "storage":
+        if ended.fault in SWEEP_FAULTS:
             self.stop("interrupted", ended.reason or "")
             return
-        if ended.outcome != "completed":
+        if ended.fault:
+            self._write(trial, Caveat(f"its saved model could not be checked or tested: {ended.reason}"))
+        elif ended.outcome != "completed":
             self._write(trial, Notice(f"it could not be scored on the test split: {ended.reason}"))
         self._write(trial, Tested({}))

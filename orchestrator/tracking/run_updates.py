@@ -10,10 +10,10 @@ from orchestrator.config.dotted_keys import flatten
 from orchestrator.config.fingerprint import values_affecting
 from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS
 from orchestrator.ledger import events
-from orchestrator.ledger.caveats import caveats
-from orchestrator.ledger.state import SweepState
+from orchestrator.ledger.caveats import caveats, trial_caveats
+from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.tracking.names import Keys
-from trials.records import Evaluated, Notice, Progress, Saving, Started, Tested
+from trials.records import Caveat, Evaluated, Notice, Progress, Rejected, Saving, Started, Tested
 from trials.spec import Affects
 
 PARENT = ""  # in place of a trial's id
@@ -71,9 +71,7 @@ class RunUpdateBuilder:
             # A param can never be rewritten, so only keys that a resume cannot change are params.
             of_sweep = {name: each for name, each in state.config.items() if name not in SWEEPABLE_SECTIONS}
             change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
-            for name, fingerprint in state.inputs.items():
-                change.tags[f"{name.replace(' ', '_')}_fingerprint"] = fingerprint
-            change.tags |= {"outcome": "running", "reason": ""}
+            change.tags |= _input_tags(state.inputs) | {"outcome": "running", "reason": ""}
             change.status = "RUNNING"
         elif isinstance(event, events.SweepEnded):
             change.tags |= {"outcome": state.status, "reason": _text(state.reason or "")}
@@ -107,6 +105,9 @@ class RunUpdateBuilder:
             case events.TrialLaunched():
                 change.status = "RUNNING"
                 change.tags |= {"outcome": "running", "reason": ""}
+                # A trial that went on under changed code names each.
+                codes = {"code": " ".join(trial.codes)} if trial.codes else {}
+                change.tags |= _input_tags(self.state.inputs | codes)
                 change.tags["memory.limit"] = str(config["memory"]["limit"] or "")
             case events.Reported(record=Started() as started):
                 change.tags |= started.facts | ({} if started.seed is None else {"seed": str(started.seed)})
@@ -128,12 +129,15 @@ class RunUpdateBuilder:
             case events.TrialRequeued():
                 change.tags |= {"restarts": str(trial.restarts), "tier": str(trial.tier)}
                 change.tags["last_restart"] = _text(event.reason)
-            case events.TrialEnded():
-                change.status = _STATUS.get(event.outcome, "KILLED")
-                change.tags |= {"outcome": event.outcome, "reason": _text(event.reason or "")}
+            case events.Reported(record=Caveat()):
+                change.tags |= _caveat_tags(trial)
+            case events.TrialEnded() | events.Reported(record=Rejected()):
+                outcome = str(trial.outcome)
+                change.status = _STATUS.get(outcome, "KILLED")
+                change.tags |= {"outcome": outcome, "reason": _text(trial.reason or "")} | _caveat_tags(trial)
                 steps.reached = max(steps.reached, steps.offset + trial.examples_seen)
                 last = {name: getattr(trial, name) for name in ("score", *_SIZES[:3], "optimizer_steps")}
-                last["outcome_order"] = OUTCOME_ORDER.index(event.outcome) if trial.is_finished else None
+                last["outcome_order"] = OUTCOME_ORDER.index(outcome) if trial.is_finished else None
                 self._log(change, last, steps.reached)
             case events.Reported(record=Tested() as tested):
                 self._log(change, _test_metrics(tested.metrics), steps.reached)
@@ -157,6 +161,16 @@ def _changes_a_run(event: events.Event) -> bool:
     return not isinstance(
         event, events.SweepLinked | events.TrialLinked | events.TrialPaused | events.RoundStarted
     )
+
+
+def _input_tags(inputs: dict[str, str]) -> dict[str, str]:
+    names = {name: name if name == "git commit" else f"{name} fingerprint" for name in inputs}
+    return {names[name].replace(" ", "_"): _text(value) for name, value in inputs.items()}
+
+
+def _caveat_tags(trial: Trial) -> dict[str, str]:
+    found = trial_caveats(trial)
+    return {"caveats": _text("; ".join(found))} if found else {}
 
 
 def _test_metrics(metrics: dict[str, float] | None) -> dict[str, float]:

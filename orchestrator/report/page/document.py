@@ -21,6 +21,7 @@ FILE_NAME = "report.html"
 def report_html(state: SweepState, folder: SweepFolder) -> str:
     histories, summary = read_histories(folder.ledger), summarise(state, folder)
     ranking, trials = state.ranking(), list(state.trials.values())
+    winner = state.winner()
     ranks = {trial.id: rank for rank, trial in enumerate(ranking, start=1)}
     searched = [trial for trial in trials if trial.repeat_of is None]
     curves = [*learning_curves(state, histories), importance_chart(state)]
@@ -32,7 +33,7 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
         sweep_id=folder.id,
         made_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         counts=formatting.outcome_counts(summary),
-        winner=next(iter(ranking), None),
+        winner=winner,
         ranks=ranks,
         ranked=[*ranking, *(trial for trial in searched if trial.id not in ranks)],
         has_means=any(trial.mean_score is not None for trial in searched),
@@ -41,7 +42,7 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
         chart_rows=[curves, batches],
         figures={chart.id: chart.figure for chart in (*curves, *batches) if chart.figure},
         pruned=[trial for trial in trials if trial.outcome not in (None, "completed")],
-        reproduction=reproduction(state, ranking[0], histories[ranking[0].id]) if ranking else None,
+        reproduction=reproduction(state, winner, histories[winner.id]) if winner else None,
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
     return text.encode(errors="backslashreplace").decode()  # An error's text may hold a lone surrogate.

@@ -78,6 +78,8 @@ def _limits(winner: Trial, history: TrialCurves) -> list[str]:
         )
     if winner.exactness == "approximate":
         limits.append("Splitting its batches changed the gradient, so other memory gives another result.")
+    if winner.is_unverified:
+        limits.append("Splitting its batches could not be verified, so other memory may give another result.")
     return limits
 
 

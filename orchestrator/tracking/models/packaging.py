@@ -9,7 +9,17 @@ import trials
 from trials.prediction.model_info import InferenceOptions, inference_options, trained_with_kernels
 
 WEIGHTS = Path("artifacts", "model")
-_NEEDED = ("mlflow", "torch", "transformers", "accelerate", "safetensors", "numpy", "pandas", "psutil")
+_NEEDED = (
+    "mlflow",
+    "torch",
+    "transformers",
+    "accelerate",
+    "safetensors",
+    "sentencepiece",
+    "numpy",
+    "pandas",
+    "psutil",
+)
 _EXAMPLES = {"text": "Does this model answer?", "words": ["Does", "this", "model", "answer", "?"]}
 
 
