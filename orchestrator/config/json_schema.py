@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from orchestrator.config.schema.catalog import ROOT, Catalog, Setting
 from orchestrator.config.schema.registries import SAMPLERS
-from orchestrator.config.schema.sections import SHORT_FORMS, as_plain_data
+from orchestrator.config.schema.sections import SHORT_FORMS, as_plain_data, is_short_form
 from orchestrator.config.schema.training_arguments import optimizer_names
 from trials.tasks import TASK_NAMES
 
@@ -50,6 +50,7 @@ def _describe(setting: Setting) -> dict[str, Any]:
     takes_null = field.default in (None, "") or field.default_factory
     if setting.section or setting.arguments_of(dict):
         single = _TEXT["type"] if setting.key in SHORT_FORMS else ["string"] if takes_null else []
+        single = [*single, "array"] if is_short_form(setting.key, []) else single
         schema |= {"type": ["object", *single, *(["null"] if takes_null else [])], **_keys(setting)}
         return schema if setting.key in SHORT_FORMS else schema | {"pattern": _VARIABLE["pattern"]}
     return schema | {"anyOf": [*_forms(setting), _VARIABLE, *([{"type": "null"}] if takes_null else [])]}

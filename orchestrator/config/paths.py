@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from trials.data.readers.shards import WILDCARD, matches
 from trials.errors import suggestion
 
 
@@ -19,6 +20,16 @@ def existing_path(text: str, folder: Path) -> str:
         hint = suggestion(path.name, neighbours)
         raise ValueError(f"{path} does not exist" + (f". {hint}" if hint.endswith("?") else ""))
     return str(path)
+
+
+def path_or_glob(text: str, folder: Path) -> str:
+    """Returns a file, a folder or a glob that matches something, made absolute."""
+    path = str(absolute_path(text, folder))
+    if not WILDCARD.search(text):
+        return existing_path(text, folder)
+    if not matches(path):
+        raise ValueError(f"nothing matches {path}")
+    return path
 
 
 def hub_name_or_path(text: str, folder: Path) -> str:

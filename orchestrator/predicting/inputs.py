@@ -41,7 +41,12 @@ class Input:
         origin, finder = Origin(str(path), "INPUT", option_prefix="--"), _Finder(options, reading)
         with _without_config_keys():
             self._table = read_file(origin, finder, reading.encoding, reading.delimiter)
-        self.columns, self.warnings = self._table.columns, list(self._table.warnings)
+        # A column that has only a number goes by its role.
+        self.columns = {
+            role: name if self._table.has_header else role.replace(_KEPT, "column_")
+            for role, name in self._table.columns.items()
+        }
+        self.warnings = list(self._table.warnings)
         self.count, self.fingerprint = self._check()
 
     def rows(self) -> Iterator[Row]:
@@ -105,11 +110,16 @@ def _copied(cell: Any) -> Any:
 
 
 class _ColumnFlags(ColumnFinder):
+    no_header = "give --no-header"
+
+    def how_to_number(self, role: str) -> str:
+        return "Give --keep NUMBER." if role.startswith(_KEPT) else f"Give --column {role}=NUMBER."
+
     def how_to_name(self, role: str) -> str:
         return "Check --keep." if role.startswith(_KEPT) else f"Give --column {role}=NAME."
 
 
-class _Finder(ColumnFinder):
+class _Finder(_ColumnFlags):
     """Takes a role's column by the name that it had in training, or else by the role's own."""
 
     def __init__(self, options: InferenceOptions, reading: ReadOptions) -> None:
@@ -128,6 +138,8 @@ class _Finder(ColumnFinder):
         needed = {role: name for role, name in trained.items() if role not in spare}
         namings = [trained, needed, {role: role for role in options.columns if role not in spare}]
         self._finders = [_ColumnFlags(roles, naming | reading.columns | kept) for naming in namings]
+        # The positions that the columns had in training say nothing of this file.
+        super().__init__(roles, dict.fromkeys(needed, "") | reading.columns | kept, reading.header)
 
     def count_missing(self, header: Sequence[str]) -> int:
         return min(finder.count_missing(header) for finder in self._finders)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trials.data.errors import CellError, excerpt
+from trials.data.errors import CellError, NoLabel, excerpt
 
 LIST_ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d++"""
 # NumPy prints lists without commas, and `Dataset.to_csv` writes them so.
@@ -35,9 +35,14 @@ def as_text(cell: Any) -> str:
 
 def as_label(cell: Any, class_names: list[str] | None) -> str:
     if class_names and isinstance(cell, int):
-        if not 0 <= cell < len(class_names):
+        if cell < 0:
+            raise NoLabel(cell)
+        if cell >= len(class_names):
             raise CellError(f"is {cell}, which stands for no label. Label the row, or delete it.")
         cell = class_names[cell]
+    if isinstance(cell, list | tuple | np.ndarray):
+        fix = "Give it one label: multi-label classification is not supported."
+        raise CellError(f"holds a list, {excerpt(cell)}. {fix}")
     label = as_text(cell).strip()
     if not label:
         raise CellError("has an empty label. Label the row, or delete it.")

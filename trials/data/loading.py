@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,10 @@ from trials.data.arrow_writer import SplitWriter
 from trials.data.columns import ColumnFinder
 from trials.data.errors import excerpt
 from trials.data.holdout import InputHasher, is_held_out, shared_rows
-from trials.data.labels import Labels
-from trials.data.readers.files import read_file
-from trials.data.table import Origin, Table
+from trials.data.labels.label_set import Labels
+from trials.data.labels.unlabelled import LEFT_OUT, hidden_answer
+from trials.data.readers.files import read_files
+from trials.data.table import Table, check_same_roles
 from trials.data.validation import RowChecker
 from trials.errors import SettingError
 from trials.spec import DataSource, Role, Splits
@@ -32,9 +32,9 @@ TEST_SEED = "test"
 def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> Splits:
     """Checks the source, and writes its splits under `directory`. Bad data raises `SettingError`."""
     warnings: list[str] = []
-    tables = _open_tables(source, ColumnFinder(roles, source.columns), warnings)
+    tables = _open_tables(source, ColumnFinder(roles, source.columns, source.header), warnings)
     roles = [role for role in roles if role.name in tables["train"].columns]
-    checker = RowChecker(roles, source.decimal, warnings)
+    checker = RowChecker(roles, source.decimal, source.labels, warnings)
     hasher, test_hasher = InputHasher(roles, source.seed), InputHasher(roles, TEST_SEED)
     fractions = {"test": source.test_fraction, "validation": source.validation_fraction}
     held_out = {split: fraction for split, fraction in fractions.items() if fraction and split not in tables}
@@ -65,6 +65,7 @@ def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> S
             writer.publish(directory / f"{split}.arrow", labels)
 
     rows = {split: len(writer) for split, writer in writers.items()}
+    warnings = list(dict.fromkeys(warnings))  # One file may serve as two splits.
     fingerprint = _fingerprint(roles, labels, writers)
     return Splits(str(directory.resolve()), rows, labels, fingerprint, warnings, "test" in held_out)
 
@@ -81,8 +82,11 @@ def open_split(splits: Splits, name: str) -> "Dataset":
 def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) -> dict[str, Table]:
     """Returns the source's splits, with train first. All have the same roles."""
     if "train" in source.files:
-        files = {split: Origin(path, f"data.files.{split}") for split, path in source.files.items()}
-        found = {name: read_file(at, finder, source.encoding, source.delimiter) for name, at in files.items()}
+        files = {split: [each] if isinstance(each, str) else each for split, each in source.files.items()}
+        found = {
+            split: read_files(f"data.files.{split}", entries, finder, source.encoding, source.delimiter)
+            for split, entries in files.items()
+        }
     else:
         # This imports `datasets`, which is slow and which files do without.
         from trials.data.readers.python_sources import read_python_source
@@ -90,11 +94,18 @@ def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) 
         found = read_python_source(source, finder, warnings)
     tables = {split: found[split] for split in SPLITS if split in found}
     warnings += [warning for table in tables.values() for warning in table.warnings]
-    for table, other in permutations(tables.values(), 2):
-        for role, column in table.columns.items():
-            if role not in other.columns:
-                problem = f"{other.origin.name}: no column named {column!r}, which {table.origin.name} has"
-                raise SettingError(f"data.columns.{role}", f"{problem}. Give it in every split, or in none.")
+    for split, table in list(tables.items())[1:]:
+        if hidden := hidden_answer(table, finder, source.labels or ()):
+            place, problem = hidden
+            if split != "test":
+                fix = f"Give {split} data that has labels."
+                raise table.origin.error(
+                    f"{problem}, as in every row, which stands for no label. {fix}", place
+                )
+            warnings.append(f"{table.origin.name}: {LEFT_OUT}")
+            del tables[split]
+        else:
+            check_same_roles(tables["train"], table, "split")
     return tables
 
 

@@ -33,4 +33,14 @@ class Table:
     rows: Callable[[], Iterator[PlacedRow]]  # each call starts again from the top
     class_names: dict[str, list[str]] = field(default_factory=dict)  # role -> ClassLabel names
     delimiter: str | None = None
+    has_header: bool = True  # without one, `columns` holds positions from 1
     warnings: list[str] = field(default_factory=list)
+
+
+def check_same_roles(one: Table, another: Table, kind: str) -> None:
+    """Refuses an optional role that only one of two splits or shards has."""
+    for table, other in ((one, another), (another, one)):
+        for role, column in table.columns.items():
+            if role not in other.columns:
+                problem = f"{other.origin.name}: no column named {column!r}, which {table.origin.name} has"
+                raise SettingError(f"data.columns.{role}", f"{problem}. Give it in every {kind}, or in none.")

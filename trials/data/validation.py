@@ -5,19 +5,27 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trials.data.cells import as_label, as_list, as_text
-from trials.data.errors import CellError, excerpt
-from trials.data.labels import Labels
+from trials.data.errors import CellError, NoLabel, excerpt
+from trials.data.labels.classes import check_classes
+from trials.data.labels.label_set import Labels
+from trials.data.labels.tags import check_tags
+from trials.data.labels.unlabelled import NumberMarks
 from trials.data.numbers import as_number, find_decimal_mark
 from trials.data.table import Table
 from trials.errors import SettingError
 from trials.spec import Role
 
 TOTAL_NAMES = {"total", "totals", "grand total", "sum"}
+MIN_SINGLE_WORDS = 10
 
 
 class RowChecker:
-    def __init__(self, roles: Sequence[Role], decimal: str | None, warnings: list[str]) -> None:
-        self.labels = Labels()
+    def __init__(
+        self, roles: Sequence[Role], decimal: str | None, labels: Sequence[str] | None, warnings: list[str]
+    ) -> None:
+        if labels and not any(role.kind in ("class", "tags") for role in roles):
+            raise SettingError("data.labels", "this task has no classes or tags. Remove it")
+        self.labels = Labels(labels)
         self._roles = roles
         self._decimal = decimal
         self._last_mark: str | None = None
@@ -25,20 +33,28 @@ class RowChecker:
 
     def rows(self, table: Table, is_training: bool) -> Iterator[list[Any]]:
         """Yields each row's values, with labels by name. Only training rows may bring new labels."""
-        converters = [self._converter(table, index, is_training) for index in range(len(self._roles))]
+        marks = NumberMarks()
+        converters = [self._converter(table, index, is_training, marks) for index in range(len(self._roles))]
         columns = list(table.columns.values())
         lists = [index for index, role in enumerate(self._roles) if role.kind in ("words", "tags")]
         texts = [index for index, role in enumerate(self._roles) if role.kind in ("text", "words")]
         blanks: Counter[int] = Counter()
         first_blanks: dict[int, str] = {}
-        count = 0
+        count = longest = left_out = 0
+        first_left_out = ""
         for place, cells in table.rows():
             row: list[Any] = []
             try:
                 for convert, cell in zip(converters, cells, strict=True):
                     row.append(convert(cell, place))
             except CellError as error:
-                raise table.origin.error(f"column {columns[len(row)]!r} {error}", place) from None
+                if not isinstance(error, NoLabel) or lists:
+                    raise table.origin.error(f"column {columns[len(row)]!r} {error}", place) from None
+                left_out += 1
+                first_left_out = (
+                    first_left_out or f"{place}: column {columns[len(row)]!r} has {excerpt(error.mark)}"
+                )
+                continue
             if lists and len({len(row[index]) for index in lists}) > 1:
                 lengths = " and ".join(f"{len(row[index])} in {columns[index]!r}" for index in lists)
                 raise table.origin.error(f"each word needs one tag, but there are {lengths}.", place)
@@ -47,9 +63,18 @@ class RowChecker:
                     blanks[index] += 1
                     first_blanks.setdefault(index, place)
             count += 1
+            longest = max(longest, len(row[lists[0]])) if lists else 0
             yield row
         if not count:
-            raise table.origin.error("there are no rows.")
+            raise table.origin.error("no row has a label." if left_out else "there are no rows.")
+        if left_out:
+            self._warnings.append(
+                f"{first_left_out}, which stands for no label. "
+                f"Such rows are left out: {left_out:,} of {left_out + count:,}."
+            )
+        if longest == 1 and count >= MIN_SINGLE_WORDS:
+            fix = "Give each sentence one row, or save the words as CoNLL."
+            raise table.origin.error(f"every row has a single word, so no word has its context. {fix}")
         for index, first in sorted(first_blanks.items()):
             empty = f"column {columns[index]!r} is empty in"
             if blanks[index] == count:
@@ -60,6 +85,13 @@ class RowChecker:
         if _looks_like_total(row):
             self._warnings.append(f"{place}: this last row looks like a total. If it is one, delete it.")
         self._check_label_count(table)
+        for role, column in zip(self._roles, columns, strict=True):
+            if role.kind == "number":
+                self._warnings += marks.warnings(column)
+            elif is_training and role.kind == "tags":
+                self._warnings += check_tags(self.labels, table.origin, column)
+            elif is_training and role.kind == "class" and not self.labels.are_given:
+                self._warnings += check_classes(self.labels, table.origin, column)
 
     def _check_label_count(self, table: Table) -> None:
         for role in self._roles:
@@ -72,7 +104,9 @@ class RowChecker:
                     f"Add rows with another, or set {key} to the right column.",
                 )
 
-    def _converter(self, table: Table, index: int, is_training: bool) -> Callable[[Any, str], Any]:
+    def _converter(
+        self, table: Table, index: int, is_training: bool, marks: NumberMarks
+    ) -> Callable[[Any, str], Any]:
         """Returns the function that takes a column's raw cell and its place, and gives the clean value."""
         role = self._roles[index]
         if role.kind == "text":
@@ -83,15 +117,15 @@ class RowChecker:
             column = (cells[index] for _, cells in table.rows())
             mark = self._decimal or find_decimal_mark(column, table.delimiter, self._last_mark)
             self._last_mark = mark
-            return lambda cell, _: as_number(cell, mark)
+            return lambda cell, place: marks.noted(as_number(cell, mark), place)
         class_names = table.class_names.get(role.name)
         if class_names and is_training:
             self.labels.declare(class_names)
 
         def label(cell: Any, place: str) -> str:
-            name = as_label(cell, class_names)
+            name = self.labels.named(as_label(cell, class_names))
             if is_training:
-                self.labels.first_places.setdefault(name, place)
+                self.labels.add(name, place)
             else:
                 self.labels.check(name)
             return name

@@ -15,7 +15,7 @@ from ruamel.yaml.reader import ReaderError
 from orchestrator.config.dotted_keys import MAX_DEPTH, join
 from orchestrator.config.parsing.errors import UnreadableError
 from orchestrator.config.parsing.scalars import Scalar, shown
-from trials.data.encoding import GUESSED_ENCODING, detect_encoding
+from trials.data.encoding import GUESSED_ENCODING, NON_ASCII_WORD, detect_encoding
 
 MAX_BYTES = 1_000_000
 MAX_NODES = 20_000
@@ -26,6 +26,7 @@ _TEXT_TAGS = ("!", f"{_CORE}str")
 _TAGS = (*_TEXT_TAGS, *(_CORE + name for name in ("int", "float", "bool", "null", "map", "seq")))
 # Text copied from a web page has these in place of spaces, and YAML takes them for letters.
 _ODD_SPACES = "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000"
+_LINE_END = re.compile(r"\r{0,2}\n|\r")
 _BEFORE_VALUE = re.compile(r"^[\s-]*+(?:[\w.-]++\s*+:\s*)?")
 # YAML would split each of these in brackets, so their punctuation is hidden from it.
 _ONE_VALUE = re.compile(
@@ -54,13 +55,21 @@ def read_text(path: Path, warnings: list[str]) -> str:
     if len(content) > MAX_BYTES:
         raise UnreadableError("the file is over 1 MB, the limit for a config")
     encoding = detect_encoding(content)
-    text = content.decode(encoding, "replace")
-    if "\0" in text or text != content.decode(encoding, "ignore"):
+    if content.decode(encoding, "replace").count("\0") > 1:  # The parser names a single one's line.
         raise UnreadableError("this is not a text file. Save the config as YAML in UTF-8")
-    if encoding == GUESSED_ENCODING:
-        warnings.append(f"{path}: the file is not UTF-8, and was read as Windows-1252. Save it as UTF-8")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len(_LINE_END.split(error.object[: error.start].decode(encoding, "replace")))
+        problem = f"the byte 0x{error.object[error.start]:02X} on this line is not valid {encoding}"
+        raise UnreadableError(f"{problem}. Retype it, and save the config as UTF-8", line) from None
+    if encoding == GUESSED_ENCODING and (word := NON_ASCII_WORD.search(text)):
+        warnings.append(
+            f"{path}: the file is not UTF-8, and was read as Windows-1252, which gives {word[0]!r} on line "
+            f"{len(_LINE_END.split(text[: word.start()]))}. Save it as UTF-8"
+        )
     # Joining files leaves byte-order marks on later lines too.
-    lines = (line.lstrip("\ufeff").rstrip(f" \t{_ODD_SPACES}") for line in re.split(r"\r{0,2}\n|\r", text))
+    lines = (line.lstrip("\ufeff").rstrip(f" \t{_ODD_SPACES}") for line in _LINE_END.split(text))
     return "\n".join(
         _BEFORE_VALUE.sub(lambda start: re.sub(f"[{_ODD_SPACES}]", " ", start[0]), line) for line in lines
     )
@@ -107,7 +116,7 @@ class _CheckingComposer(Composer):
         if isinstance(event, AliasEvent):
             if event.anchor not in self.anchors or not self.anchors[event.anchor].end_mark:
                 message = f"the alias *{event.anchor} needs an anchor &{event.anchor} that ends before it"
-                raise UnreadableError(message, _line(event))
+                raise UnreadableError(f"{message}. If it is a glob, quote it", _line(event))
         elif event.tag and event.tag not in _TAGS:
             tag = event.tag.replace(_CORE, "!!")
             raise UnreadableError(

@@ -26,7 +26,7 @@ _CUSTOM_TRAINER_FIELDS = {
     "model.name": FieldInfo.from_annotated_attribute(field_types.HubNameOrPath, None),
     "data": _FREE_MAPPING,
     "data.files": FieldInfo.from_annotated_attribute(
-        dict[str, field_types.ExistingPath | None],
+        dict[str, field_types.DataPaths | None],
         sections.declare(None, "The script's files.", Affects.MEMORY),
     ),
 }

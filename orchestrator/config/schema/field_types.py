@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator
 
-from orchestrator.config.paths import absolute_path, existing_path, hub_name_or_path
+from orchestrator.config.paths import absolute_path, hub_name_or_path, path_or_glob
 from orchestrator.config.schema.registries import SAMPLERS, SCHEDULERS
 from orchestrator.config.uris import tracking_uri
 from trials.data.encoding import checked_encoding
@@ -116,9 +116,10 @@ def _from_folder(rule: Callable[[Any, Path], Any]) -> AfterValidator:
 
 
 Alias = Annotated[str, AfterValidator(_alias)]
+DataPath = Annotated[str, _from_folder(path_or_glob)]
+DataPaths = DataPath | list[DataPath]
 Delimiter = Annotated[str, AfterValidator(checked_delimiter)]
 Encoding = Annotated[str, AfterValidator(checked_encoding)]
-ExistingPath = Annotated[str, _from_folder(existing_path)]
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 Function = Annotated[str, AfterValidator(_function)]
 GpuShare = Annotated[float, AfterValidator(_gpu_share)]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema import field_types
 from orchestrator.config.schema.search_space import MAX_TRIALS, Choice, Range
 from trials.spec import Affects, Goal
@@ -24,6 +25,11 @@ SHORT_FORMS = {
 }
 _RESULTS, _MEMORY = Affects.RESULTS, Affects.MEMORY
 _RETRAINING, _NOTHING = Affects.RETRAINING, Affects.NOTHING
+
+
+def is_short_form(key: str, node: Any) -> bool:
+    """Says whether what is written for a section stands for its main key. Only files come in lists."""
+    return key == "data.files" if isinstance(node, list) else key in SHORT_FORMS and isinstance(node, Scalar)
 
 
 def declare(default: Any, description: str, affects: Affects | None = None, **options: Any) -> Any:
@@ -67,11 +73,11 @@ class ModelConfig(Section):
 
 
 class DataFiles(Section):
-    train: field_types.ExistingPath = declare(..., "The training rows.")
-    validation: field_types.ExistingPath | None = declare(
+    train: field_types.DataPaths = declare(..., "The training rows: a file, a folder, a glob or a list.")
+    validation: field_types.DataPaths | None = declare(
         None, "The rows that score the trials. By default a seeded split of the training rows."
     )
-    test: field_types.ExistingPath | None = declare(None, "The rows that score the winner, once.")
+    test: field_types.DataPaths | None = declare(None, "The rows that score the winner, once.")
 
 
 class HubData(Section):
@@ -90,6 +96,12 @@ class DataConfig(Section):
     loader_kwargs: dict[str, Any] = declare(dict, "Keyword arguments for the loader.")
     columns: dict[str, str] = declare(
         dict, "The column for each of the task's roles, where the names differ."
+    )
+    header: bool = declare(
+        True, "false if the files have none. data.columns then counts from 1.", _MEMORY | _RETRAINING
+    )
+    labels: list[str] | None = declare(
+        None, "The classes or tags, in the order of their ids. By default the data's.", _MEMORY | _RETRAINING
     )
     max_length: int = declare(128, "Inputs are truncated to this many tokens.", ge=1)
     max_rows: int | None = declare(None, "Train on a seeded sample of this many rows.", ge=1)
@@ -256,7 +268,7 @@ class SweepConfig(Section):
 def as_plain_data(value: Any) -> Any:
     """Converts a checked value to JSON's types."""
     if isinstance(value, DataFiles):
-        return {split: path for split, path in value if path}
+        return {split: as_plain_data(paths) for split, paths in value if paths}
     if isinstance(value, Section | dict):
         return {name: as_plain_data(item) for name, item in dict(value).items()}
     if isinstance(value, list):

@@ -8,7 +8,7 @@ from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find, is_
 from orchestrator.config.parsing.errors import ConfigErrors, UnreadableError
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.parsing.yaml_tree import parse
-from orchestrator.config.schema.sections import SHORT_FORMS
+from orchestrator.config.schema.sections import SHORT_FORMS, is_short_form
 from orchestrator.config.validation.parameters import SPACE_KEYS, is_custom_key
 from trials.errors import suggestion
 
@@ -47,8 +47,8 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: Conf
 def expand_short_form(tree: dict[str, Any], key: str) -> None:
     """Turns `model: NAME` into `model: {name: NAME}`, and so on, so that it can take more keys."""
     value = find(tree, key)
-    if isinstance(value, Scalar) and (value.is_null or key in SHORT_FORMS):
-        put(tree, key, {} if value.is_null else {SHORT_FORMS[key]: value})
+    if _is_null(value) or is_short_form(key, value):
+        put(tree, key, {} if _is_null(value) else {SHORT_FORMS[key]: value})
 
 
 def _is_null(value: Any) -> bool:

@@ -13,7 +13,7 @@ from orchestrator.config.parsing import scalars
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.schema.catalog import Catalog, Setting
-from orchestrator.config.schema.sections import SHORT_FORMS, Section
+from orchestrator.config.schema.sections import SHORT_FORMS, Section, is_short_form
 from trials.errors import SettingError, suggestion
 
 _BOUND_WORDS = {"gt": "above", "ge": "at least", "lt": "under", "le": "at most"}
@@ -59,7 +59,7 @@ class Checker:
             default = setting.field.get_default(call_default_factory=True)
             if default in (None, "") or setting.field.default_factory:
                 return default
-        if isinstance(node, Scalar) and setting.key in SHORT_FORMS:
+        if is_short_form(setting.key, node):
             node = {SHORT_FORMS[setting.key]: node}
         free_form = Any in setting.kinds
         if isinstance(node, Scalar) and node.with_next and (free_form or float in setting.kinds):
@@ -71,6 +71,8 @@ class Checker:
         if isinstance(node, dict) and (free_form or setting.arguments_of(dict)):
             return self.check_keys(setting, node, place)
         if isinstance(node, list) and (free_form or setting.arguments_of(list)):
+            if not node and setting.key.startswith("data.files."):
+                raise ValueError("the list is empty. Give at least one file")
             item = setting.item
             return [self.check(item, value, f"{place}[{index}]") for index, value in enumerate(node)]
         if isinstance(node, Scalar) and free_form:

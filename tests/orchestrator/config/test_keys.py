@@ -238,3 +238,39 @@ def test_later_errors_point_at_the_keys_source(load):
         "configs/x.yaml:6: data.max_length: bad",
         "configs/x.yaml: --set data.max_rows: bad",
     ]
+
+
+@pytest.mark.parametrize("task", ["text-classification", "script:build"])
+@pytest.mark.parametrize(
+    ("written", "names"),
+    [
+        ("{train: .}", ""),
+        ("{train: '*.csv'}", "*.csv"),
+        ("{train: [train.csv, 'd?v.csv']}", ["train.csv", "d?v.csv"]),
+        ("[train.csv, dev.csv]", ["train.csv", "dev.csv"]),
+    ],
+)
+def test_shards_are_made_absolute_and_left_unexpanded(load, folder, task, written, names):
+    loaded = load(f"task: {task}\ndata: {{files: {written}}}", "data.files.test=dev.csv")
+    train = str(folder / names) if isinstance(names, str) else [str(folder / name) for name in names]
+    assert loaded.settings({})["data.files"] == {"train": train, "test": str(folder / "dev.csv")}
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("'*.tsv'", "nothing matches"),
+        ("[]", "the list is empty"),
+        ("[train.csv, gone.csv]", "gone.csv does not exist"),
+        ("[train.csv, null]", "got no value"),
+    ],
+)
+def test_bad_shards(refusal, written, message):
+    assert message in refusal(f"data: {{files: {{train: {written}}}}}")
+
+
+def test_positions_and_label_names_reach_the_source(load):
+    data = "{files: train.csv, header: no, columns: {text: 2, label: 1}, labels: [-1, no, O]}"
+    source = load(f"data: {data}").data_source({})
+    assert (source.header, source.columns) == (False, {"text": "2", "label": "1"})
+    assert source.labels == ["-1", "no", "O"]

@@ -78,6 +78,8 @@ def test_bad_spaces(refusal, entry, message):
         ("training.num_train_epochs", "[2,3]", [2, 3], []),
         ("model.config.x", "[0,16,32]", [0, 16, 32], []),
         ("training.seed", "[0,1]", [0, 1], []),
+        ("training.batch_size", "[8,16, 32,64]", [8, 16, 32, 64], []),
+        ("training.batch_size", "{values: [8,16, 32,64]}", [8, 16, 32, 64], []),
     ],
 )
 def test_a_comma_separates_values_with_a_warning_if_it_may_be_decimal(load, key, written, values, advice):
@@ -88,6 +90,11 @@ def test_a_comma_separates_values_with_a_warning_if_it_may_be_decimal(load, key,
         f"Write {number} for one, or put a space after the comma"
         for number in advice
     ]
+
+
+def test_a_margin_of_0_or_1(load):
+    loaded = load("task: dual-encoder\nparameters:\n  training.margin: [0,1]")
+    assert loaded.config.parameters["training.margin"].values == [0, 1]
 
 
 def test_a_bad_value_is_reported_on_its_own_line(refusal):

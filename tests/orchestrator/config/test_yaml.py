@@ -36,6 +36,15 @@ def test_only_a_guessed_encoding_gets_a_warning(load):
     assert load(CLEAN.encode()).warnings == load(CLEAN.encode("utf-16-le")).warnings == []
     [warning] = load(CLEAN.encode("cp1252")).warnings
     assert warning.startswith("configs/x.yaml: the file is not UTF-8, and was read as Windows-1252")
+    assert "gives 'café' on line 2" in warning
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("stray", [b"\xe9", b"\x81", b"\x93quoted\x94 \x96 and \xa7\xa7"])
+def test_a_stray_byte_in_a_comment_is_named_and_garbles_nothing(refusal, encoding, stray):
+    assert refusal(CLEAN.encode(encoding) + b"# " + stray + b" \n").startswith(
+        f"configs/x.yaml:7: the byte 0x{stray[0]:02X} on this line is not valid utf-8"
+    )
 
 
 def test_a_config_without_training_arguments_imports_no_heavy_library(load):
@@ -116,6 +125,8 @@ BAD_FILES = {
     ": the file is empty": b"# nothing\n",
     ": the file holds a list, but a config is a mapping": b"- a",
     ": this is not a text file": b"PK\x03\x04\x00\x00\x81",
+    ":2: found the control character U+0000": CLEAN.replace("€", "# \0").encode(),
+    ":1: the alias *.csv needs an anchor &.csv that ends before it. If it is a glob": b"files: *.csv",
     ":2: found the control character U+001B": b"a: 1\nb: \x1b",
     ":1: the tag '!!python/name:os.getcwd' is not supported": b"name: !!python/name:os.getcwd",
     ":2: not valid YAML: expected ',' or ']'": b"a: [1\nb: 2",

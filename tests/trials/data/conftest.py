@@ -30,8 +30,11 @@ class Loaded:
 
     def warning(self):
         """The one warning besides that of shared texts, which a file used twice always gives."""
-        (found,) = (warning for warning in self.splits.warnings if "also has the text" not in warning)
+        (found,) = self.warnings()
         return found
+
+    def warnings(self):
+        return [warning for warning in self.splits.warnings if "also has the text" not in warning]
 
 
 class Workspace:
@@ -41,6 +44,7 @@ class Workspace:
 
     def write(self, name, content):
         path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
 

@@ -22,6 +22,8 @@ GOOD_JSON = '{"text": "x", "label": "a"}\n\n'
         ("csv", GOOD + GOOD, ":6", "repeats the header"),
         ("csv", GOOD.encode() + "éé,a\n".encode() + b"\xe9,a\n", ":7", "not valid utf-8"),
         ("csv", GOOD.encode() + b"\xe9,a\n" + "é,a\n".encode() * 3000, ":6", "not valid utf-8"),
+        ("csv", (GOOD + "é,a\n").encode() + b"\x93x\x94 \x96,a\n", ":7", "not valid utf-8"),
+        ("csv", (GOOD + "\ufffd,a\n").encode() + b"\xe9,a\n", ":7", "not valid utf-8"),
         ("csv", GOOD.encode("utf-8-sig") + b"\xe9,a\n", ":6", "not valid utf-8"),
         ("csv", GOOD.encode() + b"\x81,a\n", ":6", "set data.encoding"),
         ("csv", GOOD.encode("utf-16")[:-1], ":5", "not valid utf-16"),

@@ -1,4 +1,4 @@
-"""Reads Parquet files and `datasets.Dataset` objects."""
+"""Reads Parquet files, Arrow files and `datasets.Dataset` objects."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -18,18 +18,25 @@ READ_BUFFER_BYTES = 1 << 20
 
 def read_parquet(origin: Origin, finder: ColumnFinder) -> Table:
     schema = pq.read_schema(origin.name)
-    features: Mapping[str, Any] = {}
-    if b"huggingface" in (schema.metadata or {}):
-        from datasets import Features  # It is slow to import, and most files do without it.
-
-        features = Features.from_arrow_schema(schema)
 
     def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
         # With a buffer, a large row group is not read whole.
         with pq.ParquetFile(origin.name, buffer_size=READ_BUFFER_BYTES, pre_buffer=False) as file:
             yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
 
-    return _table(origin, finder.find(schema.names, origin.name), features, batches)
+    return _table(origin, finder.find(schema.names, origin.name), _features(schema), batches)
+
+
+def read_arrow(origin: Origin, finder: ColumnFinder, is_stream: bool) -> Table:
+    def mapped() -> pa.Table:
+        with pa.memory_map(origin.name) as file:
+            return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
+
+    def batches(columns: list[str]) -> list[pa.RecordBatch]:
+        return mapped().select(columns).to_batches(BATCH_ROWS)
+
+    schema = mapped().schema
+    return _table(origin, finder.find(schema.names, origin.name), _features(schema), batches)
 
 
 def read_dataset(origin: Origin, dataset: "Dataset", finder: ColumnFinder) -> Table:
@@ -51,6 +58,14 @@ def _table(
 
     names = {role: _class_names(features.get(column)) for role, column in columns.items()}
     return Table(origin, columns, lambda: origin.numbered(rows()), class_names=names)
+
+
+def _features(schema: pa.Schema) -> Mapping[str, Any]:
+    if b"huggingface" not in (schema.metadata or {}):
+        return {}
+    from datasets import Features  # It is slow to import, and most files do without it.
+
+    return Features.from_arrow_schema(schema)
 
 
 def _class_names(feature: Any) -> list[str]:

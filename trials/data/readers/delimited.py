@@ -5,32 +5,82 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from trials.data.columns import ColumnFinder, folded
-from trials.data.readers.header import Header, find_header, without_empty_end
+from trials.data.columns import ColumnFinder, folded, is_answer, positions
+from trials.data.errors import excerpt
+from trials.data.readers.header import DELIMITERS, Header, find_first_row, find_header, without_empty_end
 from trials.data.readers.text_file import TextFile
-from trials.data.table import PlacedRow, Table
+from trials.data.table import Origin, PlacedRow, Table
+from trials.errors import SettingError
 
 # This is far past any text, but it keeps an unclosed quote from pulling a huge file into memory.
 MAX_CELL_LENGTH = 50_000_000
 QUOTING_RULE = 'Put a text that holds a separator, quote or line break in quotes, and write its quotes as "".'
 
 
-def read_delimited(file: TextFile, finder: ColumnFinder, delimiter: str | None, usual: str) -> Table:
+def read_delimited(file: TextFile, finder: ColumnFinder, delimiter: str | None, usual: str | None) -> Table:
+    """Reads a file. `usual` is the separator that its extension stands for, if any."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_LENGTH))
     origin, warnings = file.origin, list(file.warnings)
-    header = find_header(file, finder, delimiter, usual)
-    place = origin.line(header.first_line)
-    columns = finder.find(header.names, place)
-    if header.has_title:
-        warnings.append(f"{place}: this is the header; the lines above it are not read.")
+    if finder.has_header:
+        header = find_header(file, finder, delimiter, usual or ",")
+        names, columns = header.names, _named_columns(origin, header, finder, warnings)
+    else:
+        # A plain text file with one role has a text on each line, commas and all.
+        likely = "\t" if not usual and len(finder.needed) == 1 else (usual or "\t") + DELIMITERS
+        header = find_first_row(file, delimiter, likely)
+        names, columns = positions(len(header.names)), _numbered_columns(origin, header, finder, warnings)
+    is_plain_text = not finder.has_header and not usual and len(names) == 1
     if stray_quote := _stray_quote_line(file, header):
         warnings.append(
             f"{origin.line(stray_quote)}: the quotes here do not enclose a field, "
             "so every quote in the file is read as part of the text."
         )
-    indices = [header.names.index(name) for name in columns.values()]
-    rows = partial(_rows, file, header, indices, quoted=not stray_quote)
-    return Table(origin, columns, rows, delimiter=header.delimiter, warnings=warnings)
+    indices = [names.index(name) for name in columns.values()]
+    rows = partial(_rows, file, header, indices, quoted=not stray_quote and not is_plain_text)
+    return Table(
+        origin, columns, rows, delimiter=header.delimiter, has_header=finder.has_header, warnings=warnings
+    )
+
+
+def _named_columns(
+    origin: Origin, header: Header, finder: ColumnFinder, warnings: list[str]
+) -> dict[str, str]:
+    place = origin.line(header.first_line)
+    fix = f"If it has none, add one, or {finder.no_header} and give the columns by number, from 1."
+    try:
+        columns = finder.find(header.names, place)
+    except SettingError as error:
+        if finder.count_missing(header.names) < len(finder.needed):
+            raise
+        if not header.row_like:
+            raise SettingError(
+                error.key, f"{error.problem} This line was taken for the file's header. {fix}"
+            ) from None
+        # Naming the columns after these cells would lose the row.
+        problem = f"the file seems to have no header, as this line looks like a row. {fix}"
+        raise SettingError(
+            error.key, f"{place}: {problem} Otherwise: {finder.how_to_name(finder.needed[0])}"
+        ) from None
+    odd = [role for role, name in columns.items() if header.names.index(name) in header.row_like]
+    is_mapped = all(folded(name) != role for role, name in columns.items())
+    if is_mapped and (len(odd) == len(columns) or any(is_answer(finder.roles[role]) for role in odd)):
+        warnings.append(f"{place}: this line is taken for the file's header, but looks like a row. {fix}")
+    if header.has_title:
+        warnings.append(f"{place}: this is the header; the lines above it are not read.")
+    return columns
+
+
+def _numbered_columns(
+    origin: Origin, first: Header, finder: ColumnFinder, warnings: list[str]
+) -> dict[str, str]:
+    place = origin.line(first.first_line)
+    fix = f"If it is one, do not {finder.no_header}."
+    if {folded(cell) for cell in first.names} >= set(finder.needed):
+        raise origin.error(f"this line looks like a header. {fix}", place)
+    if first.is_unlike_rest:
+        warnings.append(f"{place}: {excerpt(first.names)} is read as a row, but looks like a header. {fix}")
+    is_plain = len(first.names) == len(finder.needed) == 1
+    return finder.by_position(first.names, place, {finder.needed[0]: "1"} if is_plain else {})
 
 
 def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> Iterator[PlacedRow]:
@@ -43,8 +93,11 @@ def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> I
         strict=True,
     )
 
+    has_header = header.last_line >= header.first_line
+
     def wrong_width(count: int, place: str) -> Exception:
-        return origin.error(f"the header has {width} fields and this row has {count}. {QUOTING_RULE}", place)
+        first = "the header has" if has_header else "the first rows have"
+        return origin.error(f"{first} {width} fields and this row has {count}. {QUOTING_RULE}", place)
 
     line = header.last_line + 1
     # Where the last column may be empty, one separator too many shifts a row's fields unseen.
@@ -62,7 +115,7 @@ def _rows(file: TextFile, header: Header, indices: list[int], quoted: bool) -> I
                 shifted = shifted or (len(cells), place)
             if shifted and may_end_empty:
                 raise wrong_width(*shifted)
-            if _repeats(header, cells):
+            if has_header and _repeats(header, cells):
                 raise origin.error("this row repeats the header. Delete it.", place)
             yield place, [cells[index] for index in indices]
     except csv.Error as error:

@@ -12,6 +12,7 @@ import pandas as pd
 from huggingface_hub import utils as hub_utils
 
 from trials.data.columns import ColumnFinder, is_answer
+from trials.data.labels.unlabelled import LEFT_OUT
 from trials.data.readers.arrow import read_dataset
 from trials.data.readers.records import read_records
 from trials.data.table import Origin, PlacedRow, Table
@@ -49,10 +50,21 @@ def read_python_source(source: DataSource, finder: ColumnFinder, warnings: list[
     tables = {}
     for split, name in chosen.items():
         split_origin = Origin(f"{origin.name}, split {name}", origin.key)
-        if split == "test" and _is_unlabelled(split_origin, offered[name], finder):
-            warnings.append(f"{split_origin.name}: it has no labels, so it is left out.")
-        else:
+        if (
+            split == "test"
+            and isinstance(offered[name], datasets.Dataset | pd.DataFrame)
+            and not len(offered[name])
+        ):
+            warnings.append(f"{split_origin.name}: {LEFT_OUT}")
+            continue
+        try:
             tables[split] = _read_split(split_origin, offered[name], finder)
+        except SettingError as error:
+            # A benchmark's test split may lack the column of its answers.
+            answers = [f"data.columns.{role.name}" for role in finder.roles.values() if is_answer(role)]
+            if split != "test" or error.key not in answers:
+                raise
+            warnings.append(f"{split_origin.name}: {LEFT_OUT}")
     return tables
 
 
@@ -108,23 +120,6 @@ def _read_frame(origin: Origin, frame: pd.DataFrame, finder: ColumnFinder) -> Ta
             yield place, [None if cell is pd.NA else cell for cell in cells]
 
     return Table(origin, columns, rows)
-
-
-def _is_unlabelled(origin: Origin, data: Any, finder: ColumnFinder) -> bool:
-    """Says whether a split hides its answers, as benchmarks do: behind -1, an empty value, or no column."""
-    answers = [name for name, role in finder.roles.items() if is_answer(role)]
-    try:
-        table = _read_split(origin, data, finder)
-    except SettingError as error:
-        return error.key in [f"data.columns.{name}" for name in answers]
-    indices = [index for index, name in enumerate(table.columns) if name in answers]
-    return bool(indices) and all(_is_hidden(cells[index]) for _, cells in table.rows() for index in indices)
-
-
-def _is_hidden(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return all(map(_is_hidden, cell))
-    return cell is None or (isinstance(cell, int | float | str) and cell in (-1, ""))
 
 
 @contextmanager

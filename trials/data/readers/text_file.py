@@ -9,14 +9,20 @@ from functools import partial
 from itertools import filterfalse, islice
 from typing import Any, TextIO
 
-from trials.data.encoding import GUESSED_ENCODING, MARKED_ENCODINGS, checked_encoding, detect_encoding
+from trials.data.encoding import (
+    GUESSED_ENCODING,
+    MARKED_ENCODINGS,
+    NON_ASCII_WORD,
+    checked_encoding,
+    detect_encoding,
+)
 from trials.data.errors import excerpt
 from trials.data.table import Origin
 
 BLOCK_BYTES = 4096
 MAX_SAMPLE_BLOCKS = 256
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-NON_ASCII_WORD = re.compile(r"[A-Za-z]*[^\x00-\x7f]\w*")
+UNDECODED = "\udcff"
 
 
 class TextFile:
@@ -35,7 +41,7 @@ class TextFile:
         if encoding and codecs.lookup(checked_encoding(encoding, self._key)).name not in ("utf-16", "utf-32"):
             self._encoding = self._encoding if self._encoding in MARKED_ENCODINGS else encoding
         elif self._encoding == GUESSED_ENCODING:
-            self._report_guess(sample)
+            self._report_guess()
         self.head = head.decode(self._encoding, "replace")
         if len(CONTROL_CHARACTER.findall(self.head)) > max(3, len(self.head) / 20):
             raise origin.error(f"this is a binary file. Save it as CSV or Parquet, or set {self._key}.")
@@ -50,13 +56,10 @@ class TextFile:
             with self._open("rt", encoding=self._encoding) as stream:
                 yield stream
         except UnicodeError as error:
-            raise self._invalid(self._encoding) from error
+            raise self._invalid() from error
 
-    def _report_guess(self, sample: bytes) -> None:
-        """Shows the user a word to judge the guess by, and refuses damaged UTF-8, which it would garble."""
-        valid = sample.decode("utf-8", "ignore")
-        if len(valid) - len(valid.encode("ascii", "ignore")) >= len(sample) - len(valid.encode()) > 0:
-            raise self._invalid("utf-8")
+    def _report_guess(self) -> None:
+        """Shows the user a word to judge the guess by."""
         for number, line in enumerate(self.lines(), 1):
             if word := NON_ASCII_WORD.search(line):
                 self.warnings.append(
@@ -65,8 +68,10 @@ class TextFile:
                 )
                 return
 
-    def _invalid(self, encoding: str) -> Exception:
-        with self._open("rt", encoding=encoding, errors="replace") as stream:
-            number = next((number for number, line in enumerate(stream, 1) if "\ufffd" in line), 1)
+    def _invalid(self) -> Exception:
+        # Scraped texts hold U+FFFD of their own, so the bad bytes need another mark.
+        codecs.register_error("marked", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+        with self._open("rt", encoding=self._encoding, errors="marked") as stream:
+            number = next((number for number, line in enumerate(stream, 1) if UNDECODED in line), 1)
         fix = f"Save the file as UTF-8, or set {self._key}."
-        return self.origin.error(f"this line is not valid {encoding}. {fix}", self.origin.line(number))
+        return self.origin.error(f"this line is not valid {self._encoding}. {fix}", self.origin.line(number))

@@ -1,0 +1,66 @@
+"""Names the class labels that are likely something else: several labels in one cell, or the lack of one."""
+
+import re
+from collections.abc import Iterator
+
+from trials.data.errors import excerpt
+from trials.data.labels.label_set import Labels
+from trials.data.labels.unlabelled import likely_marks
+from trials.data.table import Origin
+
+LIST = re.compile(
+    r"""[\[({]\s*['"].*['"][\s,]+['"].*['"]\s*[\]})]  # as Python, NumPy and JSON print texts
+    | \[[^\d\W].*,.*\]                               # [a, b]
+    | \[\s*[\d.]+([\s,]+[\d.]+)+\s*\]                 # [0, 1, 0]""",
+    re.DOTALL | re.VERBOSE,
+)
+SEPARATORS = "|,;"
+# These also join the words of one class's name.
+WEAK_SEPARATORS = " /+&"
+ONE_LABEL = "A row can have only one: multi-label classification is not supported."
+AS_CLASSES = "If each is one class, list the classes in data.labels."
+
+
+def check_classes(labels: Labels, origin: Origin, column: str) -> Iterator[str]:
+    """Refuses cells that hold several labels, and yields warnings for those that may, or may hold none."""
+    places = labels.first_places
+    several = [label for label in places if LIST.fullmatch(label) or _joins_others(label, SEPARATORS, labels)]
+    if several:
+        rows = sum(labels.counts[label] for label in several)
+        problem = f"column {column!r} has several labels in {rows:,} rows, first here: {excerpt(several[0])}."
+        raise origin.error(f"{problem} {ONE_LABEL} {AS_CLASSES}", places[several[0]])
+    if doubtful := _recombined(labels) or [
+        each for each in places if _joins_others(each, WEAK_SEPARATORS, labels)
+    ]:
+        yield (
+            f"{places[doubtful[0]]}: {excerpt(doubtful[0])} looks like several labels, but is read as one "
+            f"class. {ONE_LABEL} {AS_CLASSES}"
+        )
+    for mark in likely_marks(places):
+        yield (
+            f"{places[mark]}: the label {excerpt(mark)}, in {labels.counts[mark]:,} rows, often stands for "
+            "no label, but is read as a class. List the true classes in data.labels: "
+            "if it is not among them, its rows are left out."
+        )
+
+
+def _parts(label: str, separator: str) -> list[str]:
+    return [part.strip() for part in label.split(separator)]
+
+
+def _joins_others(label: str, separators: str, labels: Labels) -> bool:
+    """Says whether a label is made of others that also occur alone. 1,5 beside 1 and 5 may be a rating."""
+    if re.fullmatch(r"[0-9]+,[05]", label):
+        return False
+    splits = (set(_parts(label, separator)) for separator in separators if separator in label)
+    return any(len(parts) > 1 and parts <= labels.first_places.keys() for parts in splits)
+
+
+def _recombined(labels: Labels) -> list[str]:
+    """Returns the labels with a part that stands elsewhere in another, which a hierarchy's parts never do."""
+    for separator in SEPARATORS:
+        splits = {label: _parts(label, separator) for label in labels.first_places}
+        starts = {parts[0] for parts in splits.values()}
+        if found := [label for label, parts in splits.items() if starts & set(parts[1:]) - {parts[0]}]:
+            return found
+    return []
