@@ -25,6 +25,7 @@ Delimiter = Annotated[str | None, option("--delimiter", "CHARACTER", "The input'
 TrackingUri = Annotated[str | None, option("--tracking-uri", "URI", "By default, MLFLOW_TRACKING_URI.")]
 RayAddress = Annotated[str | None, option("--ray-address", "HOST:PORT", "A cluster, or local for none.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Discard an interrupted job's rows.")]
+NoHeader = Annotated[bool, typer.Option("--no-header", help="The first line is a row. Columns count from 1.")]
 
 
 def predict(
@@ -44,6 +45,7 @@ def predict(
     tracking_uri: TrackingUri = None,
     ray_address: RayAddress = None,
     restart: Restart = False,
+    no_header: NoHeader = False,
 ) -> None:
     """Predict every row of a file. Run it again to continue an interrupted job."""
     with command() as (terminal, signals):
@@ -54,7 +56,7 @@ def predict(
         from trials.prediction.model_info import InferenceOptions
 
         options = InferenceOptions(task or "", max_length, prefix, max_new_tokens, num_beams)
-        read_options = ReadOptions(mapped, keep or (), encoding, delimiter)
+        read_options = ReadOptions(mapped, keep or (), encoding, delimiter, header=not no_header)
         request = PredictRequest(
             model, input_file, output, options, read_options, limit, tracking_uri, ray_address, restart
         )

@@ -1,4 +1,4 @@
-"""Defines `validate` and `schema`, the commands that start no process."""
+"""Defines `validate` and `schema`."""
 
 import json
 from pathlib import Path
@@ -8,25 +8,32 @@ from orchestrator.cli.common import Config, Overrides, command, open_config
 
 
 def validate(config: Config, overrides: Overrides = None) -> None:
-    """Check the config and the data, without starting Ray."""
+    """Check the config and the data, and take one step with each distinct setting."""
     with (
-        command() as (terminal, _),
+        command(next_step="run it again") as (terminal, signals),
         open_config(config, overrides) as loaded,
         TemporaryDirectory() as scratch,
     ):
-        from orchestrator.preflight.inputs import Inputs
-        from orchestrator.report.formatting import trial_limit
-        from orchestrator.sweep.controller import sampler_and_scheduler
+        from trials.worker import fork_server
 
-        sampler_and_scheduler(loaded)
-        inputs = Inputs(loaded, Path(scratch))
-        inputs.check(terminal.warn)
+        with fork_server.opened():
+            from orchestrator.preflight.inputs import Inputs
+            from orchestrator.report.formatting import trial_limit
+            from orchestrator.sweep.controller import sampler_and_scheduler
+            from orchestrator.sweep.smoke.run import SmokeTest
+
+            sampler_and_scheduler(loaded)
+            inputs = Inputs(loaded, Path(scratch))
+            inputs.check(terminal.warn)
+            smoke = SmokeTest(loaded, inputs, terminal, is_strict=True)
+            smoke.run_without_a_sweep(Path(scratch), signals)
         search, metric = loaded.config.search, loaded.config.metric
         plan = f"{search.method} search, {trial_limit(search.max_trials)}, to {metric.goal} {metric.name}"
         terminal.result(f"{config} is valid: {plan}")
         for splits in inputs.all_splits():
             rows = ", ".join(f"{count:,} {name}" for name, count in splits.rows.items())
             terminal.result(f"Rows: {rows}" + (f". Labels: {len(splits.labels)}" if splits.labels else ""))
+        terminal.result(smoke.tally)
 
 
 def schema() -> None:

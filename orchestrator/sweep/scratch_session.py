@@ -1,8 +1,9 @@
-"""Opens a temporary cluster session, for `plan` and for scoring. It has no ledger and leaves no files."""
+"""Opens a temporary cluster session, for jobs outside a sweep. It has no ledger and leaves no files."""
 
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.session import ClusterSession, open_session
@@ -17,17 +18,25 @@ from trials.spec import LOG
 
 @contextmanager
 def scratch_session(
-    loaded: LoadedConfig, terminal: Terminal, trial_ids: Sequence[str], is_checked: bool = False
+    loaded: LoadedConfig,
+    terminal: Terminal,
+    trial_ids: Sequence[str],
+    is_checked: bool = False,
+    inputs: Inputs | None = None,
 ) -> Iterator[ClusterSession]:
+    """Reads the inputs unless they are given. If `is_checked`, their warnings have been shown already."""
     with ExitStack() as stack:
         config = loaded.config
+        parent = config.output_dir / config.name
+        for new in reversed([each for each in (parent, *parent.parents) if not each.exists()]):
+            stack.callback(_remove_if_empty, new)
         folder = SweepFolder.create(config.output_dir, config.name)  # Without a ledger, it is not listed.
         store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
         stack.callback(_remove, store, folder, trial_ids)
         store.open()
-        inputs = Inputs(loaded, store.inputs)
-        if not is_checked:
-            inputs.check(terminal.warn)
+        if inputs is None:
+            inputs = Inputs(loaded, store.inputs)
+            inputs.check((lambda warning: None) if is_checked else terminal.warn)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         yield stack.enter_context(open_session(loaded, inputs, store))
 
@@ -39,6 +48,11 @@ def run_to_the_end(
         run_attempts(controller, session, signals, terminal.warn)
     if signals.received:
         raise Interrupted(signals.received)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _remove(store: ArtifactStore, folder: SweepFolder, trial_ids: Sequence[str]) -> None:

@@ -1,0 +1,117 @@
+"""Runs smoke tests on the head node's CPU, without Ray. Each has a process of its own, as a trial has."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModel
+
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import Params
+from orchestrator.ledger.state import Attempt
+from orchestrator.preflight.inputs import Inputs
+from orchestrator.sweep.smoke.controller import SmokeController
+from orchestrator.sweep.smoke.settings import Changes, changed
+from trials.batching.memory.host_ram import free_ram
+from trials.records import Ended, Record
+from trials.spec import Assignment, Settings, TrialSpec
+from trials.storage import Storage
+from trials.worker.input_staging import INPUTS, MARKER
+from trials.worker.process import TrialProcess
+
+MAX_SECONDS, POLL_SECONDS, MAX_THREADS = 300, 0.05, 8
+# The kernel must never have to choose between the test and the driver, or the cluster's own processes.
+SHARE_OF_FREE_RAM = 0.5
+BYTES_PER_PARAMETER = 16  # The weights, the gradients and Adam's two moments are in 32 bits.
+TOO_LARGE = Ended("collapsed", "it is too large for this machine")
+
+
+class HeadNode:
+    def __init__(self, loaded: LoadedConfig, inputs: Inputs, scratch: Path) -> None:
+        self._loaded = loaded
+        self._inputs = inputs
+        self._scratch = scratch
+        self._budget = free_ram() * SHARE_OF_FREE_RAM
+
+    def holds(self, settings: Settings) -> bool:
+        return count_parameters(settings) * BYTES_PER_PARAMETER < self._budget
+
+    def run(self, settings: dict[str, Params], changes: Callable[[Settings], Changes]) -> dict[str, Ended]:
+        restarts = min(self._loaded.config.recovery.max_restarts, 1)
+        controller = SmokeController(settings, 1, restarts, MAX_SECONDS)
+        while attempt := controller.next_attempt():
+            with (
+                TemporaryDirectory(dir=self._scratch) as folder,
+                contextlib.closing(TrialProcess(uses_gpu=False)) as process,
+            ):
+                self._follow(process, controller, attempt, self._spec(attempt, changes, Path(folder)))
+        return controller.results
+
+    def _spec(self, attempt: Attempt, changes: Callable[[Settings], Changes], folder: Path) -> TrialSpec:
+        loaded, config, trial = self._loaded, self._loaded.config, attempt.trial
+        (folder / INPUTS).mkdir()
+        (folder / INPUTS / MARKER).touch()
+        settings = loaded.settings(trial.params)
+        return TrialSpec(
+            task=config.task,
+            settings=changed(settings, changes(settings)),
+            splits=self._inputs.splits(trial.params),
+            metric=config.metric.name,
+            goal=config.metric.goal,
+            directory=str(folder / trial.id),
+            code_folder=str(loaded.path.parent),
+            # The limit is for the workers' devices, and a collapse would hide what fails after it.
+            memory=replace(loaded.memory(), limit_bytes=None, max_micro_batch=trial.max_micro_batch),
+            cpus=min(torch.get_num_threads(), MAX_THREADS) if count_parameters(settings) > 1e7 else 1,
+            workers=config.resources.workers,
+            storage=Storage(folder),
+        )
+
+    def _follow(
+        self, process: TrialProcess, controller: SmokeController, attempt: Attempt, spec: TrialSpec
+    ) -> None:
+        watched = psutil.Process(process.pid)
+        ceiling = _own_bytes(watched) + self._budget  # It begins with the imports that it was forked from.
+        records: list[Record] = []
+        process.begin(Assignment(attempt.job, spec))
+        try:
+            while controller.on_records(attempt, records):
+                records = process.next_records(POLL_SECONDS) or [TOO_LARGE] * (_own_bytes(watched) > ceiling)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                watched.kill()  # It has nothing to save.
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Returns a process's resident memory, less the mapped files, which the kernel can drop."""
+    try:
+        memory = process.memory_info()
+    except psutil.NoSuchProcess:
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def count_parameters(settings: Settings) -> int:
+    """Returns the size of `model.name` without fetching its weights, or 0 if its config does not tell."""
+    name = settings.get("model.name")
+    return (
+        _count_parameters(name, str(settings.get("model.revision") or "main")) if isinstance(name, str) else 0
+    )
+
+
+@functools.cache
+def _count_parameters(name: str, revision: str) -> int:
+    # A script's bare name may be its own word for a model, which the Hub need not be asked about.
+    options: dict[str, Any] = {"revision": revision, "local_files_only": "/" not in name}
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+        with torch.device("meta"):
+            return AutoModel.from_config(config, trust_remote_code=False).num_parameters()
+    except Exception:  # The test's memory is watched in any case.
+        return 0

@@ -1,0 +1,1 @@
+"""Takes one step, one evaluation and one save on a few rows, to see whether a setting runs at all."""
