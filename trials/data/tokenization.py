@@ -19,8 +19,8 @@ def tokenized_split(splits: Splits, name: str, task: Task) -> Dataset:
     data = dict(task.settings["data"])
     if name != "train":
         data["max_rows"] = None
-    tokenizer = task.settings["model.name"], task.settings.get("model.revision")
-    setting = json.dumps([type(task).__name__, tokenizer, data], sort_keys=True, default=str)
+    tokenizer = task.tokenizer.name_or_path, *map(task.settings.get, ("model.revision", "model.tokenizer"))
+    setting = json.dumps([type(task).__name__, tokenizer, data, task.labels], sort_keys=True, default=str)
     digest = hashlib.sha256(setting.encode()).hexdigest()[:16]
     path = Path(splits.directory, f"{name}-tokens-{digest}.arrow")
     with FileLock(path.with_suffix(".lock")):
@@ -28,7 +28,8 @@ def tokenized_split(splits: Splits, name: str, task: Task) -> Dataset:
             rows = _sample(open_split(splits, name), data["max_rows"], data["seed"])
             # `map` writes to a temporary file and renames it, so a killed trial leaves no torn one.
             rows.map(
-                task.encode,
+                task.encode_split,
+                fn_kwargs={"labels": splits.labels},
                 batched=True,
                 remove_columns=rows.column_names,
                 cache_file_name=str(path),

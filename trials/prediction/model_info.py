@@ -65,7 +65,8 @@ def inference_options(folder: Path, given: InferenceOptions) -> InferenceOptions
 
 def data_to_save(task: str, data: dict[str, Any]) -> dict[str, Any]:
     """Returns those of a trial's `data` settings that its model needs to read rows as it did in training."""
-    keys = ["data.columns", "data.max_length", *(option.key for option in find_task(task).options)]
+    keys = ["data.max_length", *(option.key for option in find_task(task).options)]
+    keys += [] if data.get("header") is False else ["data.columns"]  # Positions mean nothing in another file.
     return {name: value for name, value in data.items() if f"data.{name}" in keys}
 
 
@@ -85,8 +86,22 @@ def trained_with_kernels(folder: Path) -> bool:
     return _read_json(folder / SCORE_FILE).get("kernels") is True
 
 
+def is_from_a_sweep(folder: Path) -> bool:
+    return "task" in _read_json(folder / SCORE_FILE)
+
+
+def loading_options(folder: Path) -> dict[str, bool]:
+    """Returns the options of `from_pretrained` with which a model runs as it did in training.
+
+    A trial saves code only if its config trusted it. Downloads from the Hub hold no code, so none of it runs.
+    """
+    has_trusted_code = is_from_a_sweep(folder) and any(folder.glob("*.py"))
+    return {"use_kernels": trained_with_kernels(folder), "trust_remote_code": has_trusted_code}
+
+
 def model_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if path.suffix in MODEL_SUFFIXES and path.is_file())
+    suffixes = (*MODEL_SUFFIXES, ".py")
+    return sorted(path for path in folder.glob("*") if path.suffix in suffixes and path.is_file())
 
 
 def fingerprint(files: Iterable[Path]) -> str:

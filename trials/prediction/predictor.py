@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 
 from trials.batching.memory.oom import classify
@@ -24,11 +23,17 @@ from trials.prediction.model_info import (
     as_input,
     data_settings,
     inference_options,
-    trained_with_kernels,
+    is_from_a_sweep,
+    loading_options,
 )
 from trials.spec import Settings
 from trials.tasks import find_task
 from trials.tasks.heads.base import Columns, Result
+from trials.tasks.models.labels import labels_of
+from trials.tasks.models.load_errors import first_line, needs_own_code
+from trials.tasks.models.positions import max_tokens
+from trials.tasks.models.pretrained import open_tokenizer
+from trials.tasks.models.special_tokens import AS_TEXT
 from trials.units import MB
 
 USUAL_MAX_LENGTH = 512  # This applies where neither the tokenizer nor the model has a bound.
@@ -98,40 +103,29 @@ class Predictor:
         return columns
 
 
-def labels_of(config: Any) -> list[str]:
-    return [name for _, name in sorted((config.id2label or {}).items())]
-
-
 def _load(folder: Path, task: str) -> tuple[Any, Any]:
+    options = loading_options(folder)
     try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        model, report = find_task(task).from_pretrained(
-            str(folder), output_loading_info=True, use_kernels=trained_with_kernels(folder)
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        model, report = find_task(task).from_pretrained(str(folder), output_loading_info=True, **options)
+        tokenizer = open_tokenizer(folder, trust_remote_code=options["trust_remote_code"])
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        cause = first_line(error)
+        if not options["trust_remote_code"] and needs_own_code(str(folder)):
+            cause = "it needs code of its own, which runs only for a winner that was trained with it"
         raise InputError(f"{folder}: it cannot be loaded as a {task} model: {cause}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{folder}: the model has no weights for {missing[0]}, so its {task} results would be "
             "random. Train it for that task first, or set --task to the one that it has"
         )
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes one up without files.
-        raise InputError(f"{folder}: it has no tokenizer. Save one there with tokenizer.save_pretrained")
-    if tokenizer.pad_token is None:  # Training does the same.
-        tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.init_kwargs.setdefault(AS_TEXT, not is_from_a_sweep(folder))
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     return model, tokenizer
 
 
 def _max_length(model: Any, tokenizer: Any, chosen: int | None) -> int:
-    positions = getattr(model.config, "max_position_embeddings", None)
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if not positions or positions < 0:
-        positions = _NO_BOUND
-    elif table is not None and getattr(table, "padding_idx", None) is not None:
-        positions -= table.padding_idx + 1  # RoBERTa's positions start after its pad token.
+    positions = max_tokens(model.config, model) or _NO_BOUND
     if chosen and chosen > positions:
         raise InputError(f"--max-length: the model reads at most {positions} tokens. Lower it")
     bound = min(tokenizer.model_max_length, positions)

@@ -7,21 +7,19 @@ from typing import Any
 
 import numpy
 import torch
-from transformers import AutoConfig
 
 from trials.data.loading import open_split
 from trials.errors import InputError
 from trials.inference.batcher import AdaptiveBatcher, Item
 from trials.inference.errors import RowTooLarge
 from trials.inference.pipelines import WINDOW_ROWS
-from trials.prediction.model_info import trained_with_kernels
-from trials.prediction.predictor import Predictor, labels_of, on_device
+from trials.prediction.model_info import loading_options
+from trials.prediction.predictor import Predictor, on_device
 from trials.spec import TrialSpec
 from trials.tasks import find_task
 from trials.tasks.base import REFERENCE, Task
-from trials.tasks.heads.base import Columns, Result, examples_of
-from trials.tasks.metrics.losses import UNKNOWN_LABEL
-from trials.tasks.models.pretrained import load_tokenizer
+from trials.tasks.heads.base import Result, examples_of
+from trials.tasks.models.pretrained import load_saved
 
 
 def per_example_stats(spec: TrialSpec) -> numpy.ndarray:
@@ -43,19 +41,14 @@ def _results(spec: TrialSpec, rows: Any) -> Iterator[Result]:
 
 
 def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
-    folder = spec.settings["model.name"]
-    known = labels_of(AutoConfig.from_pretrained(folder))
-    model_ids = numpy.array([known.index(label) if label in known else UNKNOWN_LABEL for label in labels])
-    task = find_task(spec.task)(spec.settings, load_tokenizer(spec.settings), known if labels else [])
-    model = on_device(task.load_model(folder, use_kernels=trained_with_kernels(Path(folder))), None)
+    folder = Path(spec.settings["model.name"])
+    task, model = load_saved(find_task(spec.task), spec.settings, folder, **loading_options(folder))
+    model = on_device(model, None)
     run = partial(_micro_batch_losses, task, model, task.trainer_keywords(model)["data_collator"])
     batcher, losses = AdaptiveBatcher(model, spec.memory.limit_bytes), numpy.empty((len(rows), 2))
     for start in range(0, len(rows), WINDOW_ROWS):
-        window: Columns = rows[start : start + WINDOW_ROWS]
-        for role in task.roles:
-            if role.kind in ("class", "tags"):
-                window[role.name] = [model_ids[ids].tolist() for ids in window[role.name]]
-        items = [Item(example, len(example["input_ids"])) for example in examples_of(task.encode(window))]
+        examples = examples_of(task.encode_split(rows[start : start + WINDOW_ROWS], labels))
+        items = [Item(example, len(example["input_ids"])) for example in examples]
         for index, outcome in batcher.run(items, run):
             if isinstance(outcome, RowTooLarge):
                 raise InputError(f"held-out row {start + index + 1} {outcome.finding}")

@@ -8,11 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy
+
 from trials.errors import InputError
 from trials.spec import Affects, Role, Settings
 from trials.tasks.heads.base import Columns, Head, Result
 from trials.tasks.metrics.base import Metric
-from trials.tasks.metrics.losses import cross_entropies
+from trials.tasks.metrics.losses import UNKNOWN_LABEL, cross_entropies
+from trials.tasks.models.special_tokens import encode_texts
 
 # This column of `encode` holds, as text, what a prediction is scored against.
 REFERENCE = "reference"
@@ -36,7 +39,7 @@ class Task(ABC):
     Args:
         settings: The trial's settings. In prediction, only the `data` settings that the model saved.
         tokenizer: The model's tokenizer.
-        labels: The names of the classes or tags, by id.
+        labels: The names of the classes or tags, by the model's id.
     """
 
     roles: ClassVar[tuple[Role, ...]]  # The answer comes last.
@@ -53,10 +56,20 @@ class Task(ABC):
         self.settings = settings
         self.tokenizer = tokenizer
         self.labels = labels
+        self.new_weights: list[str] = []  # Loading a model lists those that its checkpoint lacked.
+        self.notices: list[str] = []
 
     @abstractmethod
     def encode(self, rows: Columns) -> Columns:
         """Returns unpadded model inputs for rows given by role. It may read only the `data` settings."""
+
+    def encode_split(self, rows: Columns, labels: list[str]) -> Columns:
+        """Encodes rows whose classes or tags are indices into the data's `labels`, matching them by name."""
+        if labels == self.labels:
+            return self.encode(rows)
+        own, answer = {label: at for at, label in enumerate(self.labels)}, self.roles[-1].name
+        ids = numpy.array([own.get(label, UNKNOWN_LABEL) for label in labels])
+        return self.encode({**rows, answer: [ids[cell].tolist() for cell in rows[answer]]})
 
     @classmethod
     def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
@@ -67,6 +80,14 @@ class Task(ABC):
     def check_model(cls, config: Any, settings: Settings) -> None:
         """Raises SettingError, before any trial, if the task cannot train a model with this config."""
 
+    @classmethod  # noqa: B027
+    def check_tokenizer(cls, tokenizer: Any, config: Any, settings: Settings) -> None:
+        """Raises SettingError, before any trial, if the tokenizer is not set up for the task."""
+
+    @classmethod  # noqa: B027
+    def check_settings(cls, settings: Settings) -> None:
+        """Raises SettingError, before any trial, for settings that the task cannot follow with any model."""
+
     @classmethod
     def from_pretrained(cls, source: str, **options: Any) -> Any:
         """Loads a checkpoint as it was saved, from a Hub name or a folder."""
@@ -76,8 +97,6 @@ class Task(ABC):
 
     def load_model(self, source: str, **options: Any) -> Any:
         """Loads a checkpoint to train on. A head for another number of labels is replaced."""
-        if not self.labels:
-            return self.from_pretrained(source, **options)
         return self.load_with_head(source, self.labels, **options)
 
     def trainer_keywords(self, model: Any) -> dict[str, Any]:
@@ -87,7 +106,10 @@ class Task(ABC):
         """
         from transformers import DataCollatorWithPadding
 
+        from trials.tasks.trainers.base import TaskTrainer
+
         return {
+            "trainer_class": TaskTrainer,
             "data_collator": DataCollatorWithPadding(self.tokenizer),
             "preprocess_logits_for_metrics": lambda outputs, labels: logits_of(outputs).argmax(-1),
         }
@@ -116,25 +138,31 @@ class Task(ABC):
     def tokenize(self, *texts: list[str] | None, **options: Any) -> Columns:
         """Truncates to `data.max_length`. No row is left empty, as GPT-2 would leave an empty text."""
         options = {"max_length": self.settings["data.max_length"], "return_attention_mask": True} | options
-        encoded = self.tokenizer(*texts, truncation=True, **options)
+        columns = dict(
+            zip(("text", "text_pair"), texts, strict=False), text_target=options.pop("text_target", None)
+        )
+        given = {name: column for name, column in columns.items() if column is not None}
+        encoded = encode_texts(self.tokenizer, given, truncation=True, **options)
         fillers = {"input_ids": self.tokenizer.pad_token_id, "attention_mask": 1, "offset_mapping": (0, 0)}
         return {name: [row or [fillers.get(name, 0)] for row in rows] for name, rows in encoded.items()}
 
     def load_with_head(self, source: str, labels: list[str], **options: Any) -> Any:
-        """Loads a model with an output for each label, and refuses to replace any weights but the head's."""
-        names = {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {name: at for at, name in enumerate(labels)},
-        }
+        """Loads a model with an output for any labels, and refuses to replace any weights but the head's."""
+        if labels:
+            ids = {name: at for at, name in enumerate(labels)}
+            options = {"id2label": dict(enumerate(labels)), "label2id": ids} | options
         model, report = self.from_pretrained(
-            source, ignore_mismatched_sizes=True, output_loading_info=True, **names | options
+            source, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
-        for name, *_ in sorted(report["mismatched_keys"]):
-            if name.startswith(f"{model.base_model_prefix}."):
+        mismatched = sorted(name for name, *_ in report["mismatched_keys"])
+        for name in mismatched:
+            if not labels or name.startswith(f"{model.base_model_prefix}."):
                 raise InputError(
                     f"model.config changes the shape of {name}, whose pretrained weights would be lost. "
                     "Remove the key that does so, or choose a model of that shape"
                 )
+        new = {*report["missing_keys"], *mismatched}
+        self.new_weights = [name for name, _ in model.named_parameters(remove_duplicate=False) if name in new]
         return model
 
 

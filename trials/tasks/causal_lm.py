@@ -58,9 +58,10 @@ class CausalLM(Task):
         from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
         is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
-        if is_encoder and not settings["model.config"].get(
-            "is_decoder", getattr(config, "is_decoder", False)
-        ):
+        overrides = settings["model.config"]
+        # XLM calls it `causal`.
+        is_decoder = any(overrides.get(key, getattr(config, key, False)) for key in ("is_decoder", "causal"))
+        if is_encoder and not is_decoder:
             raise SettingError(
                 "model.name",
                 f"{settings['model.name']} is an encoder, and would see the tokens that it must predict. "
@@ -68,10 +69,11 @@ class CausalLM(Task):
             )
 
     def trainer_keywords(self, model: Any) -> dict[str, Any]:
-        from trials.tasks.trainers.token_loss import TokenLossTrainer, token_collator
+        from trials.tasks.trainers.next_token import NextTokenTrainer
+        from trials.tasks.trainers.token_loss import token_collator
 
         return {
-            "trainer_class": TokenLossTrainer,
+            "trainer_class": NextTokenTrainer,
             "data_collator": token_collator(self.tokenizer),
             "preprocess_logits_for_metrics": _summed_losses,
             "args": {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE},
@@ -83,7 +85,8 @@ class CausalLM(Task):
 
     def compute_metrics(self, prediction: Any) -> dict[str, float]:
         tokens = (prediction.label_ids != IGNORED_LABEL).sum(axis=1)
-        return {"perplexity": PERPLEXITY.score(paired(prediction.predictions, tokens))}
+        losses = paired(prediction.predictions, tokens)
+        return {name: metric.score(losses) for name, metric in self.metrics.items()}
 
     def start_ids(self) -> list[int]:
         """Returns the bos token, if the tokenizer adds one."""

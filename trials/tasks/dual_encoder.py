@@ -72,9 +72,11 @@ class DualEncoder(Task):
     def from_pretrained(cls, source: str, **options: Any) -> Any:
         import transformers
 
-        config = transformers.AutoConfig.from_pretrained(source, revision=options.get("revision", "main"))
+        chosen = {name: options[name] for name in ("revision", "trust_remote_code") if name in options}
+        config = transformers.AutoConfig.from_pretrained(source, **chosen)
         # Of a model such as T5, this takes the encoder alone.
-        is_known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        has_own_code = chosen.get("trust_remote_code") and "AutoModel" in getattr(config, "auto_map", {})
+        is_known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and not has_own_code
         load = transformers.AutoModelForTextEncoding.from_pretrained if is_known else super().from_pretrained
         loaded = load(source, **options)
         if options.get("output_loading_info"):  # The pooler is never used, so it need not have been saved.

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trials.errors import SettingError
-from trials.spec import Role
+from trials.spec import Role, Settings
 from trials.tasks.base import REFERENCE, Option, Task
 from trials.tasks.heads.base import Columns
 from trials.tasks.heads.generation import GenerationHead
 from trials.tasks.metrics.base import Metric
 from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS, cross_entropies
 from trials.tasks.metrics.private_sacrebleu import BLEU, CHRF
+from trials.tasks.models.languages import check_languages, first_tokens, has_language_tags
+from trials.tasks.models.positions import max_tokens
 
 # It is smaller than other tasks', as the loss needs a logit for every token and word of the vocabulary.
 EVALUATION_BATCH_SIZE = 32
@@ -45,9 +47,23 @@ class Seq2Seq(Task):
         generates = architecture.endswith(("ForConditionalGeneration", "MTModel"))
         return generates and config.get("is_encoder_decoder", True)
 
+    @classmethod
+    def check_model(cls, config: Any, settings: Settings) -> None:
+        limit = max_tokens(getattr(config, "decoder", config))
+        if limit and limit < settings["data.max_target_length"]:
+            problem = f"{settings['model.name']} writes at most {limit} tokens. Lower it to that"
+            raise SettingError("data.max_target_length", problem)
+
+    @classmethod
+    def check_tokenizer(cls, tokenizer: Any, config: Any, settings: Settings) -> None:
+        if has_language_tags(tokenizer):
+            check_languages(tokenizer, config, settings)
+
     def load_model(self, source: str, **options: Any) -> Any:
-        model, settings = self.from_pretrained(source, **options), self.settings
+        model, settings = super().load_model(source, **options), self.settings
         model.config.prefix = settings["data.prefix"]  # The pipelines of transformers look for it there.
+        for name, token in first_tokens(self.tokenizer, model.config).items():
+            setattr(model.generation_config, name, token)
         _set_generation(
             model.generation_config, settings["model.generation"], settings["data.max_target_length"]
         )

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any, ClassVar
 
-from trials.errors import InputError
-from trials.spec import Role
+from trials.errors import InputError, SettingError
+from trials.spec import Role, Settings
 from trials.tasks.base import logits_of
 from trials.tasks.heads.base import DECIMALS, TEXTS, Head, Result
 from trials.tasks.metrics.base import Metric, paired
@@ -47,6 +47,13 @@ class TextRegression(SequenceTask):
     @classmethod
     def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
         return architecture.endswith("ForSequenceClassification") and has_one_output(config)
+
+    @classmethod
+    def check_settings(cls, settings: Settings) -> None:
+        if settings.get("training.label_smoothing_factor"):
+            raise SettingError(
+                "training.label_smoothing_factor", "regression has no classes to smooth. Remove it"
+            )
 
     def load_model(self, source: str, **options: Any) -> Any:
         return self.load_with_head(source, ["score"], problem_type="regression", **options)

@@ -1,29 +1,38 @@
 """Adds LoRA adapters to a model through PEFT, and merges them back."""
 
 import copy
-from collections.abc import Mapping
+import json
+from collections import Counter
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trials.errors import InputError
-
-# These are trained whole. PEFT would fail on a tagger's head under all-linear, and freeze T5's and BART's.
-_HEADS = ("classifier", "pre_classifier", "score", "classification_head")
+from trials.tasks.base import Task
 
 
-def with_lora(model: Any, lora: Mapping[str, Any], peft_task: str) -> Any:
+def with_lora(model: Any, task: Task, resumed_from: Path | None = None) -> Any:
+    """Wraps a model that the task has loaded. A resumed trial trains the layers that its checkpoint holds."""
     from peft import LoraConfig, get_peft_model
 
+    lora = task.settings["model.lora"]
+    if resumed_from is None:
+        whole = _trained_whole(model, task)
+    else:
+        whole = json.loads((resumed_from / "adapter_config.json").read_bytes())["modules_to_save"]
+    if getattr(model, "is_quantized", False):
+        _prepare_quantized(model)
     config = LoraConfig(
-        task_type=peft_task,
+        task_type=task.peft_task,
         r=lora["rank"],
         lora_alpha=lora["alpha"],
         lora_dropout=lora["dropout"],
         target_modules=lora["target_modules"] or "all-linear",
-        modules_to_save=[name for name in _HEADS if hasattr(model, name)] or None,
+        modules_to_save=whole or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # GPT-2 has them.
     )
     try:
@@ -39,10 +48,90 @@ def with_lora(model: Any, lora: Mapping[str, Any], peft_task: str) -> Any:
         ) from error
 
 
+def _trained_whole(model: Any, task: Task) -> list[str]:
+    """Returns the outermost modules that hold a new weight, or are part of a head for labels or a score."""
+    names, body = set(), model.base_model
+    for weight in task.new_weights:
+        if model.get_submodule(owner := weight.rpartition(".")[0]) in (model, body):
+            raise InputError(f"model.lora: the base model lacks {weight}, which PEFT cannot train. Remove it")
+        names.add(owner)
+    if task.roles[-1].kind != "text" and body is not model:
+        names |= {
+            name for name, part in model.named_children() if part is not body and list(part.parameters())
+        }
+    return sorted(name for name in names if not any(name.startswith(f"{outer}.") for outer in names))
+
+
+def _prepare_quantized(model: Any) -> None:
+    if model.quantization_method != "bitsandbytes":
+        raise InputError("model.name: adapters merge only into weights that are plain or from bitsandbytes")
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # Evaluation would repack the weights in place, for a kernel that has no gradient.
+            layer.support_avx512bf16_for_cpu = False
+
+
 def merged_copy(model: Any) -> Any:
     """Returns a plain model with the adapters folded in. It is made on the host, and training goes on."""
-    on_host: dict[int, Any] = {}
+    base = model.get_base_model()
+    on_host = _dequantized_layers(base) if getattr(base, "is_quantized", False) else {}
     for tensor in chain(model.parameters(), model.buffers()):
-        values = tensor.detach().to("cpu", copy=True)
+        values = tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
         on_host[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
-    return copy.deepcopy(model, on_host).merge_and_unload()
+    twin = copy.deepcopy(model, on_host)
+    is_untied = _untie_if_changed(twin)
+    merged = twin.merge_and_unload()
+    if getattr(base, "is_quantized", False):
+        merged.hf_quantizer.remove_quantization_config(merged)
+    if hasattr(base.config, "tie_word_embeddings"):
+        # In T5's family the key also scales the outputs. Loading never ties weights that differ.
+        stays = not is_untied or base.config.is_encoder_decoder
+        merged.config.tie_word_embeddings = base.config.tie_word_embeddings and stays
+    return merged
+
+
+def _untie_if_changed(model: Any) -> bool:
+    """Gives each layer its own weights if training has changed one use of a tied weight, and not the rest."""
+    from peft.tuners.lora import LoraLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    changed: list[Any] = [
+        each for each in model.modules() if isinstance(each, LoraLayer | ModulesToSaveWrapper)
+    ]
+    tied = [each for each in changed if any(uses[weight] > 1 for weight in each.parameters())]
+    if not tied:
+        return False
+    for layer in tied:
+        if isinstance(layer, LoraLayer):
+            layer.base_layer = copy.deepcopy(layer.base_layer)
+    seen = set()
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight in seen:
+                setattr(module, name, nn.Parameter(weight.detach().clone(), False))
+            seen.add(weight)
+    return True
+
+
+def _dequantized_layers(model: Any) -> dict[int, Any]:
+    """Maps each quantized layer's id to a plain layer, as quantizing again would round its adapter away."""
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+    from peft.tuners.lora import LoraLayer
+    from peft.utils.integrations import dequantize_module_weight
+
+    adapters = {each.base_layer: each for each in model.modules() if isinstance(each, LoraLayer)}
+    plain_layers = {}
+    for layer in model.modules():
+        if not isinstance(layer, Linear4bit | Linear8bitLt):
+            continue
+        weight, adapter = dequantize_module_weight(layer).detach().float(), adapters.get(layer)
+        if adapter is not None:
+            weight = weight + adapter.get_delta_weight("default").detach()
+        plain = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, device="meta")
+        weight = weight.T if layer.source_cls is Conv1D else weight
+        for name, values in {"weight": weight, "bias": layer.bias}.items():
+            if values is not None:
+                setattr(plain, name, nn.Parameter(values.detach().to("cpu", model.dtype).contiguous(), False))
+        plain_layers[id(adapter or layer)] = plain
+    return plain_layers

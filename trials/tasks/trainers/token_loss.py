@@ -10,22 +10,34 @@ from typing import Any
 import numpy
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DataCollatorForSeq2Seq, Trainer
+from transformers import DataCollatorForSeq2Seq
 
+from trials.batching.patching import replaced
 from trials.tasks.base import REFERENCE
 from trials.tasks.metrics.losses import IGNORED_LABEL
+from trials.tasks.trainers.base import TaskTrainer
 
 
-class TokenLossTrainer(Trainer):
+class TokenLossTrainer(TaskTrainer):
+    ignores_padded_outputs = True  # Its metrics read no output at a padded position, so evaluation may trim.
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         has_labels = (inputs["labels"] != IGNORED_LABEL).any()
         inputs = {name: value for name, value in inputs.items() if name != REFERENCE}
-        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss, outputs = self.loss_and_outputs(model, inputs, num_items_in_batch)
         # A mean over no labels is NaN, which would pass for divergence.
         loss = torch.where(has_labels, loss, 0.0)
         return (loss, outputs) if return_outputs else loss
+
+    def loss_and_outputs(self, model: Any, inputs: Any, num_items_in_batch: Any) -> tuple[Any, Any]:
+        """Smooths after the forward pass, as Trainer would keep the labels from a decoder that reads them."""
+        with replaced(self, "label_smoother", None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if self.label_smoother is not None:
+            loss = self.label_smoother(outputs, inputs["labels"], num_items_in_batch=num_items_in_batch)
+        return loss, outputs
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None

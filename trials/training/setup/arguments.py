@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
+from trials.batching.patching import replaced
 from trials.errors import InputError
 
 # The evaluation batch is the same on any hardware. Only its micro-batches adapt to memory.
@@ -29,19 +31,36 @@ _SET_BY_THE_SWEEP = {
     "logging_nan_inf_filter": False,  # It would log a NaN loss as 0.0.
 }
 # The newer name wins in transformers, and its alias gets the same value.
-_ALIASES = {"gradient_checkpointing": "activation_checkpointing"}
+_ALIASES = {f"gradient_checkpointing{end}": f"activation_checkpointing{end}" for end in ("", "_kwargs")}
+# Each of these settings in a config clears the fields that would overrule it.
+_OVERRULED_BY = {
+    ("torch_compile", False): {"torch_compile_backend": None, "torch_compile_mode": None},
+    ("fp16", True): {"bf16": False},
+    ("bf16", True): {"fp16": False},
+    ("fp16_full_eval", True): {"bf16_full_eval": False},
+    ("bf16_full_eval", True): {"fp16_full_eval": False},
+}
+_FIRST_VALUES = "_first_values"
+
+
+def recording() -> AbstractContextManager[None]:
+    """Has each TrainingArguments keep its constructor's values, before `__post_init__` derives others."""
+
+    def record(args: TrainingArguments, name: str, value: Any) -> None:
+        if name in args.__dataclass_fields__ and name not in vars(args):
+            vars(args).setdefault(_FIRST_VALUES, {})[name] = value
+        object.__setattr__(args, name, value)
+
+    return replaced(TrainingArguments, "__setattr__", record)
 
 
 def chosen_fields(args: TrainingArguments, training: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the fields that a script has set, except those that would defeat the config."""
-    untouched = type(args)(output_dir=args.output_dir, use_cpu=args.use_cpu)
-    chosen = {
-        field.name: getattr(args, field.name)
-        for field in dataclasses.fields(args)
-        if field.init and getattr(args, field.name) != getattr(untouched, field.name)
-    }
+    """Returns what a script has set, but neither what follows from it nor what would defeat the config."""
     if args.fsdp or args.deepspeed:
         raise InputError("the script's TrainingArguments use FSDP or DeepSpeed. Use resources.workers")
+    chosen = _set_by_the_script(args)
+    if args.load_best_model_at_end:  # The sweep turns that off, but early stopping reads what it implied.
+        chosen["metric_for_best_model"] = args.metric_for_best_model
     if _epochs_replace_steps(args, training):
         del chosen["max_steps"]
     if "logging_steps" in training:
@@ -49,6 +68,28 @@ def chosen_fields(args: TrainingArguments, training: Mapping[str, Any]) -> dict[
     if training.get("warmup_steps") and args.lr_scheduler_type == "constant":
         chosen["lr_scheduler_type"] = "constant_with_warmup"
     return {name: value for name, value in chosen.items() if _ALIASES.get(name) not in chosen}
+
+
+def _set_by_the_script(args: TrainingArguments) -> dict[str, Any]:
+    """Returns the constructor's values that are no defaults, and the attributes that were changed since."""
+    fields = [field for field in dataclasses.fields(args) if field.init]
+    first = vars(args).get(_FIRST_VALUES, {})
+    given = {}
+    for field in fields:
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if _differ(value := first.get(field.name, getattr(args, field.name)), default):
+            given[field.name] = value
+    rebuilt = vars(type(args)(**given))
+    return given | {
+        name: value
+        for name, value in vars(args).items()
+        if not name.startswith("_") and name != "distributed_state"
+        if _differ(value, rebuilt.get(name, dataclasses.MISSING))
+    }
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return one is not other and (one == other) is not True  # An array compares element by element.
 
 
 def notices(args: TrainingArguments, training: Mapping[str, Any]) -> list[str]:
@@ -84,10 +125,15 @@ def merge_arguments(
     if configured.get("eval_steps"):
         configured.setdefault("eval_strategy", "steps")
     fields = {"eval_strategy": "epoch", **base, **configured}
+    for (name, value), cleared in _OVERRULED_BY.items():
+        if configured.get(name) is value:
+            fields |= {key: off for key, off in cleared.items() if not (value and configured.get(key))}
     scripts_batch = fields.get("per_device_train_batch_size", arguments_class.per_device_train_batch_size)
     batch_size = training.get("batch_size") or scripts_batch * fields.get("gradient_accumulation_steps", 1)
     fields |= _SET_BY_THE_SWEEP | {"per_device_train_batch_size": batch_size, "output_dir": str(folder)}
     fields["use_cpu"] = not use_gpu
     if not (use_gpu and torch.cuda.is_available()):
         fields |= {"dataloader_pin_memory": False, "tf32": None}
-    return arguments_class(**fields)
+    args = arguments_class(**{name: value for name, value in fields.items() if name in known})
+    vars(args).update({name: value for name, value in base.items() if name not in known})
+    return args

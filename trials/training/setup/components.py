@@ -1,17 +1,22 @@
 """Collects the components of a trial's Trainer, from a built-in task or from the user's build function."""
 
 import copy
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import PreTrainedConfig, Trainer, TrainingArguments, set_seed
 
 from trials.data.tokenization import tokenized_split
+from trials.prediction.model_info import loading_options
 from trials.spec import TrialSpec
 from trials.tasks import find_task
+from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
+from trials.tasks.models.labels import labels_of
 from trials.tasks.models.lora import with_lora
-from trials.tasks.models.pretrained import load_base_model, load_tokenizer
+from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer
 from trials.training.setup import arguments
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
@@ -28,36 +33,54 @@ class TrainerComponents:
     settings: TrackedSettings | None = None  # The user's build function got these.
 
 
-def built_in_components(spec: TrialSpec, for_test: bool) -> TrainerComponents:
-    """Loads the task's data and model. The test takes the saved model, so that the score is the folder's."""
+def built_in_components(
+    spec: TrialSpec, for_test: bool, resumed_from: Path | None = None
+) -> TrainerComponents:
+    """Loads the task's data and model. The test takes the saved folder, with its labels and tokenizer."""
     assert spec.splits is not None
-    settings = spec.settings
-    task = find_task(spec.task)(settings, load_tokenizer(settings), spec.splits.labels)
-    names = {"eval_dataset": "test"} if for_test else {"train_dataset": "train", "eval_dataset": "validation"}
-    data = {key: tokenized_split(spec.splits, name, task) for key, name in names.items()}
-    _seed(spec)
     if for_test:
+        _seed(spec)
+        options = loading_options(spec.model_dir) | {"use_kernels": asks_for_kernels(spec.settings)}
+        task, model = load_saved(find_task(spec.task), spec.settings, spec.model_dir, **options)
         # Kernels are chosen for the device at each change of mode, so Trainer's `eval()` must be one.
-        model = task.load_model(str(spec.model_dir), use_kernels=asks_for_kernels(settings)).train()
+        model.train()
     else:
-        model = load_base_model(task)
-        if settings.get("model.lora"):
-            model = with_lora(model, settings["model.lora"], task.peft_task)
-    given = {"model": model, "processing_class": task.tokenizer, "compute_metrics": task.compute_metrics}
-    given |= (
-        data | task.trainer_keywords(model) | {"test_dataset": data["eval_dataset"] if for_test else None}
+        task, model = _task_to_train(spec, spec.splits.labels, resumed_from)
+    names = {"eval_dataset": "validation"} | (
+        {"test_dataset": "test"} if for_test else {"train_dataset": "train"}
     )
-    return _assemble(given, TrainingArguments, arguments.BUILT_IN_DEFAULTS | given.pop("args", {}))
+    data = {
+        key: tokenized_split(spec.splits, name, task)
+        for key, name in names.items()
+        if name in spec.splits.rows
+    }
+    given = {"model": model, "processing_class": task.tokenizer, "compute_metrics": task.compute_metrics}
+    given |= data | task.trainer_keywords(model)
+    base = arguments.BUILT_IN_DEFAULTS | given.pop("args", {})
+    return _assemble(given, TrainingArguments, base, notices=task.notices)
+
+
+def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None) -> tuple[Task, Any]:
+    settings = spec.settings
+    # Adapters that were checkpointed without a config have the data's own order.
+    if labels and resumed_from and (config := resumed_from / "config.json").exists():
+        labels = labels_of(PreTrainedConfig(id2label=json.loads(config.read_bytes()).get("id2label")))
+    task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
+    _seed(spec)
+    model = load_base_model(task, is_resumed=resumed_from is not None)
+    return task, with_lora(model, task, resumed_from) if settings.get("model.lora") else model
 
 
 def custom_components(spec: TrialSpec) -> TrainerComponents:
     _seed(spec)  # A module may use random numbers as it is imported.
-    build = find_build(spec.task, spec.code_folder)
+    with arguments.recording():
+        build = find_build(spec.task, spec.code_folder)
     _seed(spec)
     settings = TrackedSettings(copy.deepcopy(dict(spec.settings)))
     if isinstance(spec.settings.get("model.kernels"), bool):
         settings.read.add("model.kernels")  # The job applies it.
-    given = call_build(spec.task, build, settings)
+    with arguments.recording():
+        given = call_build(spec.task, build, settings)
     args, training = given.pop("args", None), spec.settings["training"]
     if args is None:
         return _assemble(given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, settings=settings)
