@@ -59,7 +59,7 @@ class RowChecker:
                 lengths = " and ".join(f"{len(row[index])} in {columns[index]!r}" for index in lists)
                 raise table.origin.error(f"each word needs one tag, but there are {lengths}.", place)
             for index in texts:
-                if not row[index] or (isinstance(row[index], str) and row[index].isspace()):
+                if not any(row[index]) or (isinstance(row[index], str) and row[index].isspace()):
                     blanks[index] += 1
                     first_blanks.setdefault(index, place)
             count += 1
@@ -85,13 +85,16 @@ class RowChecker:
         if _looks_like_total(row):
             self._warnings.append(f"{place}: this last row looks like a total. If it is one, delete it.")
         self._check_label_count(table)
-        for role, column in zip(self._roles, columns, strict=True):
+        self._check_answers(table, marks, is_training)
+
+    def _check_answers(self, table: Table, marks: NumberMarks, is_training: bool) -> None:
+        for role, column in zip(self._roles, table.columns.values(), strict=True):
             if role.kind == "number":
                 self._warnings += marks.warnings(column)
             elif is_training and role.kind == "tags":
                 self._warnings += check_tags(self.labels, table.origin, column)
             elif is_training and role.kind == "class" and not self.labels.are_given:
-                self._warnings += check_classes(self.labels, table.origin, column)
+                self._warnings += check_classes(self.labels, table, column)
 
     def _check_label_count(self, table: Table) -> None:
         for role in self._roles:

@@ -104,6 +104,7 @@ def test_sentences_with_empty_lines_between_them_stay_rows(data):
         ("conll", TABS + "stray\n", "conll:15: a word's line has 2 fields, and this one has 1"),
         ("conll", conll("{} {}") + "New York B-LOC\n", "conll:15: a word's line has 2 fields"),
         ("tsv", f"tokens\ttags\n{TABS}\n" * 2, "tsv:17: this line repeats the header"),
+        ("tsv", "tokens\ttags\n" + conll("\t{1}"), "column 'tokens' is empty in every row"),
         ("tsv", "word\tner\n" + TABS, "tsv:1: no column named 'tokens'"),
         ("tsv", "tokens\ttags\n" + "Ada\tB-PER\nleft\tO\n" * 60, "nothing tells the sentences apart"),
         (
@@ -112,7 +113,7 @@ def test_sentences_with_empty_lines_between_them_stay_rows(data):
             "every row has a single word",
         ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_read_as_sentences_is_named(data, name, content, message):
     assert message in str(data.refusal(content, name, "tags"))

@@ -65,6 +65,20 @@ def test_bad_positions(data, content, columns, message):
     assert message in str(data.refusal(content, "tsv", header=False, columns=columns))
 
 
+def test_swapped_positions_are_pointed_out(data):
+    content = "".join(f"note {number}\t{number % 2}\n" for number in range(6))
+    assert "column 1 gives 6 classes for 6 rows" in data.load(content, "tsv", **BY_NUMBER).warning()
+
+
+def test_sentences_of_one_length_are_not_taken_for_conll_columns(data):
+    rows = data.load(
+        "Ada left\tB-PER O\n" * 3, "tsv", "tags", header=False, columns={"tokens": "1", "tags": "2"}
+    ).rows()
+    assert rows == [(["Ada", "left"], ["B-PER", "O"])] * 3
+    given = to_predict(data, "in.txt", "Ada left\n\nHi there\n", "token-classification", header=False)
+    assert [row["tokens"] for row in given.rows()] == [["Ada", "left"], ["Hi", "there"]]
+
+
 def test_a_header_read_as_a_row_is_pointed_out(data):
     assert (
         "is read as a row, but looks like a header"

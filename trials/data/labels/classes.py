@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from trials.data.errors import excerpt
 from trials.data.labels.label_set import Labels
 from trials.data.labels.unlabelled import likely_marks
-from trials.data.table import Origin
+from trials.data.table import Table
 
 LIST = re.compile(
     r"""[\[({]\s*['"].*['"][\s,]+['"].*['"]\s*[\]})]  # as Python, NumPy and JSON print texts
@@ -15,20 +15,26 @@ LIST = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 SEPARATORS = "|,;"
+MIN_DOUBTFUL_CLASSES = 4
 # These also join the words of one class's name.
 WEAK_SEPARATORS = " /+&"
 ONE_LABEL = "A row can have only one: multi-label classification is not supported."
 AS_CLASSES = "If each is one class, list the classes in data.labels."
 
 
-def check_classes(labels: Labels, origin: Origin, column: str) -> Iterator[str]:
+def check_classes(labels: Labels, table: Table, column: str) -> Iterator[str]:
     """Refuses cells that hold several labels, and yields warnings for those that may, or may hold none."""
-    places = labels.first_places
+    places, count = labels.first_places, labels.counts.total()
+    if not table.has_header and len(places) > max(MIN_DOUBTFUL_CLASSES, count / 2):
+        yield (
+            f"{table.origin.name}: column {column} gives {len(places):,} classes for {count:,} rows, such as "
+            f"{excerpt(next(iter(places)))}. Check data.columns.label, which counts from 1."
+        )
     several = [label for label in places if LIST.fullmatch(label) or _joins_others(label, SEPARATORS, labels)]
     if several:
         rows = sum(labels.counts[label] for label in several)
         problem = f"column {column!r} has several labels in {rows:,} rows, first here: {excerpt(several[0])}."
-        raise origin.error(f"{problem} {ONE_LABEL} {AS_CLASSES}", places[several[0]])
+        raise table.origin.error(f"{problem} {ONE_LABEL} {AS_CLASSES}", places[several[0]])
     if doubtful := _recombined(labels) or [
         each for each in places if _joins_others(each, WEAK_SEPARATORS, labels)
     ]:

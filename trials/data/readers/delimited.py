@@ -7,7 +7,14 @@ from itertools import islice
 
 from trials.data.columns import ColumnFinder, folded, is_answer, positions
 from trials.data.errors import excerpt
-from trials.data.readers.header import DELIMITERS, Header, find_first_row, find_header, without_empty_end
+from trials.data.readers.header import (
+    DELIMITERS,
+    TITLE_SKIPPED,
+    Header,
+    find_first_row,
+    find_header,
+    without_empty_end,
+)
 from trials.data.readers.text_file import TextFile
 from trials.data.table import Origin, PlacedRow, Table
 from trials.errors import SettingError
@@ -66,7 +73,7 @@ def _named_columns(
     if is_mapped and (len(odd) == len(columns) or any(is_answer(finder.roles[role]) for role in odd)):
         warnings.append(f"{place}: this line is taken for the file's header, but looks like a row. {fix}")
     if header.has_title:
-        warnings.append(f"{place}: this is the header; the lines above it are not read.")
+        warnings.append(f"{place}: {TITLE_SKIPPED}")
     return columns
 
 

@@ -14,6 +14,7 @@ from trials.errors import SettingError
 MAX_HEADER_LINE = 50
 MIN_AGREEMENT = 0.8  # This share of a file's first lines settles its form. The others are refused one by one.
 DELIMITERS = ",;\t|"
+TITLE_SKIPPED = "this is the header; the lines above it are not read."
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE)
 
 NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+")
