@@ -8,8 +8,10 @@ from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.events import TrialRequeued
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.schedulers.retry_policy import retry_or_end
-from trials.records import Ended, Notice, Record
+from trials.records import SWEEP_FAULTS, Ended, Notice, Record
 from trials.training.smoke.rows import MAX_EXTREMES
+
+OUT_OF_TIME = "the smoke test ran out of time"
 
 
 class SmokeController:
@@ -21,8 +23,7 @@ class SmokeController:
         self._max_restarts = max_restarts
         self._seconds = seconds
         self._began: float | None = None
-        self._too_slow = f"the smoke test's {seconds / 60:g} minutes ran out"
-        self.results = dict.fromkeys(settings, Ended("interrupted", self._too_slow))
+        self.results = dict.fromkeys(settings, Ended("interrupted", OUT_OF_TIME))
         self.stopping: tuple[str, str] | None = None
 
     def next_attempt(self) -> Attempt | None:
@@ -37,7 +38,7 @@ class SmokeController:
         self._began = self._began or time.monotonic()
         for record in records:
             if isinstance(record, Notice):
-                self.results[attempt.trial.id] = Ended("interrupted", f"{self._too_slow}, and {record.text}")
+                self.results[attempt.trial.id] = Ended("interrupted", f"{OUT_OF_TIME}, and {record.text}")
             elif isinstance(record, Ended):
                 self._end(attempt.trial, record)
                 return False
@@ -51,6 +52,9 @@ class SmokeController:
             self._queue.append(trial)
         else:
             self.results[trial.id] = decision
+            if decision.fault in SWEEP_FAULTS:  # The others would end in the same way.
+                self.results |= {each.id: decision for each in self._queue}
+                self._queue.clear()
 
     def _is_out_of_time(self) -> bool:
         return self._began is not None and time.monotonic() - self._began > self._seconds

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,7 @@ MAX_SECONDS, POLL_SECONDS, MAX_THREADS = 300, 0.05, 8
 # The kernel must never have to choose between the test and the driver, or the cluster's own processes.
 SHARE_OF_FREE_RAM = 0.5
 BYTES_PER_PARAMETER = 16  # The weights, the gradients and Adam's two moments are in 32 bits.
+MAX_TINY_PARAMETERS = 10_000_000  # Such a model gains nothing from threads.
 TOO_LARGE = Ended("collapsed", "it is too large for this machine")
 
 
@@ -38,13 +40,14 @@ class HeadNode:
         self._inputs = inputs
         self._scratch = scratch
         self._budget = free_ram() * SHARE_OF_FREE_RAM
+        self._deadline = time.monotonic() + MAX_SECONDS
 
     def holds(self, settings: Settings) -> bool:
         return count_parameters(settings) * BYTES_PER_PARAMETER < self._budget
 
     def run(self, settings: dict[str, Params], changes: Callable[[Settings], Changes]) -> dict[str, Ended]:
         restarts = min(self._loaded.config.recovery.max_restarts, 1)
-        controller = SmokeController(settings, 1, restarts, MAX_SECONDS)
+        controller = SmokeController(settings, 1, restarts, self._deadline - time.monotonic())
         while attempt := controller.next_attempt():
             with (
                 TemporaryDirectory(dir=self._scratch) as folder,
@@ -68,7 +71,9 @@ class HeadNode:
             code_folder=str(loaded.path.parent),
             # The limit is for the workers' devices, and a collapse would hide what fails after it.
             memory=replace(loaded.memory(), limit_bytes=None, max_micro_batch=trial.max_micro_batch),
-            cpus=min(torch.get_num_threads(), MAX_THREADS) if count_parameters(settings) > 1e7 else 1,
+            cpus=min(torch.get_num_threads(), MAX_THREADS)
+            if count_parameters(settings) > MAX_TINY_PARAMETERS
+            else 1,
             workers=config.resources.workers,
             storage=Storage(folder),
         )

@@ -179,7 +179,7 @@ def test_a_sweep_is_refused_only_if_nothing_inside_its_ranges_runs_either(smoke)
 def test_a_script_that_hangs_is_given_up_with_a_warning(smoke, monkeypatch):
     monkeypatch.setattr(head_node, "MAX_SECONDS", 0)
     _, (warning,) = smoke({"kind": ["hangs", "fine"]})
-    assert "2 of 2 distinct settings have not been seen to run: the smoke test's 0 minutes ran out" in warning
+    assert "2 of 2 distinct settings have not been seen to run: the smoke test ran out of time" in warning
 
 
 def test_what_outgrows_the_head_node_is_left_to_a_worker(smoke, built_in, monkeypatch):

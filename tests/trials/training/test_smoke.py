@@ -96,6 +96,17 @@ def test_a_bad_row_far_into_the_data_is_named(smoke, form):
     assert "IndexError: index out of range" in ended.cause
 
 
+def test_a_row_that_cannot_be_fetched_is_named(smoke):
+    class Damaged(Rows):
+        def __getitem__(self, index):
+            if index == 70:
+                raise OSError("image file is truncated")
+            return self.rows[index]
+
+    cause = smoke(lambda settings: parts(train_dataset=Damaged(make_rows(200)))).cause
+    assert cause.startswith("the first step fails on row 71 of the train split: OSError: image file")
+
+
 def test_a_batch_of_one_row_still_meets_every_row(smoke):
     ended = smoke(lambda settings: parts(train_dataset=with_row(7, labels=3)), {"batch_size": 1})
     assert "on row 8 of the train split" in ended.cause

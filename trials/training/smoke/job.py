@@ -151,9 +151,12 @@ class _Runs:
         """Names one of a sample's extreme rows, with enough of it to find it in a file."""
         sample, dataset, splits = self.samples[name], self._datasets[name], self.spec.splits
         index = sample.extremes[extreme]
-        row = (dataset if sample.streamed is None else sample.streamed)[index]
+        place = f"row {index + 1:,} of the {name} split"
+        try:
+            shown = row = (dataset if sample.streamed is None else sample.streamed)[index]
+        except Exception:  # That is the row's fault.
+            return place
         ids = row.get("input_ids") if isinstance(row, Mapping) else None
-        place, shown = f"row {index + 1:,} of the {name} split", row
         if splits is not None and len(dataset) == splits.rows[name]:
             shown = next(iter(open_split(splits, name)[index].values()))
         elif ids is not None and hasattr(self._tokenizer, "decode"):

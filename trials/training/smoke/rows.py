@@ -17,10 +17,17 @@ from transformers.trainer_utils import has_length
 
 MIN_ROWS, MAX_EXTREMES = 4, 10
 # An Arrow table is measured whole. Other rows may be costly to fetch, or endless.
-SCAN_SECONDS, MAX_STREAMED_ROWS = 1.0, 1000
+SCAN_SECONDS, MAX_STREAMED_ROWS, MAX_FETCHED_ROWS = 1.0, 1000, 100_000
 ARROW_BATCH_ROWS = 10_000
 # Each kind of measure, with the end at which it breaks things. The most telling come first.
-_EXTREMES = (("length", max), ("count", max), ("largest", max), ("smallest", min), ("length", min))
+_EXTREMES = (
+    ("errors", max),
+    ("length", max),
+    ("count", max),
+    ("largest", max),
+    ("smallest", min),
+    ("length", min),
+)
 
 # The key is the kind of measure and what it measures, and the value has a number for each row.
 Measures = dict[tuple[str, str], Any]
@@ -52,12 +59,15 @@ def pick(dataset: Any, special_ids: Sequence[int]) -> Sample:
     streamed = None
     if isinstance(dataset, torch.utils.data.IterableDataset):
         streamed = list(_for_a_while(itertools.islice(dataset, MAX_STREAMED_ROWS)))
-        indices, measures = list(range(len(streamed))), _measure_rows(streamed, special_ids)
+        indices: Sequence[int] = range(len(streamed))
+        measures = _by_measure([_measure_row(row, special_ids) for row in streamed])
     elif _is_flat_table(dataset):
-        indices, measures = list(range(len(dataset))), _measure_table(dataset, special_ids)
+        indices, measures = range(len(dataset)), _measure_table(dataset, special_ids)
     else:
-        order = random.Random(0).sample(range(len(dataset)), min(len(dataset), 100_000))
-        fetched = dict(_for_a_while((index, _measure_row(dataset[index], special_ids)) for index in order))
+        order = random.Random(0).sample(range(len(dataset)), min(len(dataset), MAX_FETCHED_ROWS))
+        fetched = dict(
+            _for_a_while((index, _fetch_and_measure(dataset, index, special_ids)) for index in order)
+        )
         indices, measures = list(fetched), _by_measure(list(fetched.values()))
     extremes: list[int] = []
     for kind, end in _EXTREMES:
@@ -84,8 +94,11 @@ def _for_a_while(rows: Iterator[Any]) -> Iterator[Any]:
             return
 
 
-def _measure_rows(rows: Sequence[Any], special_ids: Sequence[int]) -> Measures:
-    return _by_measure([_measure_row(row, special_ids) for row in rows])
+def _fetch_and_measure(dataset: Any, index: int, special_ids: Sequence[int]) -> Measures:
+    try:
+        return _measure_row(dataset[index], special_ids)
+    except Exception:  # A row that cannot be fetched, such as a damaged image, is an extreme too.
+        return {("errors", ""): 1}
 
 
 def _by_measure(rows: Sequence[Measures]) -> Measures:
