@@ -2,9 +2,17 @@
 
 import importlib
 import sys
+import sysconfig
 from typing import Any
 
 from trials.errors import InputError, suggestion
+
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
+
+
+def is_installed(path: str) -> bool:
+    """Returns whether a file belongs to Python or to an installed library."""
+    return path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def import_object(reference: str, folder: str) -> Any:

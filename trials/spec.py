@@ -142,6 +142,8 @@ class TrialSpec:
     workers: int = 1
     checkpoint_seconds: float = math.inf
     storage: Storage = field(default_factory=Storage)
+    snapshot: str | None = None  # the folder of the sweep's snapshot, if it has code or local inputs
+    hub_commits: dict[str, str] = field(default_factory=dict)  # that earlier trials loaded, by name@revision
 
     @property
     def model_dir(self) -> Path:

@@ -9,9 +9,12 @@ from orchestrator.config.uris import redact_text, redact_uri
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import SettingError
+from trials.snapshot import with_original_paths
 from trials.spec import CHECKPOINTS, LOG, MODEL, TENSORBOARD, TRAINER_OUTPUT
-from trials.storage import Storage, temporary_path
+from trials.storage import Storage, temporary_path, write_atomically
 from trials.worker.input_staging import INPUTS, MARKER
+
+_FILES_WITH_PATHS = ("*config.json", "README.md")
 
 
 class ArtifactStore:
@@ -103,6 +106,14 @@ class ArtifactStore:
                         shutil.copytree(stored, local, dirs_exist_ok=True)
                     else:
                         shutil.copy(stored, local)
+
+    def restore_paths(self, state: SweepState) -> None:
+        """Lets a kept adapter name its base model by the user's own path, as the snapshot is deleted."""
+        for trial_id in self._kept(state):
+            for name in _FILES_WITH_PATHS:
+                for path in self._folder.model(trial_id).rglob(name):
+                    if (text := with_original_paths(path.read_text())) != path.read_text():
+                        write_atomically(path, text)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -4,17 +4,18 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.connection import Cluster, connected, job_environment
 from orchestrator.cluster.file_staging import FileStager
+from orchestrator.cluster.first_reads import FirstReads
 from orchestrator.cluster.memory_lookup import MemoryLookup
 from orchestrator.cluster.resources import Node, refuse_impossible, resolve_tiers, trials_at_once
 from orchestrator.cluster.trial_specs import TrialSpecBuilder
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.state import Attempt
 from orchestrator.preflight.inputs import Inputs
+from orchestrator.preflight.sources import InputChanged
 from trials.errors import InputError, SettingError
 from trials.records import Ended, Record
 from trials.spec import TRAINING_JOBS, Assignment
@@ -37,10 +38,11 @@ class ClusterSession:
         self._stager = FileStager(store, able if cluster.address else [], has_unseen_nodes=not able)
         self._stager.clean_nodes()  # A killed driver leaves its copy of the code there.
         self._stager.check_storage()
-        outputs = [output_dir, output_dir / config.name, Path(config.storage or output_dir)]
-        # A built-in task's data is read on the head node, so the workers need only code.
-        code = self._stager.code_folder(loaded.path.parent, outputs, not loaded.catalog.custom_trainer)
-        self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self._tiers, code)
+        script_folder = loaded.path.parent if loaded.catalog.custom_trainer else None
+        snapshot = self._stager.snapshot(inputs.snapshot, script_folder)
+        self.first_reads = FirstReads(inputs.snapshot.uncopied())
+        commits = self.first_reads.hub_commits
+        self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self._tiers, snapshot, commits)
         self._memory = MemoryLookup(output_dir, self._has_one_kind_of_device)
 
     def slots(self) -> int:
@@ -59,6 +61,8 @@ class ClusterSession:
         """Returns the attempt's assignment, or its final records if it need not run."""
         try:
             spec = self._specs.spec(attempt.trial)
+        except InputChanged as error:
+            return [Ended("failed", str(error), "setup")]
         except SettingError as error:  # The ledger gets the message that the command would show.
             return [Ended("failed", str(self._loaded.error(error.key, error.problem)))]
         except InputError as error:
@@ -69,7 +73,9 @@ class ClusterSession:
         return hinted if isinstance(hinted, list) else Assignment(attempt.job, hinted)
 
     def record(self, attempt: Attempt, records: Sequence[Record]) -> Sequence[Record]:
-        return self._memory.record(attempt.trial, records) if attempt.job in TRAINING_JOBS else records
+        if attempt.job not in TRAINING_JOBS:
+            return records
+        return self._memory.record(attempt.trial, self.first_reads.checked(records))
 
     def close(self) -> None:
         self._memory.cache.save()

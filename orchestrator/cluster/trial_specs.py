@@ -6,10 +6,10 @@ from pathlib import Path
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.file_staging import FileStager
 from orchestrator.cluster.resources import Tier
-from orchestrator.config.dotted_keys import flatten, put
+from orchestrator.config.dotted_keys import put
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.state import Trial
-from orchestrator.preflight.inputs import Inputs
+from orchestrator.preflight.inputs import Inputs, at_commit
 from orchestrator.schedulers import make_scheduler
 from trials.spec import Settings, TrialSpec
 
@@ -21,13 +21,14 @@ class TrialSpecBuilder:
     store: ArtifactStore
     stager: FileStager
     tiers: list[Tier]
-    code_folder: str
+    snapshot: str | None
+    hub_commits: dict[str, str]  # It grows as trials load models.
 
     def spec(self, trial: Trial) -> TrialSpec:
         config, tier = self.loaded.config, self.tiers[trial.tier]
         splits = self.inputs.splits(trial.params)
         if splits is not None:
-            self.stager.send(splits.directory)
+            splits = replace(splits, directory=self.stager.staged(splits.directory))
         memory = replace(
             self.loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
         )
@@ -39,7 +40,7 @@ class TrialSpecBuilder:
             metric=config.metric.name,
             goal=config.metric.goal,
             directory=str(self.store.trial(trial.id)),
-            code_folder=self.code_folder,
+            code_folder=str(self.loaded.path.parent),
             memory=memory,
             evaluate_every_epoch=scheduler.compares_trials,
             evaluate_at_epochs=tuple(point for point in scheduler.evaluation_epochs() if point % 1),
@@ -51,12 +52,18 @@ class TrialSpecBuilder:
             workers=config.resources.workers,
             checkpoint_seconds=config.recovery.checkpoint_seconds,
             storage=self.store.storage,
+            snapshot=self.snapshot,
+            hub_commits=dict(self.hub_commits),
         )
 
     def _settings(self, trial: Trial) -> Settings:
-        tree = dict(self.loaded.settings(trial.params))
-        prefixes = ("model.name", "data.files.") if self.loaded.catalog.custom_trainer else ("model.name",)
-        for key, value in flatten(tree).items():
-            if key.startswith(prefixes) and isinstance(value, str) and Path(value).is_absolute():
-                put(tree, key, self.stager.local_file(value))
+        settings = self.loaded.settings(trial.params)
+        tree, name = dict(at_commit(settings, self.inputs.commit_of(settings))), settings.get("model.name")
+        if (
+            name
+            and Path(name).is_dir()
+            and Path(name).is_absolute()
+            and name not in self.inputs.snapshot.manifest.inputs
+        ):
+            put(tree, "model.name", self.stager.local_model(name))
         return Settings(tree)

@@ -1,65 +1,186 @@
-"""Checks a sweep's data, model and settings before any trial starts."""
+"""Checks a sweep's data, model, code and settings before any trial starts, and freezes them."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.fingerprint import digest
 from orchestrator.config.loader import LoadedConfig
-from orchestrator.config.schema.search_space import corners
+from orchestrator.config.schema.search_space import corners, extremes
+from orchestrator.config.uris import database_file
 from orchestrator.preflight import checks
-from trials.data.loading import load_splits
-from trials.spec import Splits
+from orchestrator.preflight.snapshot import Snapshot
+from orchestrator.preflight.sources import Sources
+from orchestrator.preflight.user_code import git_commit, import_roots
+from trials.errors import InputError, SettingError
+from trials.spec import DataSource, Settings, Splits
 from trials.tasks import find_task
 
 MAX_VALUES_CHECKED = 50  # This counts the values of one key. A bad value past them fails only its own trials.
+FINGERPRINT_FORMAT = 2  # Format 1 left out subfolders, and the values that were not checked.
+CODE, GIT_COMMIT, BASE_MODEL, DATA_FILES = "code", "git commit", "base model", "data files"
+_COMMIT = re.compile(r"\b[0-9a-f]{40}\b")
 
 
 class Inputs:
-    """Reads each distinct data source once, into a folder of its own under `directory`."""
+    """Keeps the rows and the snapshot of a sweep under `directory`."""
 
     def __init__(self, loaded: LoadedConfig, directory: Path) -> None:
         self._loaded = loaded
-        self._directory = directory
-        self._splits: dict[str, Splits] = {}
+        self.samples = list(corners(loaded.config.parameters, MAX_VALUES_CHECKED))
+        roles = () if loaded.catalog.custom_trainer else find_task(loaded.config.task).roles
+        self._sources = Sources(roles, directory)
+        self.snapshot = Snapshot(directory / "snapshot", _outputs(loaded))
+        self._commits: dict[tuple[str, str | None], str] = {}  # by a Hub model's name and revision
+        self._fixed: dict[str, str] = {}
+        self.warnings: list[str] = []
 
-    def check(self, warn: Callable[[str], None] = lambda warning: None) -> dict[str, str]:
-        """Returns the inputs' fingerprints. Raises SettingError for what would fail trials."""
+    def check(
+        self, warn: Callable[[str], None] = lambda warning: None, base_model: str = ""
+    ) -> dict[str, str]:
+        """Returns the inputs' fingerprints. Raises SettingError for what would fail trials.
+
+        `base_model` is the fingerprint of a sweep that is resumed, whose Hub commits then stay.
+        """
         loaded, task, swept = self._loaded, self._loaded.config.task, self._loaded.config.parameters
-        samples = list(corners(swept, MAX_VALUES_CHECKED))
-        data = [splits.fingerprint for params in samples if (splits := self.splits(params))]
+        data = [splits.fingerprint for params in self.samples if (splits := self.splits(params))]
+        source_keys = [f"data.{each.name}" for each in fields(DataSource)]
+        self._sources.freeze(any(is_within(key, outer) for key in swept for outer in source_keys))
         warnings = loaded.warnings + [warning for splits in self.all_splits() for warning in splits.warnings]
-        models: dict[str, str] = {}
-        files: dict[str, str] = {}
-        for settings in map(loaded.settings, samples):
-            checks.check_code(task, settings, str(loaded.path.parent))
-            if data:
+        samples = list(map(loaded.settings, self.samples))
+        self._add_code(samples)
+        if data:
+            self._fixed["data"] = " ".join(dict.fromkeys(data))
+            for settings in samples:
                 checks.check_arguments(settings["training"])
-                key = digest([settings["model"], settings["data.max_length"]])
-                models[key] = models.get(key) or checks.check_model(task, settings)
                 idle = checks.idle_settings(task, settings["training"], swept)
                 warnings += [str(loaded.error(key, warning)) for key, warning in idle.items()]
-            else:
-                names = (
-                    str(each) for key, each in flatten(dict(settings)).items() if is_within(key, "data.files")
-                )
-                files |= {name: checks.file_fingerprint(name) for name in names if name not in files}
-        for warning in dict.fromkeys(warnings):
+            self._check_models(samples, _COMMIT.findall(base_model))
+        try:
+            self._take_snapshot()
+        except OSError as error:
+            raise InputError(
+                f"{loaded.path}: cannot take a snapshot of the sweep's inputs: {error}"
+            ) from None
+        self.warnings = list(dict.fromkeys(warnings))
+        for warning in self.warnings:
             warn(warning)
-        found = {"data": data, "base model": models.values(), "data files": files.values()}
-        return {name: " ".join(dict.fromkeys(prints)) for name, prints in found.items() if prints}
+        return self.fingerprints()
+
+    def fingerprints(self, format: int = FINGERPRINT_FORMAT) -> dict[str, str]:
+        def fingerprint(text: str) -> str:
+            is_local = text in self.snapshot.manifest.inputs
+            return self.snapshot.fingerprint(text, top_level_only=format == 1) if is_local else text
+
+        listed = self._named(format).items()
+        named = {name: " ".join(dict.fromkeys(map(fingerprint, each))) for name, each in listed}
+        return {name: each for name, each in (self._fixed | named).items() if each}
+
+    def changed_since(self, fingerprints: dict[str, str], format: int) -> list[str]:
+        """Returns the local inputs whose content is in none of the fingerprints of an earlier start."""
+        return [
+            text
+            for name, texts in self._named(format).items()
+            for text in texts
+            if name in fingerprints and text in self.snapshot.manifest.inputs
+            if self.snapshot.fingerprint(text, format == 1) not in fingerprints[name].split()
+        ]
+
+    def commit_of(self, settings: Settings) -> str | None:
+        """Returns the commit that a built-in task's Hub model had when the sweep began."""
+        return self._commits.get(_hub_model(settings)) if self._commits else None
 
     def splits(self, params: dict[str, Any]) -> Splits | None:
         source = self._loaded.data_source(params)
-        if source is None:
-            return None
-        key = digest(asdict(source))
-        if key not in self._splits:
-            roles = find_task(self._loaded.config.task).roles
-            self._splits[key] = load_splits(source, roles, self._directory / f"data-{key}")
-        return self._splits[key]
+        return source and self._sources.splits(source)
 
     def all_splits(self) -> list[Splits]:
-        return list(self._splits.values())
+        return self._sources.all_splits()
+
+    def _add_code(self, samples: Sequence[Settings]) -> None:
+        """Adds the code that trials run: a custom Trainer's or an optimizer's, with the modules around it."""
+        loaded, folder, before = self._loaded, self._loaded.path.parent, set(sys.modules)
+        for settings in samples:
+            checks.check_code(loaded.config.task, settings, str(folder))
+        references = [loaded.config.task, *(each.get("training.optim") or "" for each in samples)]
+        named = [each.rpartition(":" if ":" in each else ".")[0] for each in references]
+        if loaded.catalog.custom_trainer or import_roots(named):
+            self.snapshot.add_code(folder, only_python=not loaded.catalog.custom_trainer)
+            imported = [name for name in list(sys.modules) if name.partition(".")[0] not in before]
+            for root in import_roots([*named, *imported]):
+                if not root.is_relative_to(folder):
+                    self.snapshot.add_code(root, only_python=True)
+
+    def _check_models(self, samples: Sequence[Settings], earlier: list[str]) -> None:
+        task, checked = self._loaded.config.task, set()
+        on_hub = list(
+            dict.fromkeys(_hub_model(each) for each in samples if not _is_local(each["model.name"]))
+        )
+        for settings in samples:
+            key = digest(
+                [settings["model"], settings["data.max_length"], settings.get("data.max_target_length")]
+            )
+            if key in checked:
+                continue
+            checked.add(key)
+            if (model := _hub_model(settings)) not in on_hub:
+                checks.check_model(task, settings)
+                continue
+            # The fingerprint lists the commits in this order, but only once where two models share one.
+            for commit in [earlier[on_hub.index(model)]] if len(earlier) == len(on_hub) else earlier:
+                if model not in self._commits:
+                    with suppress(SettingError):
+                        self._commits[model] = checks.check_model(task, at_commit(settings, commit))
+            self._commits[model] = checks.check_model(task, at_commit(settings, self._commits.get(model)))
+
+    def _named(self, format: int = FINGERPRINT_FORMAT) -> dict[str, list[str]]:
+        """Returns the base models, as paths or commits, and the values of a script's `data.files`."""
+        swept = self._loaded.config.parameters
+        counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
+        max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
+        models, files = [], []
+        for settings in map(self._loaded.settings, corners(swept, max_values)):
+            name = settings.get("model.name")
+            if model := name if _is_local(name) else self.commit_of(settings):
+                models.append(model)
+            for key, value in flatten(dict(settings)).items():
+                if self._loaded.catalog.custom_trainer and is_within(key, "data.files"):
+                    files += map(str, value if isinstance(value, list) else [value])
+        return {BASE_MODEL: list(dict.fromkeys(models)), DATA_FILES: list(dict.fromkeys(files))}
+
+    def _take_snapshot(self) -> None:
+        snapshot = self.snapshot
+        for text in filter(_is_local, chain(*self._named().values())):
+            snapshot.add_input(text)
+        snapshot.take()
+        if snapshot.manifest.import_roots:
+            self._fixed[CODE] = snapshot.code_hash()
+            commits = (git_commit(Path(root), snapshot.modules()) for root in snapshot.manifest.import_roots)
+            self._fixed[GIT_COMMIT] = next(filter(None, commits), "")
+
+
+def at_commit(settings: Settings, commit: str | None) -> Settings:
+    return Settings({**settings, "model": settings["model"] | {"revision": commit}}) if commit else settings
+
+
+def _hub_model(settings: Settings) -> tuple[str, str | None]:
+    return settings["model.name"], settings.get("model.revision")
+
+
+def _is_local(name: Any) -> bool:
+    return isinstance(name, str) and Path(name).is_absolute()
+
+
+def _outputs(loaded: LoadedConfig) -> list[Path]:
+    """Returns what the sweep itself writes, which may lie among its inputs."""
+    config = loaded.config
+    places = [config.output_dir, Path(config.storage or config.output_dir)]
+    database = database_file(config.mlflow.tracking_uri)
+    databases = [Path(f"{database}{end}") for end in ("", "-journal", "-wal", "-shm")] if database else []
+    return [*places, *(each / config.name for each in places), *databases]

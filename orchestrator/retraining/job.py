@@ -1,15 +1,17 @@
 """Runs `retrain` once. Each step can be repeated, so the next run finishes what a killed one began."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import DataConfig
 from orchestrator.config.uris import without_secrets
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.preflight.inputs import Inputs
+from orchestrator.preflight.inputs import FINGERPRINT_FORMAT, Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import Comparison, Result, decide
 from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
@@ -19,7 +21,7 @@ from orchestrator.sweep.sync import sync_sweeps
 from orchestrator.tracking.models.decision_log import DecisionLog
 from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad
 from orchestrator.tracking.models.registry import CannotDownload, Registry, Version
-from trials.errors import SettingError
+from trials.errors import InputError, SettingError
 from trials.storage import StorageFailed
 
 TEST_FRACTION = 0.1
@@ -50,23 +52,26 @@ class Retrainer:
         self._terminal = terminal
         self._signals = signals
         self._log = DecisionLog(registry, loaded.config.mlflow.experiment, loaded.config.output_dir)
+        self._inputs = Inputs(loaded, registry.scratch / "data")  # The sweep and the comparison share them.
         self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
 
     def run(self, force: bool) -> tuple[Result, FailureKind]:
         loaded, config, registry = self._loaded, self._loaded.config, self._registry
-        checked = Inputs(loaded, registry.scratch / "data")
-        inputs, resolved = checked.check(), loaded.resolved()
-        if any(each.is_test_split_off for each in checked.all_splits()):
+        inputs, resolved = self._inputs, loaded.resolved()
+        inputs.check()
+        if any(each.is_test_split_off for each in inputs.all_splits()):
             self._test_fraction = resolved["data"]["test_fraction"]
         sync_sweeps(loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
         run = next(newest_runs(config.output_dir, config.name, registry.subject), None)
-        if run and not (run.decision or resume.differences(read_state(run.folder.ledger), resolved, inputs)):
+        if run and not run.decision and self._can_resume(read_state(run.folder.ledger)):
             registry.reconcile(run.folder.id)
             self._terminal.say(f"Resuming {run.folder.id}, which reached no decision.")
             return self._attempt(run)
         registry.reconcile()
         champion = registry.champion_number()
-        if not force and self._log.last_attempt(champion) == attempt_fingerprint(resolved, inputs):
+        formats = range(1, FINGERPRINT_FORMAT + 1)
+        unchanged = [attempt_fingerprint(resolved, inputs.fingerprints(each), each) for each in formats]
+        if not force and self._log.last_attempt(champion) in unchanged:
             reason = "the data, the config and the base model are those of the last finished attempt"
             result = Result("skipped", reason, champion)
             self._log.record(result.as_data())
@@ -75,6 +80,10 @@ class Retrainer:
         run.write()
         return self._attempt(run)
 
+    def _can_resume(self, state: SweepState) -> bool:
+        inputs = self._inputs.fingerprints(state.fingerprint_format)
+        return not resume.differences(state, self._loaded.resolved(), inputs)
+
     def _attempt(self, run: RetrainRun) -> tuple[Result, FailureKind]:
         # These import Ray, which a skipped run does not need.
         from orchestrator.retraining.scoring import CHALLENGER, CannotScore
@@ -82,7 +91,10 @@ class Retrainer:
 
         config, champion = self._loaded.config, self._registry.champion()
         first = [params] if champion and (params := champion.value("params")) else []
-        summary = run_sweep(self._loaded, self._terminal, self._signals, run.folder, first)
+        for sample in self._inputs.samples:  # The files may be overwritten before the comparison.
+            with suppress(InputError):  # The comparison reports it.
+                self._inputs.splits(sample | self._held_out(champion))
+        summary = run_sweep(self._loaded, self._terminal, self._signals, run.folder, first, self._inputs)
         if summary["status"] == "interrupted":
             reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
             return Result("kept", reason, champion.number if champion else None, summary), "interrupted"
@@ -100,8 +112,10 @@ class Retrainer:
         decision: Any = "promoted" if is_promoted else "kept"
         result = Result(decision, reason, self._registry.champion_number(), summary, comparison)
         # A failed attempt gets no fingerprint, so that the next run tries again instead of skipping.
-        attempt = "unfinished" if failure else attempt_fingerprint(state.config, state.inputs)
-        self._log.record(result.as_data(), attempt, has_failed=failure is not None)
+        attempt = attempt_fingerprint(state.config, state.inputs, state.fingerprint_format)
+        self._log.record(
+            result.as_data(), "unfinished" if failure else attempt, has_failed=failure is not None
+        )
         if is_over:
             replace(run, decision=decision).write()
             runs = list(newest_runs(config.output_dir, config.name, run.subject))
@@ -155,17 +169,24 @@ class Retrainer:
         rules = self._loaded.resolved()["retrain"]
         return (version.value("previous_version"), version.value("rules")) != (champion, rules)
 
+    def _held_out(self, champion: Version | None) -> Params:
+        """Returns the setting that holds out only rows on which neither model has trained."""
+        theirs = champion.value("test_fraction") if champion else None
+        # A larger share holds every smaller one, and the champion has trained on the difference.
+        return (
+            {"data.test_fraction": min(self._test_fraction, theirs)} if self._test_fraction and theirs else {}
+        )
+
     def _compare(self, folder: SweepFolder, winner: Trial, champion: Version | None) -> Comparison:
         from orchestrator.retraining.scoring import CHALLENGER, CHAMPION, CannotScore, compare_on_cluster
 
-        folders, params = {CHALLENGER: folder.model(winner.id)}, dict(winner.params)
+        folders, params = {CHALLENGER: folder.model(winner.id)}, winner.params | self._held_out(champion)
         if champion is not None:
             try:
                 folders[CHAMPION] = self._registry.download(champion) / WEIGHTS
             except CannotDownload as error:
                 raise CannotScore(CHAMPION, f"{error}. If its files are lost for good, roll back") from None
-            if self._test_fraction and champion.value("test_fraction"):
-                # A larger share holds every smaller one, and the champion has trained on the difference.
-                params["data.test_fraction"] = min(self._test_fraction, champion.value("test_fraction"))
         self._terminal.say(f"Scoring the {' and the '.join(folders)} on the held-out data")
-        return compare_on_cluster(self._loaded, winner, params, folders, self._terminal, self._signals)
+        return compare_on_cluster(
+            self._loaded, self._inputs, winner, params, folders, self._terminal, self._signals
+        )

@@ -11,6 +11,7 @@ from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.fingerprint import digest, values_affecting
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.preflight.inputs import CODE, GIT_COMMIT
 from trials.errors import InputError
 from trials.spec import Affects
 from trials.storage import write_atomically
@@ -45,10 +46,15 @@ class RetrainRun:
         write_atomically(self.folder.path / FILE, json.dumps({"format": FORMAT} | content) + "\n")
 
 
-def attempt_fingerprint(config: dict[str, Any], inputs: dict[str, str]) -> str:
-    """Hashes all that could change what `retrain` decides."""
+def attempt_fingerprint(config: dict[str, Any], inputs: dict[str, str], format: int = 1) -> str:
+    """Hashes all that could change what `retrain` decides. `format` is that of the inputs' fingerprints."""
     values = values_affecting(Affects.RESULTS | Affects.RETRAINING, config, config["task"])
-    return digest([{key: value for key, value in values.items() if value is not None}, inputs])
+    left_out = (GIT_COMMIT, CODE) if format == 1 else (GIT_COMMIT,)
+    hashed = [
+        {key: value for key, value in values.items() if value is not None},
+        {name: each for name, each in inputs.items() if name not in left_out},
+    ]
+    return digest(hashed if format == 1 else [*hashed, format])
 
 
 def newest_runs(output_dir: Path, name: str, subject: str) -> Iterator[RetrainRun]:

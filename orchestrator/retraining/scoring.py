@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.state import Attempt, Trial
+from orchestrator.preflight.inputs import Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import Comparison, compare
 from orchestrator.signals import Signals
@@ -51,7 +52,9 @@ class _Scorer:
             if isinstance(record, Scored):
                 self.statistics[trial.id] = record.statistics
             elif isinstance(record, Ended):
-                if record.fault and trial.restarts < self._max_restarts:
+                if record.fault == "setup":
+                    self.failure = CannotScore("pair of models", record.reason)
+                elif record.fault and trial.restarts < self._max_restarts:
                     trial.restarts += 1
                     self._queue.append(trial)
                 elif trial.id not in self.statistics:
@@ -63,6 +66,7 @@ class _Scorer:
 
 def compare_on_cluster(
     loaded: LoadedConfig,
+    inputs: Inputs,
     winner: Trial,
     params: Params,
     folders: dict[str, Path],
@@ -74,7 +78,7 @@ def compare_on_cluster(
     own_params = scoring_params(config.task, folders)
     trials = [Trial(who, params | own, tier=winner.tier) for who, own in own_params.items()]
     scorer = _Scorer(trials, config.recovery.max_restarts)
-    with scratch_session(loaded, terminal, list(folders), is_checked=True) as session:
+    with scratch_session(loaded, terminal, list(folders), inputs=inputs) as session:
         run_to_the_end(scorer, session, signals, terminal)
     if scorer.failure is not None:
         raise scorer.failure

@@ -15,12 +15,13 @@ from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import SweepFolder
-from orchestrator.preflight.inputs import Inputs
+from orchestrator.preflight.inputs import BASE_MODEL, CODE, FINGERPRINT_FORMAT, Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.search.warm_start import first_settings
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
 from orchestrator.sweep.controller import SweepController, sampler_and_scheduler
+from orchestrator.sweep.smoke.run import SmokeTest
 from orchestrator.tracking.writer import Writer
 from trials.errors import SettingError
 from trials.storage import StorageFailed
@@ -32,10 +33,11 @@ def run_sweep(
     signals: Signals,
     resumed: SweepFolder | None = None,
     start_with: Sequence[Params] = (),
+    inputs: Inputs | None = None,
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns its summary, also if it was interrupted.
 
-    A new sweep tries the settings in `start_with` first.
+    A new sweep tries the settings in `start_with` first. Given `inputs` must be checked already.
     """
     config = loaded.config
     try:
@@ -44,7 +46,7 @@ def run_sweep(
         raise SettingError("output_dir", f"cannot write to {config.output_dir}: {error.strerror}") from None
     with folder.locked(), closing(Ledger(folder.ledger)) as ledger:
         try:
-            _run(loaded, folder, ledger, terminal, signals, start_with)
+            _run(loaded, folder, ledger, terminal, signals, start_with, inputs)
         finally:
             if not ledger.state.config:  # The sweep was refused before it began.
                 shutil.rmtree(folder.path, ignore_errors=True)
@@ -58,6 +60,7 @@ def _run(
     terminal: Terminal,
     signals: Signals,
     start_with: Sequence[Params],
+    inputs: Inputs | None,
 ) -> None:
     config, state = loaded.config, ledger.state
     sampler_and_scheduler(loaded)
@@ -65,31 +68,45 @@ def _run(
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
     with closing(store), ExitStack() as stack:
         store.open()
-        inputs = Inputs(loaded, store.inputs)
-        fingerprints = inputs.check(terminal.warn)
+        if inputs is None:
+            inputs = Inputs(loaded, store.inputs)
+            inputs.check(base_model=state.inputs.get(BASE_MODEL, ""))
+        for warning in inputs.warnings:
+            terminal.warn(warning)
+        fingerprints = inputs.fingerprints()
         if state.config:
-            resume.refuse_changes(loaded, folder, state, fingerprints)
+            resume.refuse_changes(loaded, folder, state, inputs)
+        has_ended = state.status in ("completed", "failed") and not resume.is_extended(state, config.search)
+        smoke = SmokeTest(loaded, inputs, terminal)
+        if not has_ended and (not state.config or state.inputs.get(CODE) != fingerprints.get(CODE)):
+            smoke.run_here(store.inputs)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         writer.connect()
-        if state.status in ("completed", "failed") and not resume.is_extended(state, config.search):
+        if has_ended:
             terminal.say("The latest sweep has ended. Raise search.max_trials to extend it.")
             store.download(state)
+            store.restore_paths(state)
             writer.finish()
             return
         session = stack.enter_context(open_session(loaded, inputs, store))
+        session.first_reads.replay(folder.ledger)
+        smoke.run_on_workers(session, store, signals)
         stack.enter_context(signals.deferred())
         first = state.first_settings
         if not state.config:
             earlier = SweepFolder.newest_first(config.output_dir, config.name)
             first = first_settings(config.parameters, config.search.warm_start, earlier, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
-        ledger.append(SweepStarted(loaded.resolved(), fingerprints, first, rows))
+        ledger.append(
+            SweepStarted(loaded.resolved(), fingerprints, first, rows, fingerprint_format=FINGERPRINT_FORMAT)
+        )
         writer.start()
         stack.callback(writer.finish, is_hurried=lambda: signals.received is not None)
         with terminal.following(ledger, folder.id, session.address):
             _run_trials(SweepController(loaded, ledger, store), session, signals, terminal)
         if not signals.received:
             store.download(state)
+        store.restore_paths(state)
 
 
 def _run_trials(

@@ -10,6 +10,7 @@ from orchestrator.config.schema.sections import SearchConfig
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.preflight.inputs import BASE_MODEL, CODE, GIT_COMMIT, Inputs
 from trials.errors import InputError
 from trials.spec import Affects
 
@@ -45,6 +46,8 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
             return False
         return Affects.RESULTS in catalog.affects(key) or any(is_within(key, each) for each in pinned)
 
+    # A bug in the code may be fixed. An earlier release did not record a custom Trainer's base model.
+    free = {CODE, GIT_COMMIT} | ({BASE_MODEL} - state.inputs.keys())
     lines = [
         f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
         for key in before | now
@@ -54,7 +57,7 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
         f"the {name.removesuffix(' files')} has changed: "
         f"its fingerprint was {state.inputs.get(name)}, is now {inputs[name]}"
         for name in inputs
-        if state.inputs.get(name) != inputs[name]
+        if name not in free and state.inputs.get(name) != inputs[name]
     ]
     tier = max((each.tier for each in state.trials.values()), default=0)
     if tier > len(config["resources"]["tiers"]):
@@ -62,10 +65,9 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
     return lines
 
 
-def refuse_changes(
-    loaded: LoadedConfig, folder: SweepFolder, state: SweepState, inputs: dict[str, str]
-) -> None:
-    if lines := differences(state, loaded.resolved(), inputs):
+def refuse_changes(loaded: LoadedConfig, folder: SweepFolder, state: SweepState, inputs: Inputs) -> None:
+    if lines := differences(state, loaded.resolved(), inputs.fingerprints(state.fingerprint_format)):
+        lines += [f"{path} differs" for path in inputs.changed_since(state.inputs, state.fingerprint_format)]
         listed = "".join(f"\n  {line}" for line in lines)
         raise InputError(
             f"{loaded.path}: cannot resume {folder.path}, because its results would change:{listed}\n"

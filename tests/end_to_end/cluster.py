@@ -59,7 +59,7 @@ class Cluster:
             str(self._hidden),
         ]
         # A device that does not exist keeps the GPU logical, on a machine with real ones too.
-        environment = {"TMPDIR": str(own), "CUDA_VISIBLE_DEVICES": "99"}
+        environment = {"TMPDIR": str(own), "CUDA_VISIBLE_DEVICES": "99", "TRIALS_LOGICAL_GPUS": "1"}
         self._start(name, [f"--address={self.address}", *WORKERS[name]], hiding, **environment)
 
     def wait_until_up(self, name):

@@ -74,6 +74,8 @@ def test_a_submitted_job_ships_code_and_data_through_a_bucket_and_outlives_a_nod
         running = cluster.trial_processes()  # The check for leaks knows them by these names.
         assert any(PRELOADED_MODULE in line for line in running)
         assert any(line.startswith(ACTOR_TITLES) for line in running)
+        for edited in ("beside.txt", "../note.txt", "scripted.py"):  # The restart must not see this.
+            (project.folder / edited).write_text("edited")
         cluster.lose(node)
         (project.signs / "hold-fine-2").unlink()
         cluster.add(node)

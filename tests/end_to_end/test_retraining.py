@@ -55,10 +55,16 @@ def test_five_retraining_runs_serving_and_a_rollback(project):
     # This one starts cold, so the next one also shows that another interpreter finds the inputs unchanged.
     running = project.start("retrain", "--json", cold=True)
     running.wait_for(lambda: "Sweep " in running.err, "the sweep")
+    originals = {path: path.read_bytes() for path in (train, test)}
+    for path in originals:
+        write_rows(path, rows[:40])
     assert "another job is working on the model tickets" in project.start("retrain").ends_with(75).err
     first = running.ends_with(0).summary
     assert (first["decision"], first["version"]) == ("promoted", 1)
     assert first["comparison"]["challenger"] == first["sweep"]["best"]["test_metrics"]["accuracy"]
+    assert first["comparison"]["rows"] == sum(row["label"] in first_labels for row in tickets["test"]) != 40
+    for path, content in originals.items():
+        path.write_bytes(content)
 
     unchanged = retrain_run()
     assert (unchanged["decision"], unchanged["version"], unchanged["sweep"]) == ("skipped", 1, None)

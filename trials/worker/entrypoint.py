@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,17 +35,18 @@ def serve(connection: Connection, interrupt_pipe: Connection) -> None:
 
 
 def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connection) -> Ended:
-    import torch
-
-    from trials.training import jobs
+    from trials.worker.frozen.guard import Guard
 
     def send(record: Record) -> None:
+        record = guard.checked(record)
         try:
             connection.send(record)
             if is_awaited(record):
                 connection.recv()
         except (EOFError, OSError):
             raise SystemExit from None
+        if isinstance(record, Ended):
+            raise SystemExit
 
     head, rank = assignment.spec.storage, assignment.rank_info.rank if assignment.rank_info else 0
     spec = input_staging.relocated(assignment.spec, rank)
@@ -56,26 +58,40 @@ def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connect
                 return Ended("failed", f"the node {node} cannot see the sweep's storage", "storage")
             spec.storage.receive(log_file)
             _write_output_to(log_file)
-            spec = input_staging.with_inputs(spec, head)
-            os.chdir(spec.code_folder)
+            guard = Guard(input_staging.with_inputs(spec, head), input_staging.node_folder(head))
+            spec = guard.spec
+            # A node need not see the config's folder if no code of the user's runs.
+            os.chdir(spec.code_folder if Path(spec.code_folder).is_dir() else spec.directory)
+            if failure := guard.failure():
+                return failure
         except (OSError, StorageFailed) as error:
             return Ended("failed", f"the node {node} cannot use its files: {error}", "storage")
-        torch.set_num_threads(max(1, math.floor(spec.cpus)))
-        if assignment.job == "test":
-            return jobs.test(replace(spec, workers=1), send)
-        if assignment.job == "smoke":
-            from trials.training.smoke.job import smoke_test
-
-            return smoke_test(spec, send)
-        if assignment.job == "score":
-            return jobs.score(spec, send)
-        return jobs.train(spec, send, interrupt_pipe.poll, assignment.rank_info, assignment.job == "dry_run")
+        ended = _run_job(replace(assignment, spec=spec), send, interrupt_pipe)
+        return guard.failure() or ended
     finally:
         if spec.storage.bucket is not None:
             with contextlib.suppress(OSError):
                 for path in filter(Path.exists, (log_file, spec.tensorboard_dir)):
                     spec.storage.send(path)
             shutil.rmtree(spec.directory, ignore_errors=True)
+
+
+def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_pipe: Connection) -> Ended:
+    import torch
+
+    from trials.training import jobs
+
+    spec = assignment.spec
+    torch.set_num_threads(max(1, math.floor(spec.cpus)))
+    if assignment.job == "test":
+        return jobs.test(replace(spec, workers=1), send)
+    if assignment.job == "smoke":
+        from trials.training.smoke.job import smoke_test
+
+        return smoke_test(spec, send)
+    if assignment.job == "score":
+        return jobs.score(spec, send)
+    return jobs.train(spec, send, interrupt_pipe.poll, assignment.rank_info, assignment.job == "dry_run")
 
 
 def _die_with_parent() -> None:

@@ -11,15 +11,18 @@ from filelock import FileLock
 from trials.spec import Settings, TrialSpec
 from trials.storage import Storage, StorageFailed
 
-INPUTS = "inputs"  # under the storage's root, with one entry for each dataset, model or folder of code
+INPUTS = "inputs"  # under the storage's root, with one entry for each dataset, snapshot or model to score
 MARKER = "marker"
 
 
+def node_folder(head: Storage) -> Path:
+    """Returns the folder in which this node keeps its own files of a sweep."""
+    digest = hashlib.sha256(repr(head).encode()).hexdigest()[:16]
+    return Path(tempfile.gettempdir()).resolve() / f"sweep-{digest}"
+
+
 def on_this_node(storage: Storage) -> Storage:
-    if storage.bucket is None:
-        return storage
-    digest = hashlib.sha256(repr(storage).encode()).hexdigest()[:16]
-    return replace(storage, root=Path(tempfile.gettempdir(), f"sweep-{digest}"))
+    return storage if storage.bucket is None else replace(storage, root=node_folder(storage))
 
 
 def relocated(spec: TrialSpec, rank: int) -> TrialSpec:
@@ -47,7 +50,7 @@ def with_inputs(spec: TrialSpec, head: Storage) -> TrialSpec:
 
     splits = spec.splits and replace(spec.splits, directory=fetched(spec.splits.directory))
     settings = Settings(fetched(dict(spec.settings)))
-    return replace(spec, splits=splits, settings=settings, code_folder=fetched(spec.code_folder))
+    return replace(spec, splits=splits, settings=settings, snapshot=fetched(spec.snapshot))
 
 
 def sees(head: Storage) -> bool:

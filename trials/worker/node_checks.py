@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 from trials.storage import Storage
-from trials.worker.input_staging import INPUTS, on_this_node, sees
+from trials.worker.frozen import mirror
+from trials.worker.input_staging import INPUTS, node_folder, on_this_node, sees
 
 
 def storage_problem(head: Storage) -> str | None:
@@ -35,6 +36,6 @@ def listing(path: Path) -> list[tuple[str, int]] | None:
 
 
 def clean(head: Storage) -> None:
-    """Removes this node's copies of a bucket's files."""
-    assert head.bucket is not None
-    shutil.rmtree(on_this_node(head).root, ignore_errors=True)
+    """Removes this node's mirror of the snapshot, and its copies of a bucket's files."""
+    mirror.release(node_folder(head))
+    shutil.rmtree(node_folder(head), ignore_errors=True)

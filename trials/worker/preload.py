@@ -8,8 +8,12 @@ try:
     import datasets
     import transformers
     from transformers import AutoModel, AutoTokenizer  # noqa: F401
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-    import trials.training.jobs  # noqa: F401
+    import trials.training.jobs
+    import trials.training.smoke.job  # noqa: F401
+
+    get_checkpoint_conversion_mapping("bert")  # The first call compiles a thousand patterns, for all models.
 finally:
     gc.freeze()  # The collection after each out-of-memory error need not walk them either.
     gc.enable()

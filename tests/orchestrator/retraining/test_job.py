@@ -12,9 +12,10 @@ import pytest
 import transformers
 
 from orchestrator.config.loader import load_config
+from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import Locked
-from orchestrator.preflight.inputs import Inputs
+from orchestrator.preflight.inputs import FINGERPRINT_FORMAT
 from orchestrator.retraining import scoring
 from orchestrator.retraining.decision import Comparison
 from orchestrator.retraining.job import Retrainer, with_held_out_data
@@ -66,6 +67,7 @@ class Project:
     def __init__(self, folder, monkeypatch):
         self.folder, self.sweeps, self.started_with, self.held_out = folder, 0, None, None
         self.records, self.gain, self.damage = training([0.5]), 0.1, None
+        self.format, self.while_sweeping, self.scored_on = FINGERPRINT_FORMAT, lambda: None, None
         self._seeds = itertools.count()
         self.change_data()
         config = {"task": "text-classification", "model": "./model", "data": {"files": "train.jsonl"}}
@@ -92,10 +94,12 @@ class Project:
         found = self.registry.client.search_model_versions("name='x'")
         return {int(each.version): each.tags["retrain.status"] for each in found}
 
-    def _sweep(self, loaded, terminal, signals, folder, start_with):
+    def _sweep(self, loaded, terminal, signals, folder, start_with, inputs):
         self.sweeps += not folder.ledger.exists()
         self.started_with = start_with
-        play = Play(loaded, folder, Inputs(loaded, self.folder / "inputs").check())
+        play = Play(loaded, folder, inputs.fingerprints(self.format))
+        play.ledger.append(SweepStarted(loaded.resolved(), play.state.inputs, [], 400, self.format))
+        self.while_sweeping()
         play.run(lambda trial: self.records)
         shutil.copytree(self.folder / "model", folder.model("001"), dirs_exist_ok=True)
         if self.damage:
@@ -104,7 +108,8 @@ class Project:
         play.ledger.close()
         return write_summary(play.state, folder)
 
-    def _compare(self, loaded, winner, params, folders, terminal, signals):
+    def _compare(self, loaded, inputs, winner, params, folders, terminal, signals):
+        self.scored_on = inputs.splits(params).fingerprint
         self.held_out = params.get("data.test_fraction")
         against = (0.5 - self.gain, self.gain, self.gain, self.gain) if "champion" in folders else ()
         return Comparison("accuracy", 10, 0.5, *against)
@@ -139,6 +144,29 @@ def test_a_rollback_stands_until_something_changes(project):
     (project.folder / "model" / "notes.txt").write_text("a new base model")
     project.gain = -0.1
     assert project.retrain("data.test_fraction=0.3") == ("kept", 1)
+
+
+def test_a_file_that_is_overwritten_during_the_sweep_is_scored_as_it_was(project):
+    first = (project.folder / "train.jsonl").read_text()
+    assert project.retrain() == ("promoted", 1)
+    original, project.while_sweeping = project.scored_on, project.change_data
+    # The second share is larger than the champion's, so the comparison needs another split than the sweep.
+    for version, fraction in ((2, 0.1), (3, 0.3)):
+        (project.folder / "train.jsonl").write_text(first)
+        assert project.retrain(f"data.test_fraction={fraction}", force=True) == ("promoted", version)
+        assert project.scored_on == original
+    assert project.retrain("data.test_fraction=0.3") == ("promoted", 4)
+    assert project.scored_on != original
+
+
+def test_a_subfolder_of_the_base_model_counts_but_an_earlier_releases_attempt_still_matches(project):
+    nested = project.folder / "model" / "pooling" / "config.json"
+    project.retrain()
+    nested.parent.mkdir()
+    nested.write_text("{}")
+    project.format = 1
+    assert project.retrain() == ("promoted", 2)
+    assert project.retrain() == ("skipped", 2)
 
 
 def test_a_version_that_never_got_the_alias_is_deleted_when_the_data_has_changed(project, monkeypatch):

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from trials.batching.state_snapshot import Snapshot
+from trials.snapshot import with_original_paths
 from trials.spec import TrialSpec
 from trials.tasks.models.hub_kernels import uses_kernels
 
@@ -63,4 +64,6 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
-    return value if isinstance(value, str | bytes | int | float) else type(value).__name__
+    if isinstance(value, str):  # A row may hold the path of its image, which differs from node to node.
+        return with_original_paths(value)
+    return value if isinstance(value, bytes | int | float) else type(value).__name__

@@ -1,0 +1,52 @@
+"""Remembers what a sweep's trials have read by themselves, so that later trials are held to it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.events import Reported
+from trials.records import Caveat, Ended, Notice, Record, Started
+from trials.snapshot import Stamp
+
+
+@dataclass
+class FirstReads:
+    uncopied: dict[str, Stamp]  # files beside the config, which a library may read unseen by Python
+    hub_commits: dict[str, str] = field(default_factory=dict)  # by name@revision
+    _hashes: dict[str, str] = field(default_factory=dict)
+
+    def replay(self, ledger: Path) -> None:
+        for event, _ in read_events(ledger):
+            if isinstance(event, Reported) and isinstance(event.record, Started):
+                self._compare(event.record.reads)
+
+    def checked(self, records: Sequence[Record]) -> list[Record]:
+        """Returns the records with a caveat for each changed file, or ended at a model that has moved."""
+        found: list[Record] = []
+        for record in records:
+            if isinstance(record, Started):
+                found += self._compare(record.reads)
+                if found and isinstance(found[-1], Ended):
+                    return found
+            elif isinstance(record, Ended):
+                found += self._uncopied_changes()
+            found.append(record)
+        return found
+
+    def _compare(self, reads: Mapping[str, str]) -> list[Record]:
+        caveats: list[Record] = []
+        for name, version in reads.items():
+            if Path(name).is_absolute():
+                if self._hashes.setdefault(name, version) != version:
+                    caveats.append(Caveat(f"{name} has changed since earlier trials read it"))
+            elif self.hub_commits.setdefault(name, version) != version:  # It began before the pin was known.
+                return [Ended("failed", f"{name} moved on the Hub as the trial began", "crash")]
+        return caveats
+
+    def _uncopied_changes(self) -> list[Record]:
+        changed = [path for path, stamp in self.uncopied.items() if Stamp.of(path) != stamp]
+        for path in changed:
+            del self.uncopied[path]
+        advice = "If the script reads it, name it in data.files"
+        return [Notice(f"{path} has changed, and is too large to copy. {advice}") for path in changed[:3]]

@@ -1,0 +1,43 @@
+"""Checks a job's inputs and device before it starts, and before each of its results is stored."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import constants
+
+import trials
+from trials.records import Ended, Record, Rejected, Scored, Started, Tested, is_awaited
+from trials.spec import TrialSpec
+from trials.worker.frozen.device import gpu_failure
+from trials.worker.frozen.files import FileGuard
+from trials.worker.frozen.hub import pin_commits
+from trials.worker.frozen.mirror import Mirror
+
+
+class Guard:
+    def __init__(self, spec: TrialSpec, node_folder: Path) -> None:
+        """Changes this process for good, so it is only for a job's own. The job runs on `self.spec`."""
+        self.spec = spec
+        self._commits = pin_commits(spec.hub_commits)
+        self._files: FileGuard | None = None
+        if spec.snapshot is not None:
+            mirror = Mirror(node_folder, Path(spec.snapshot))
+            self.spec, self._files = mirror.enter(spec), FileGuard(mirror)
+            if spec.splits is None:
+                caches = map(Path, (constants.HF_HOME, constants.HF_HUB_CACHE))
+                self._files.watch([node_folder, spec.storage.root, Path(trials.__file__).parent, *caches])
+
+    def failure(self, trainer_device: str | None = None) -> Ended | None:
+        return gpu_failure(self.spec.gpus, trainer_device) or (self._files.failure() if self._files else None)
+
+    def checked(self, record: Record) -> Record:
+        """Returns what to send in the record's place, which is the job's end if a check fails."""
+        if isinstance(record, Started):
+            reads = self._commits | (self._files.reads if self._files else {})
+            commits = " ".join(f"{key.rpartition('@')[0]}@{each}" for key, each in self._commits.items())
+            facts = record.facts | ({"hub_commits": commits} if commits else {})
+            return self.failure(facts.get("device")) or replace(record, facts=facts, reads=reads)
+        # The awaited records come before each save of weights or of a checkpoint.
+        if is_awaited(record) or isinstance(record, Tested | Scored | Rejected):
+            return self.failure() or record
+        return record
