@@ -86,6 +86,7 @@ class Measured:
 
     device: str
     findings: dict[str, Any]
+    verdict: dict[str, Any] | None = None  # of the exactness check, if the attempt made its own
 
 
 @dataclass(frozen=True)

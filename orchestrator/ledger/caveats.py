@@ -22,9 +22,10 @@ def caveats(state: SweepState) -> list[str]:
         if trial.diverged_seeds
     ]
     winner, trials, unread = ranking[0], list(state.trials.values()), _never_read(state)
+    reported = dict.fromkeys(text for trial in trials for text in trial.caveats)
     return [
         *(f"trial {trial.id} failed: {trial.reason}" for trial in trials if trial.is_rejected),
-        *(f"trial {winner.id}: {text}" for text in winner.caveats),
+        *(f"{_names([each for each in trials if text in each.caveats])}: {text}" for text in reported),
         *_splitting(trials),
         *_code_changes(state),
         *(

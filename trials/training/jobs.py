@@ -1,4 +1,4 @@
-"""Runs a worker's jobs: training a trial, and scoring a saved model on the test split."""
+"""Runs a worker's jobs: training a trial, and checking and scoring a saved model."""
 
 import contextlib
 import gc
@@ -6,15 +6,16 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
 from trials.errors import InputError
-from trials.records import Ended, Notice, Progress, Record, Scored, Started, Tested
+from trials.records import Caveat, Ended, Notice, Progress, Record, Rejected, Scored, Started, Tested
 from trials.spec import RankInfo, Settings, TrialSpec
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
-from trials.training.callbacks.best_model import load_weights, receive_model, saved_score
+from trials.training.callbacks.best_model import read_score_file, receive_model, saved_score
 from trials.training.callbacks.checkpoint import (
     Checkpoint,
     Checkpointer,
@@ -27,8 +28,12 @@ from trials.training.callbacks.reporter import Counters, Reporter, Send, real_me
 from trials.training.callbacks.run_metadata import run_metadata
 from trials.training.callbacks.tensorboard import TensorBoardLogger
 from trials.training.outcomes import outcome_of_error
+from trials.training.saving.verification import Reference, verify
+from trials.training.saving.weights import load_custom_model, load_weights
+from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
 from trials.training.setup.trainer import build_trainer
+from trials.training.setup.unread_settings import unread_settings
 
 
 def train(
@@ -46,16 +51,16 @@ def train(
 
 
 def test(spec: TrialSpec, send: Send) -> Ended:
+    """Reloads the winner, checks it against its validation results, and scores it on any test split."""
     try:
         if not receive_model(spec):
-            raise InputError(f"the trial's model is missing from {spec.model_dir}")
+            send(Rejected(reason := f"the trial's model is missing from {spec.model_dir}"))
+            return Ended("failed", reason)
         with default_use_kernels(asks_for_kernels(spec.settings)):
-            metrics = _test_metrics(spec)
+            _check_and_test(spec, send)
     except (Exception, SystemExit) as error:
         _print_traceback()
         return outcome_of_error(error, spec)
-    if metrics is not None:
-        send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
     return Ended("completed")
 
 
@@ -72,17 +77,42 @@ def score(spec: TrialSpec, send: Send) -> Ended:
     return Ended("completed")
 
 
-def _test_metrics(spec: TrialSpec) -> dict[str, float] | None:
-    if spec.splits is not None and "test" not in spec.splits.rows:
-        return None
-    components = _components(spec, for_test=True)
-    if components.test_dataset is None:
-        return None
-    trainer = build_trainer(spec, components)
-    if spec.splits is None:
-        load_weights(trainer, spec.model_dir)
+def _check_and_test(spec: TrialSpec, send: Send) -> None:
+    kept, is_custom = read_score_file(spec), spec.splits is None
+    if spec.memory.on_oom == "shrink":
+        spec = _with_batch_size(spec, kept.get("batch_size"))
+    trainer: Any = None
+    verdict: Record | None = Caveat("its saved model could not be checked, as an earlier release saved it")
+    is_models_fault = not is_custom  # A script may fail for reasons of its own.
     try:
-        return real_metrics(trainer.evaluate(components.test_dataset, metric_key_prefix="test"))
+        components = _components(spec, for_test=True)
+        trainer = build_trainer(spec, components)
+        if is_custom:
+            is_models_fault, load = True, load_custom_model if "reference" in kept else load_weights
+            if caveat := load(trainer, spec.model_dir):
+                send(Caveat(caveat))
+            is_models_fault = False
+        if "reference" in kept:
+            reference = Reference(**kept["reference"])
+            verdict = verify(trainer, lambda: real_metrics(trainer.evaluate()), reference, spec)
+    except (Exception, SystemExit) as error:
+        if (ended := outcome_of_error(error, spec)).fault:
+            raise
+        _print_traceback()
+        lacks_memory = isinstance(error, BatchCollapsed | CannotSplit) or oom.classify(error) is not None
+        if is_models_fault and not lacks_memory:
+            verdict = Rejected(f"its saved model cannot be loaded and used: {ended.reason}", is_custom)
+        else:
+            verdict = Caveat(f"its saved model could not be checked: {ended.reason}")
+        trainer = None if is_models_fault else trainer
+    if verdict is not None:
+        send(verdict)
+    if trainer is None:
+        return
+    try:
+        if components.test_dataset is not None and not isinstance(verdict, Rejected):
+            metrics = real_metrics(trainer.evaluate(components.test_dataset, metric_key_prefix="test"))
+            send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
     finally:
         trainer.end()
 
@@ -100,8 +130,10 @@ def _with_batch_size(spec: TrialSpec, batch_size: int | None) -> TrialSpec:
     return replace(spec, settings=Settings({**spec.settings, "training": training}))
 
 
-def _components(spec: TrialSpec, for_test: bool) -> TrainerComponents:
-    return custom_components(spec) if spec.splits is None else built_in_components(spec, for_test)
+def _components(spec: TrialSpec, for_test: bool, resumed_from: Path | None = None) -> TrainerComponents:
+    return (
+        custom_components(spec) if spec.splits is None else built_in_components(spec, for_test, resumed_from)
+    )
 
 
 class _Training:
@@ -121,6 +153,7 @@ class _Training:
         self._is_disconnected = False
         self._is_interrupted = is_interrupted
         self._team: Any = None
+        self._settings: TrackedSettings | None = None
         self._tensorboard: TensorBoardLogger | None = None
         self._shrunk_to: int | None = None
         self._earlier_ooms = 0
@@ -143,6 +176,10 @@ class _Training:
             folder = checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
             with numpy_numbers_allowed():
                 trainer.train(resume_from_checkpoint=folder)
+            if self._settings is not None and self._is_first_rank:
+                unread = unread_settings(self._settings, spec, trainer.args, checkpoint is not None)
+                if unread.advice:
+                    self._send(unread)
             ended = Ended("completed")
         except DryRunOver:
             ended = Ended("completed")
@@ -186,8 +223,10 @@ class _Training:
         checkpoint = None if self._shrunk_to else newest_checkpoint(self._spec, send)
         shrunk_to = checkpoint.shrunk_to if checkpoint else self._shrunk_to
         spec = _with_batch_size(self._spec, shrunk_to)
-        components = _components(spec, for_test=False)
+        resumed_from = spec.checkpoint_dirs[checkpoint.slot] if checkpoint else None
+        components = _components(spec, for_test=False, resumed_from=resumed_from)
         trainer = build_trainer(spec, components, shrunk_to, self._team)
+        self._settings = components.settings
         self._check_fresh_weights(trainer)
         batch_size, facts = trainer.args.per_device_train_batch_size, run_metadata(spec, trainer)
         fingerprint = facts["data_fingerprint"]

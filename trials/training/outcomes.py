@@ -11,6 +11,7 @@ from trials.records import Ended
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed
 from trials.training.callbacks.reporter import Diverged
+from trials.training.setup.user_script import is_users_file
 
 MAX_ERROR_LENGTH = 600
 
@@ -46,8 +47,7 @@ def _place(error: BaseException, spec: TrialSpec) -> str:
     """Returns the traceback's last line in the user's own code."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        is_library = "site-packages" in path.parts or path.is_relative_to(Path(__file__).parents[1])
-        if path.is_relative_to(spec.code_folder) and not is_library:
+        if is_users_file(path, spec.code_folder):
             return f" ({path.relative_to(spec.code_folder)}:{frame.lineno})"
     return ""
 

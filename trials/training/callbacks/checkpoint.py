@@ -160,6 +160,8 @@ class Checkpointer(TrainerCallback):
             shutil.rmtree(leftover, ignore_errors=True)
         with storing(temporary, "a checkpoint"):
             write_checkpoint(self._trainer)
+            if self._spec.splits is not None:  # Adapters are saved without it, and it names the labels.
+                self._trainer.model.config.save_pretrained(temporary)
             _check_loadable(temporary)
             (temporary / POSITION).write_text(json.dumps(asdict(checkpoint)))
             (temporary / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": _checksums(temporary)}))

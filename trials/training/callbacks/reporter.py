@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -15,8 +15,11 @@ from trials.batching.microbatch.batch import Batch
 from trials.errors import InputError, suggestion
 from trials.records import Evaluated, Measured, Notice, Progress, Record
 from trials.spec import TrialSpec, is_better
-from trials.training.callbacks.best_model import save_best, save_weights
+from trials.training.callbacks.best_model import save_best
 from trials.training.callbacks.run_metadata import device_name
+from trials.training.saving.private_trainer import has_own_format
+from trials.training.saving.verification import Reference, loss_names, sample_of
+from trials.training.saving.weights import save_custom_model, save_weights
 
 Send = Callable[[Record], None]
 
@@ -43,6 +46,8 @@ class Counters:
     examples_seen: int = 0
     oom_count: int = 0
     is_approximate: bool = False
+    is_unverified: bool = False  # It was split while nothing had shown that to be exact.
+    was_split: bool = False
 
 
 def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -59,12 +64,15 @@ class ReportingMixin:
     """Feeds the reporter. It is the Trainer's first base, so it sees what a custom `evaluate` returns."""
 
     reporter: "Reporter | None" = None
+    sampled_predictions: Sequence[float] = ()  # They come from the last evaluation.
     _is_evaluating = False
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         if self.reporter is not None:
-            self.reporter.record_batch(Batch(inputs).rows, float(loss))
+            self.reporter.record_batch(
+                getattr(self, "last_batch_size", None) or Batch(inputs).rows, float(loss)
+            )
         return loss
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,8 +87,21 @@ class ReportingMixin:
             self.reporter.record_evaluation(real_metrics(metrics), is_validation)
         return metrics
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        save_weights(self.model, Path(output_dir or self.args.output_dir))  # type: ignore[attr-defined]
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        self.sampled_predictions = sample_of(output.predictions)
+        return output
+
+    def save_model(self: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Saves a checkpoint's weights in the form that this Trainer loads."""
+        folder = Path(output_dir or self.args.output_dir)
+        if has_own_format(self):
+            save_custom_model(self, folder)
+        else:
+            save_weights(self.model, folder)
+
+    def save_own_way(self, folder: str) -> None:
+        super().save_model(folder)  # type: ignore[misc]
 
 
 class Reporter(TrainerCallback):
@@ -95,6 +116,7 @@ class Reporter(TrainerCallback):
         self.examples_seen = earlier.examples_seen
         self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
         self._findings: dict[str, Any] = {}
+        self._sent_once: set[Record] = set()
         self._is_timed = False
         self._rows_in_step = 0
         self._bad_steps = 0
@@ -108,7 +130,26 @@ class Reporter(TrainerCallback):
     def counters(self) -> Counters:
         trainer, earlier = self._trainer, self._earlier
         is_approximate = earlier.is_approximate or trainer.exactness == "approximate"
-        return Counters(self.examples_seen, earlier.oom_count + trainer.oom_count, is_approximate)
+        is_split = self._is_split()
+        # A later attempt's check vouches for the earlier steps too.
+        is_unverified = trainer.exactness != "exact" and (
+            earlier.is_unverified or (is_split and trainer.exactness == "unverified")
+        )
+        ooms, was_split = earlier.oom_count + trainer.oom_count, earlier.was_split or is_split
+        return Counters(self.examples_seen, ooms, is_approximate, is_unverified, was_split)
+
+    def _is_split(self) -> bool:
+        trainer, args = self._trainer, self._trainer.args
+        sizes = (
+            (trainer.settled_batch_size, args.per_device_train_batch_size),
+            (trainer.settled_eval_batch_size, args.eval_batch_size),
+        )
+        return any(settled and settled * self._spec.workers < asked for settled, asked in sizes)
+
+    def send_once(self, record: Record) -> None:
+        if record not in self._sent_once:
+            self._sent_once.add(record)
+            self._send(record)
 
     def notify(self, text: str) -> None:
         self._send(Notice(text))
@@ -128,12 +169,16 @@ class Reporter(TrainerCallback):
             self._reported_sizes = settled, trainer.oom_count
         if trainer.findings != self._findings and metrics is not None:
             self._findings = trainer.findings
-            self._send(Measured(device_name(trainer.args.device), trainer.findings))
+            verdict = getattr(trainer, "own_verdict", None)
+            self._send(Measured(device_name(trainer.args.device), trainer.findings, verdict))
         steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
         self._reported_at = time.monotonic()
         position = self.examples_seen, steps, steps / all_steps
-        exactness = "approximate" if counters.is_approximate else trainer.exactness
-        self._send(Progress(*position, settled, counters.oom_count, exactness, metrics or {}))
+        exactness = "unverified" if counters.is_unverified else trainer.exactness
+        exactness = "approximate" if counters.is_approximate else exactness
+        self._send(
+            Progress(*position, settled, counters.oom_count, exactness, metrics or {}, counters.was_split)
+        )
 
     def record_batch(self, rows: int, loss: float) -> None:
         self._rows_in_step = rows
@@ -153,9 +198,7 @@ class Reporter(TrainerCallback):
         if not is_validation:  # A callback has evaluated other data.
             return
         self._evaluated_step = trainer.state.global_step
-        sets = trainer.eval_dataset
-        names = [f"eval_{name}_loss" for name in sets] if isinstance(sets, dict) else ["eval_loss"]
-        losses = [metrics[name] for name in names if name in metrics]
+        losses = [metrics[name] for name in loss_names(trainer) if name in metrics]
         if losses and not any(map(math.isfinite, losses)):
             raise Diverged(f"the validation loss was {losses[0]} at step {self._evaluated_step}")
         score = metrics.get(f"eval_{spec.metric}")
@@ -163,11 +206,25 @@ class Reporter(TrainerCallback):
             names = [name.removeprefix("eval_") for name in metrics]
             advice = suggestion(spec.metric, names) if names else _NO_METRICS
             raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
+        self._check_split_dependence()
         if self._saves and is_better(score, self._best, spec.goal):
-            save_best(trainer, spec, score)
+            is_exact = not (self.counters.is_approximate or self.counters.is_unverified)
+            save_best(trainer, spec, score, Reference.of(trainer, metrics, spec, is_exact))
             self._best = score
         is_last = trainer.control.should_training_stop
         self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
+
+    def _check_split_dependence(self) -> None:
+        names = sorted(getattr(self._trainer, "split_dependent_metrics", ()))
+        sets, metric = self._trainer.eval_dataset, self._spec.metric
+        prefixes = ["", *(f"{name}_" for name in sets)] if isinstance(sets, dict) else [""]
+        if any(metric == prefix + name for prefix in prefixes for name in names):
+            raise InputError(
+                f"metric.name: the Trainer's {metric} depends on how batches are split, so trials cannot be "
+                "compared by it. Choose another metric, such as loss or one from compute_metrics"
+            )
+        if names:
+            self.send_once(Notice(f"these metrics depend on how batches were split: {', '.join(names)}"))
 
     def _comparison_point(self) -> int | None:
         if self._epoch_size is None:

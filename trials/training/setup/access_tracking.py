@@ -1,5 +1,6 @@
 """Tracks which settings a script reads, since a setting that nothing reads has no effect."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,11 +18,22 @@ class TrackedSettings(Settings):
     def __init__(self, tree: dict[str, Any]) -> None:
         super().__init__(tree)
         self.read: set[str] = set()
+        self.missing: set[str] = set()  # The script asked for these, and the config does not set them.
+        self.has_copies = False  # A copy's reads are not seen, such as those of a data loader's worker.
+        os.register_at_fork(before=self._mark_copied)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._mark_copied()
+        return vars(self) | {"read": set(), "missing": set()}
+
+    def _mark_copied(self) -> None:
+        self.has_copies = True
 
     def __getitem__(self, key: str) -> Any:
         try:
             value = super().__getitem__(key)
         except KeyError:
+            self.missing.add(key)
             advice = suggestion(key, keys) if (keys := list(_dotted_keys(self._tree))) else "It sets none."
             raise MissingSetting(f"the script reads {key}, which the config does not set. {advice}") from None
         if key == "training":
@@ -32,8 +44,8 @@ class TrackedSettings(Settings):
     def was_read(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in self.read)
 
-    def unread(self) -> list[str]:
-        return [key for key in _dotted_keys(self._tree) if not self.was_read(key)]
+    def unread(self, with_sections: bool = False) -> list[str]:
+        return [key for key in _dotted_keys(self._tree, with_sections) if not self.was_read(key)]
 
 
 class _TrackedSection(dict[str, Any]):
@@ -73,9 +85,9 @@ class AccessTracker:
         return self._target(*args, **kwargs)
 
 
-def _dotted_keys(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _dotted_keys(tree: Mapping[str, Any], with_sections: bool = False, prefix: str = "") -> Iterator[str]:
     for name, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _dotted_keys(value, f"{prefix}{name}.")
-        else:
+            yield from _dotted_keys(value, with_sections, f"{prefix}{name}.")
+        if with_sections or not isinstance(value, Mapping):
             yield f"{prefix}{name}"

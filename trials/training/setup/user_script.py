@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
@@ -40,6 +41,11 @@ def call_build(task: str, build: Any, settings: Settings) -> dict[str, Any]:
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise InputError(f"{task} returned {trainer_class!r} as trainer_class, not a subclass of Trainer")
     return given
+
+
+def is_users_file(path: Path, code_folder: str) -> bool:
+    is_library = "site-packages" in path.parts or path.is_relative_to(Path(__file__).parents[2])
+    return path.is_relative_to(code_folder) and not is_library
 
 
 def _without_command_line(task: str, function: Any, *arguments: Any) -> Any:
