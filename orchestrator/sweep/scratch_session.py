@@ -21,10 +21,9 @@ def scratch_session(
     loaded: LoadedConfig,
     terminal: Terminal,
     trial_ids: Sequence[str],
-    is_checked: bool = False,
     inputs: Inputs | None = None,
 ) -> Iterator[ClusterSession]:
-    """Reads the inputs unless they are given. If `is_checked`, their warnings have been shown already."""
+    """Reads and checks the inputs, unless they are given."""
     with ExitStack() as stack:
         config = loaded.config
         parent = config.output_dir / config.name
@@ -36,7 +35,7 @@ def scratch_session(
         store.open()
         if inputs is None:
             inputs = Inputs(loaded, store.inputs)
-            inputs.check((lambda warning: None) if is_checked else terminal.warn)
+            inputs.check(terminal.warn)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         yield stack.enter_context(open_session(loaded, inputs, store))
 

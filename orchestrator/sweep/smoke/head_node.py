@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,15 +16,15 @@ from transformers import AutoConfig, AutoModel
 
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
-from orchestrator.ledger.state import Attempt
-from orchestrator.preflight.inputs import Inputs
+from orchestrator.ledger.state import Attempt, Trial
+from orchestrator.preflight.inputs import Inputs, at_commit
 from orchestrator.sweep.smoke.controller import SmokeController
 from orchestrator.sweep.smoke.settings import Changes, changed
 from trials.batching.memory.host_ram import free_ram
 from trials.records import Ended, Record
 from trials.spec import Assignment, Settings, TrialSpec
 from trials.storage import Storage
-from trials.worker.input_staging import INPUTS, MARKER
+from trials.worker.input_staging import INPUTS, MARKER, node_folder
 from trials.worker.process import TrialProcess
 
 MAX_SECONDS, POLL_SECONDS, MAX_THREADS = 300, 0.05, 8
@@ -48,26 +49,35 @@ class HeadNode:
     def run(self, settings: dict[str, Params], changes: Callable[[Settings], Changes]) -> dict[str, Ended]:
         restarts = min(self._loaded.config.recovery.max_restarts, 1)
         controller = SmokeController(settings, 1, restarts, self._deadline - time.monotonic())
-        while attempt := controller.next_attempt():
-            with (
-                TemporaryDirectory(dir=self._scratch) as folder,
-                contextlib.closing(TrialProcess(uses_gpu=False)) as process,
-            ):
-                self._follow(process, controller, attempt, self._spec(attempt, changes, Path(folder)))
+        with self._storage() as storage:
+            while attempt := controller.next_attempt():
+                spec = self._spec(attempt.trial, changes, storage)
+                with contextlib.closing(TrialProcess(uses_gpu=False)) as process:
+                    self._follow(process, controller, attempt, spec)
         return controller.results
 
-    def _spec(self, attempt: Attempt, changes: Callable[[Settings], Changes], folder: Path) -> TrialSpec:
-        loaded, config, trial = self._loaded, self._loaded.config, attempt.trial
-        (folder / INPUTS).mkdir()
-        (folder / INPUTS / MARKER).touch()
+    @contextlib.contextmanager
+    def _storage(self) -> Iterator[Storage]:
+        with TemporaryDirectory(dir=self._scratch) as folder:
+            storage = Storage(Path(folder))
+            (storage.root / INPUTS).mkdir()
+            (storage.root / INPUTS / MARKER).touch()
+            try:
+                yield storage
+            finally:  # What a script has written beside itself goes with the snapshot's mirror.
+                shutil.rmtree(node_folder(storage), ignore_errors=True)
+
+    def _spec(self, trial: Trial, changes: Callable[[Settings], Changes], storage: Storage) -> TrialSpec:
+        loaded, config, inputs = self._loaded, self._loaded.config, self._inputs
         settings = loaded.settings(trial.params)
+        settings = at_commit(settings, inputs.commit_of(settings))
         return TrialSpec(
             task=config.task,
             settings=changed(settings, changes(settings)),
-            splits=self._inputs.splits(trial.params),
+            splits=inputs.splits(trial.params),
             metric=config.metric.name,
             goal=config.metric.goal,
-            directory=str(folder / trial.id),
+            directory=str(storage.root / trial.id),
             code_folder=str(loaded.path.parent),
             # The limit is for the workers' devices, and a collapse would hide what fails after it.
             memory=replace(loaded.memory(), limit_bytes=None, max_micro_batch=trial.max_micro_batch),
@@ -75,7 +85,8 @@ class HeadNode:
             if count_parameters(settings) > MAX_TINY_PARAMETERS
             else 1,
             workers=config.resources.workers,
-            storage=Storage(folder),
+            storage=storage,
+            snapshot=str(inputs.snapshot.directory) if loaded.catalog.custom_trainer else None,
         )
 
     def _follow(

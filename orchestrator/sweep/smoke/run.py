@@ -86,7 +86,7 @@ class SmokeTest:
         from orchestrator.sweep.scratch_session import scratch_session
 
         try:
-            with scratch_session(self._loaded, self._terminal, list(self.left), is_checked=True) as session:
+            with scratch_session(self._loaded, self._terminal, list(self.left), self._inputs) as session:
                 self._try_on_workers(session, signals)
         except SettingError as error:  # The head node's findings stand, if it has any.
             if any(each.here == TOO_LARGE for each in self._findings.values()):
@@ -151,7 +151,7 @@ class SmokeTest:
         if failures and (self._is_strict or self._is_hopeless(findings)):
             raise InputError("\n".join(failures))
         for each in findings:
-            if each.ended.fault == "setup":
+            if self._is_strict and each.ended.fault == "setup":  # A sweep's first trial stops it with this.
                 raise InputError(f"{self._loaded.path}: {each.ended.reason}")
         for warning in [*failures, *self._gaps(findings)[:MAX_MESSAGES]]:
             self._terminal.warn(warning)

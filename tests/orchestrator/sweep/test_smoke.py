@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.cli.common import open_config
+from orchestrator.preflight import checks
 from orchestrator.preflight.inputs import Inputs
 from orchestrator.sweep.smoke import head_node
 from orchestrator.sweep.smoke.blame import blamed_values
@@ -24,6 +25,7 @@ from tests.trials.training.support import parts
 
 def build(settings):
     os.environ["SET_BY_THE_SCRIPT"] = "1"
+    open("written by the script", "w").close()
     kind, x = settings.get("kind"), settings.get("x", 0.5)
     if kind == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -41,22 +43,24 @@ def server():
 
 
 @pytest.fixture
-def smoke(tmp_path, server):
+def smoke(tmp_path, tmp_path_factory, server):
     (tmp_path / "script.py").write_text(SCRIPT)
 
     def smoke(parameters=None, is_strict=True, **config):
         path = configured(
             tmp_path, parameters or {}, **{"metric": "loss", "ray": {"address": "local"}} | config
         ).path
-        warnings, scratch = [], tmp_path / "scratch"
-        scratch.mkdir(exist_ok=True)
+        warnings, scratch = [], tmp_path_factory.mktemp("scratch")
         with open_config(path, None) as loaded:
             terminal = SimpleNamespace(warn=warnings.append, say=print)
-            test = SmokeTest(loaded, Inputs(loaded, tmp_path / "inputs"), terminal, is_strict)
+            inputs = Inputs(loaded, tmp_path_factory.mktemp("inputs"))
+            inputs.check()
+            test = SmokeTest(loaded, inputs, terminal, is_strict)
             try:
                 test.run_here(scratch)
             finally:
                 assert not list(scratch.iterdir()) and "SET_BY_THE_SCRIPT" not in os.environ
+                assert not list(tmp_path.glob("written*"))
         return test, warnings
 
     return smoke
@@ -120,7 +124,8 @@ def test_a_token_beyond_the_embeddings_is_refused_with_its_row(smoke, built_in):
         smoke(is_strict=False, **config)
 
 
-def test_a_length_that_the_model_cannot_take_is_blamed_although_it_is_not_swept(smoke, built_in):
+def test_a_length_that_the_model_cannot_take_is_blamed_with_no_rule_for_it(smoke, built_in, monkeypatch):
+    monkeypatch.setattr(checks, "check_model", lambda task, settings: "")
     config = built_in("causal-lm", "gpt2", texts={20: "w1 " * 50})
     config["data"]["max_length"] = 34
     with pytest.raises(InputError, match=r"\d: data.max_length: .* row 21 .*34 tokens.* It runs at 26$"):
