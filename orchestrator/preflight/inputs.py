@@ -59,6 +59,7 @@ class Inputs:
             self._fixed["data"] = " ".join(dict.fromkeys(data))
             for settings in samples:
                 checks.check_arguments(settings["training"])
+                checks.check_task(task, settings)
                 idle = checks.idle_settings(task, settings["training"], swept)
                 warnings += [str(loaded.error(key, warning)) for key, warning in idle.items()]
             self._check_models(samples, _COMMIT.findall(base_model))
