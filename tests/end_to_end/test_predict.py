@@ -152,6 +152,13 @@ def test_a_row_too_large_gets_an_error_and_the_others_are_done(
     assert "row 1: this row does not fit in memory even alone" in run.err
 
 
+def test_a_file_with_no_header_loses_no_row(predict, classifier, tmp_path):
+    (tmp_path / "in.tsv").write_text("".join(f"{at}\t{text}\n" for at, text in enumerate(TEXTS[:3])))
+    predict(classifier, "--no-header", "--column", "text=2", "--keep", "1", given="in.tsv")
+    found = [(row["column_1"], row["text"]) for row in read_rows(tmp_path / "out.jsonl")]
+    assert found == list(zip("012", TEXTS[:3], strict=True))
+
+
 def test_csv_keeps_text_as_text(predict, classifier, tmp_path):
     texts = ['=HYPERLINK("x")', "007", 'née, "w1"\n;=w2']
     write_rows(tmp_path / "in.jsonl", texts)

@@ -85,6 +85,12 @@ def test_conll_u_gives_its_words_and_parts_of_speech(data):
     assert data.load(content, "conllu", "tags").rows() == [(["zu", "dem", "10 000"], ["ADP", "DET", "NUM"])]
 
 
+def test_numbers_in_a_line_are_no_header_for_columns_given_by_number(data):
+    content = "1\tzu\t3\tADP\n2\tdem\t4\tDET\n3\tHaus\t0\tNOUN\n\n1\tJa\t0\tINTJ\n"
+    loaded = data.load(content, "txt", "tags", columns={"tokens": "2", "tags": "4"})
+    assert loaded.rows() == [(["zu", "dem", "Haus"], ["ADP", "DET", "NOUN"]), (["Ja"], ["INTJ"])]
+
+
 def test_a_file_of_one_sentence(data):
     assert data.load("tokens\ttags\nAda\tB-PER\nleft\tO\n", "tsv", "tags").rows() == [
         (["Ada", "left"], ["B-PER", "O"])

@@ -16,6 +16,11 @@ def test_the_error_says_so_and_offers_no_cell_as_a_name(data, content):
     assert "set data.header to false" in error and "Choose from" not in error
 
 
+def test_numbers_alone_get_the_advice_to_say_that_there_is_no_header(data):
+    error = data.refusal("0\tgood\n1\tbad\n", "tsv", columns=BY_NUMBER["columns"])
+    assert "seems to have no header" in str(error)
+
+
 def test_cells_given_as_names_are_pointed_out(data):
     loaded = data.load(TSV, "tsv", columns={"text": "note, number 0", "label": "spam"})
     assert "train.tsv:1: this line is taken for the file's header, but looks like a row" in loaded.warning()

@@ -92,7 +92,9 @@ def _headed(layout: Layout, sample: list[str], finder: ColumnFinder) -> Layout |
     has_title = False
     for number, line in enumerate(sample[:MAX_HEADER_LINE], 1):
         names = layout.fields(line.removeprefix("#"))
-        if names and not finder.count_missing(names):
+        # A column that is given by number must not be found in a word's line that holds that number.
+        words = [name for name in names if not name.isdigit()]
+        if names and not finder.count_missing(words if any(words) else names):
             indices = (at for at, name in enumerate(names) if SENTENCE_COLUMN.fullmatch(folded(name)))
             layout = _measured(replace(layout, header_line=number), sample)
             return replace(

@@ -57,7 +57,8 @@ def _named_columns(
     try:
         columns = finder.find(header.names, place)
     except SettingError as error:
-        if finder.count_missing(header.names) < len(finder.needed):
+        is_by_number = any(name.isdigit() for name in finder.mapped.values())
+        if finder.count_missing(header.names) < len(finder.needed) and not is_by_number:
             raise
         if not header.row_like:
             raise SettingError(

@@ -70,7 +70,7 @@ class TextFile:
 
     def _invalid(self) -> Exception:
         # Scraped texts hold U+FFFD of their own, so the bad bytes need another mark.
-        codecs.register_error("marked", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+        codecs.register_error("marked", lambda error: (UNDECODED, error.end))
         with self._open("rt", encoding=self._encoding, errors="marked") as stream:
             number = next((number for number, line in enumerate(stream, 1) if UNDECODED in line), 1)
         fix = f"Save the file as UTF-8, or set {self._key}."
