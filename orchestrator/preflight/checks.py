@@ -1,6 +1,5 @@
 """Tries what a trial will do with its model, its arguments and the user's code, without training."""
 
-import hashlib
 import inspect
 import tempfile
 from collections.abc import Container
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from trials.errors import InputError, SettingError, suggestion
-from trials.prediction.model_info import fingerprint
 from trials.spec import Settings
 from trials.tasks import find_task, is_custom_trainer
 from trials.tasks.models.languages import check_codes
@@ -62,7 +60,7 @@ def check_task(task: str, settings: Settings) -> None:
 
 
 def check_model(task: str, settings: Settings) -> str:
-    """Returns the model's fingerprint: its commit on the Hub, or a hash of its folder."""
+    """Returns the model's commit, if it is on the Hub."""
     from transformers.utils import cached_file
 
     from trials.tasks.models.pretrained import load_config, open_tokenizer, source_options
@@ -79,7 +77,7 @@ def check_model(task: str, settings: Settings) -> str:
     find_task(task).check_model(config, settings)
     _check_architecture(task, settings)
     find_task(task).check_tokenizer(_configured_tokenizer(settings, tokenizer), config, settings)
-    return _hash_folder(folder) if Path(name).is_dir() else folder.name
+    return folder.name
 
 
 def _check_overrides(settings: Settings, config: Any) -> None:
@@ -158,18 +156,3 @@ def idle_settings(task: str, training: dict[str, Any], swept: Container[str]) ->
         for name, cause in (causes | find_task(task).ignored_arguments).items()
         if training.get(name) or f"training.{name}" in swept
     }
-
-
-def file_fingerprint(name: str) -> str:
-    """Hashes what a custom Trainer's `data.files` names, which need not be on this node."""
-    path = Path(name)
-    if not (path.is_absolute() and path.exists()):
-        return name
-    if not path.is_file():
-        return _hash_folder(path)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
-def _hash_folder(folder: Path) -> str:
-    return fingerprint(each for each in folder.iterdir() if each.is_file() and each.name[0] != ".")[:16]

@@ -110,6 +110,7 @@ class Task(ABC):
 
         return {
             "trainer_class": TaskTrainer,
+            "args": {"label_names": ["labels"]},  # Some models take them only through **kwargs.
             "data_collator": DataCollatorWithPadding(self.tokenizer),
             "preprocess_logits_for_metrics": lambda outputs, labels: logits_of(outputs).argmax(-1),
         }

@@ -1,6 +1,7 @@
 """Generates a target text from a source text, as in translation and summarisation."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from trials.errors import SettingError
@@ -73,9 +74,12 @@ class Seq2Seq(Task):
         from trials.tasks.trainers.generating import GeneratingTrainer
         from trials.tasks.trainers.token_loss import token_collator
 
+        collate = token_collator(self.tokenizer)
+        if model.config.model_type == "fsmt":  # Left to itself, it feeds its decoder the source.
+            collate = partial(_with_decoder_inputs, collate, model.config)
         return {
             "trainer_class": GeneratingTrainer,
-            "data_collator": token_collator(self.tokenizer),
+            "data_collator": collate,
             "args": {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE, "remove_unused_columns": False},
         }
 
@@ -87,6 +91,13 @@ class Seq2Seq(Task):
 
     def example_losses(self, model: Any, batch: dict[str, Any]) -> list[tuple[float, int]]:
         return cross_entropies(model(**batch).logits, batch["labels"])  # The decoder reads the labels.
+
+
+def _with_decoder_inputs(collate: Any, config: Any, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    batch = collate(rows)
+    shifted = batch["labels"].roll(1, dims=1)
+    shifted[:, 0] = config.decoder_start_token_id
+    return batch | {"decoder_input_ids": shifted.masked_fill(shifted == IGNORED_LABEL, config.pad_token_id)}
 
 
 def _set_generation(config: Any, chosen: Mapping[str, Any], max_target_length: int) -> None:

@@ -62,7 +62,7 @@ class TokenClassification(Task):
         return super().trainer_keywords(model) | {
             "trainer_class": TokenLossTrainer,
             "data_collator": token_collator(self.tokenizer),
-            "args": {"remove_unused_columns": False},
+            "args": {"label_names": ["labels"], "remove_unused_columns": False},
         }
 
     def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from trials import records
 from trials.data.loading import load_splits
 from trials.spec import Settings, TrialSpec
 from trials.tasks import TASK_NAMES, find_task
+from trials.training.callbacks.best_model import save_best
 from trials.training.setup.components import built_in_components
 from trials.training.setup.trainer import build_trainer
 
@@ -159,3 +160,32 @@ def score_all(task, *decoded):
 
 def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def save_as(architecture, folder, tokenizer=None, **config):
+    """Saves a tiny random model of any class of transformers. Its config takes those shapes that it knows."""
+    torch.manual_seed(0)
+    model_class, tokenizer = getattr(transformers, architecture), tokenizer or make_tokenizer("bert")
+    shapes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    shapes |= {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1, "d_inner": 32, "d_head": 8}
+    for side in ("encoder", "decoder"):
+        shapes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    defaults = model_class.config_class()
+    shapes = {name: size for name, size in shapes.items() if hasattr(defaults, name)}
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    ids |= {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id}
+    model_class(model_class.config_class(**shapes | ids | config)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def notices(sent):
+    return "\n".join(record.text for record in sent if isinstance(record, records.Notice))
+
+
+def saved_and_scored(spec):
+    """Trains the trial, and returns its Trainer's model, and the saved folder's as a user loads it."""
+    trainer = make_trainer(spec)
+    trainer.train()
+    save_best(trainer, spec, 0.0)
+    return trainer.model.eval(), find_task(spec.task).from_pretrained(str(spec.model_dir))

@@ -1,7 +1,19 @@
 import pytest
+import torch
 import transformers
 
-from tests.trials.tasks.support import make_trainer, weights
+from orchestrator.preflight.checks import check_model
+from tests.trials.tasks.support import (
+    LORA,
+    PAD,
+    make_spec,
+    make_trainer,
+    run,
+    save_as,
+    saved_and_scored,
+    weights,
+)
+from trials.errors import SettingError
 from trials.tasks.models.lora import merged_copy
 from trials.training import jobs
 
@@ -58,3 +70,95 @@ def test_a_dual_encoder_takes_only_the_encoder_of_t5(spec_for):
     assert jobs.train(spec, lambda record: None).outcome == "completed"
     assert jobs.test(spec, lambda record: None).outcome == "completed"
     assert transformers.AutoConfig.from_pretrained(spec.model_dir).architectures == ["T5EncoderModel"]
+
+
+def assert_saved_as_scored(spec):
+    scored, saved = saved_and_scored(spec)
+    ids = torch.tensor([[3, 5, 6, 7, 8, 1]])
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if spec.task == "seq2seq" else {})
+    with torch.no_grad():
+        torch.testing.assert_close(saved(**inputs).logits, scored(**inputs).logits, atol=1e-5, rtol=1e-4)
+        with scored.disable_adapter():
+            assert (saved(**inputs).logits - scored(**inputs).logits).abs().max() > 1e-3
+    return scored, saved
+
+
+@pytest.mark.parametrize(
+    ("task", "architecture", "targets", "config"),
+    [
+        ("causal-lm", "LlamaForCausalLM", "[q_proj, lm_head]", {"tie_word_embeddings": True}),
+        ("causal-lm", "LlamaForCausalLM", "[embed_tokens, lm_head]", {"tie_word_embeddings": True}),
+        ("causal-lm", "GPT2LMHeadModel", "[wte]", {}),
+        (
+            "causal-lm",
+            "BertModel",
+            "[query]",
+            {"is_decoder": True},
+        ),  # Its new head is tied, and trained whole.
+        ("seq2seq", "T5ForConditionalGeneration", "[lm_head]", {"decoder_start_token_id": PAD}),
+        ("seq2seq", "T5ForConditionalGeneration", "[embed_tokens]", {"decoder_start_token_id": PAD}),
+        ("seq2seq", "BartForConditionalGeneration", "[embed_tokens, lm_head]", {}),
+    ],
+)
+def test_the_saved_model_is_the_scored_one_where_weights_are_tied(
+    tmp_path, task, architecture, targets, config
+):
+    base = save_as(architecture, tmp_path / "base", **config)
+    options = (f"model.lora.target_modules={targets}", "training.max_steps=2", "training.learning_rate=1")
+    assert_saved_as_scored(make_spec(tmp_path / "trial", task, base, *options))
+
+
+def test_weights_stay_tied_if_no_adapter_is_on_them(spec_for):
+    _, saved = assert_saved_as_scored(
+        spec_for("causal-lm", LORA, "training.max_steps=2", "training.learning_rate=1")
+    )
+    assert saved.config.tie_word_embeddings and saved.lm_head.weight is saved.transformer.wte.weight
+
+
+@pytest.mark.parametrize(
+    ("task", "architecture", "overrides", "new"),
+    [
+        ("text-classification", "BertForMaskedLM", [], "bert.pooler.dense.weight"),
+        ("text-classification", "DebertaV2Model", [], "pooler.dense.weight"),
+        ("text-regression", "ModernBertModel", [], "head.norm.weight"),
+        ("causal-lm", "LlamaModel", [], "lm_head.weight"),
+        ("causal-lm", "GPT2LMHeadModel", ["model.config.n_layer=2"], "transformer.h.1.ln_2.weight"),
+    ],
+)
+def test_every_new_weight_trains(tmp_path, task, architecture, overrides, new):
+    base = save_as(architecture, tmp_path / "base")
+    spec = make_spec(tmp_path / "trial", task, base, LORA, "training.max_steps=1", *overrides)
+    trainer = make_trainer(spec)
+    before = merged_copy(trainer.model).state_dict()
+    trainer.train()
+    after = merged_copy(trainer.model).state_dict()
+    assert f"base_model.model.{new}" in [
+        name.replace(".modules_to_save.default", "") for name in trained_names(trainer)
+    ]
+    assert not after[new].equal(before[new])
+
+
+@pytest.mark.parametrize(
+    ("task", "architecture", "targets"),
+    [
+        ("causal-lm", "LlamaForCausalLM", "[q_proj, v_proj]"),
+        ("causal-lm", "GPT2LMHeadModel", "all-linear"),
+        ("text-classification", "BertForMaskedLM", "all-linear"),
+        ("text-classification", "BertForSequenceClassification", "all-linear"),
+    ],
+)
+def test_a_four_bit_checkpoint_trains_adapters_and_is_saved_as_scored(tmp_path, task, architecture, targets):
+    base = save_as(architecture, tmp_path / "base", hidden_size=64)
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    getattr(transformers, architecture).from_pretrained(base, quantization_config=four_bits).save_pretrained(
+        base
+    )
+    with pytest.raises(SettingError, match=r"is quantized, so only adapters can train\. Set model\.lora"):
+        check_model(task, make_spec(tmp_path / "whole", task, base).settings)
+
+    options = (f"model.lora.target_modules={targets}", "training.max_steps=2", "training.learning_rate=1")
+    spec = make_spec(tmp_path / "trial", task, base, *options, "training.eval_on_start=true")
+    scored, saved = assert_saved_as_scored(spec)
+    assert scored.is_quantized and not hasattr(saved.config, "quantization_config")
+    run(jobs.train, spec)
+    run(jobs.test, spec)

@@ -23,7 +23,7 @@ def test_the_named_optimizer_trains_with_the_configured_values(classifier, name,
     assert type(ran.witness.optimizer) is expected
     assert (decayed["initial_lr"], decayed["weight_decay"], exempt["weight_decay"]) == (0.01, 0.1, 0)
     assert ran.spec.settings["training.optim_kwargs"].items() <= decayed.items()
-    assert ran.notices == ""
+    assert ran.notices == "these layers are made anew, as the base model has none that fit: classifier"
 
 
 def test_an_optimizer_from_the_configs_folder(classifier):

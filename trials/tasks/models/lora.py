@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trials.errors import InputError
 from trials.tasks.base import Task
+from trials.tasks.models.quantized import dequantized_layers, prepare_for_adapters
 
 
 def with_lora(model: Any, task: Task, resumed_from: Path | None = None) -> Any:
@@ -25,7 +26,7 @@ def with_lora(model: Any, task: Task, resumed_from: Path | None = None) -> Any:
     else:
         whole = json.loads((resumed_from / "adapter_config.json").read_bytes())["modules_to_save"]
     if getattr(model, "is_quantized", False):
-        _prepare_quantized(model)
+        prepare_for_adapters(model)
     config = LoraConfig(
         task_type=task.peft_task,
         r=lora["rank"],
@@ -62,19 +63,10 @@ def _trained_whole(model: Any, task: Task) -> list[str]:
     return sorted(name for name in names if not any(name.startswith(f"{outer}.") for outer in names))
 
 
-def _prepare_quantized(model: Any) -> None:
-    if model.quantization_method != "bitsandbytes":
-        raise InputError("model.name: adapters merge only into weights that are plain or from bitsandbytes")
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            # Evaluation would repack the weights in place, for a kernel that has no gradient.
-            layer.support_avx512bf16_for_cpu = False
-
-
 def merged_copy(model: Any) -> Any:
     """Returns a plain model with the adapters folded in. It is made on the host, and training goes on."""
     base = model.get_base_model()
-    on_host = _dequantized_layers(base) if getattr(base, "is_quantized", False) else {}
+    on_host = dequantized_layers(base)
     for tensor in chain(model.parameters(), model.buffers()):
         values = tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
         on_host[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
@@ -112,26 +104,3 @@ def _untie_if_changed(model: Any) -> bool:
                 setattr(module, name, nn.Parameter(weight.detach().clone(), False))
             seen.add(weight)
     return True
-
-
-def _dequantized_layers(model: Any) -> dict[int, Any]:
-    """Maps each quantized layer's id to a plain layer, as quantizing again would round its adapter away."""
-    from bitsandbytes.nn import Linear4bit, Linear8bitLt
-    from peft.tuners.lora import LoraLayer
-    from peft.utils.integrations import dequantize_module_weight
-
-    adapters = {each.base_layer: each for each in model.modules() if isinstance(each, LoraLayer)}
-    plain_layers = {}
-    for layer in model.modules():
-        if not isinstance(layer, Linear4bit | Linear8bitLt):
-            continue
-        weight, adapter = dequantize_module_weight(layer).detach().float(), adapters.get(layer)
-        if adapter is not None:
-            weight = weight + adapter.get_delta_weight("default").detach()
-        plain = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, device="meta")
-        weight = weight.T if layer.source_cls is Conv1D else weight
-        for name, values in {"weight": weight, "bias": layer.bias}.items():
-            if values is not None:
-                setattr(plain, name, nn.Parameter(values.detach().to("cpu", model.dtype).contiguous(), False))
-        plain_layers[id(adapter or layer)] = plain
-    return plain_layers

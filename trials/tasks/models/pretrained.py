@@ -11,6 +11,7 @@ from trials.spec import Settings
 from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import kept_head_notices, kept_labels, labels_of, listed
+from trials.tasks.models.quantized import dequantize_head, new_layers_unquantized
 from trials.tasks.models.special_tokens import AS_TEXT
 
 
@@ -59,7 +60,9 @@ def load_base_model(task: Task, is_resumed: bool = False) -> Any:
     task.labels = kept or labels
     # A checkpoint's own dtype is often 16 bits, in which small updates are lost.
     options = {"dtype": "float32", **settings["model.config"], "use_kernels": asks_for_kernels(settings)}
-    model = task.load_model(settings["model.name"], **options | source_options(settings))
+    with new_layers_unquantized():
+        model = task.load_model(settings["model.name"], **options | source_options(settings))
+    dequantize_head(model)
     # A classifier finds each row's last token by the pad that the collator adds.
     if getattr(model.config, "pad_token_id", None) is None or settings.get("model.tokenizer.pad_token"):
         model.config.pad_token_id = task.tokenizer.pad_token_id
@@ -109,8 +112,10 @@ def _replace_head(task: Task, model: Any) -> bool:
     *_, name, layer = max(layers)
     if f"{name}.weight" in task.new_weights:
         return False
-    torch.nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+    # In a quantized model the loaded weights may even have another shape.
+    weight = layer.weight.new_empty(layer.out_features, layer.in_features)
+    layer.weight = torch.nn.Parameter(weight.normal_(std=getattr(model.config, "initializer_range", 0.02)))
     if layer.bias is not None:
-        torch.nn.init.zeros_(layer.bias)
-    task.new_weights += [weight for weight, _ in layer.named_parameters(name)]
+        layer.bias = torch.nn.Parameter(weight.new_zeros(layer.out_features))
+    task.new_weights += [each for each, _ in layer.named_parameters(name)]
     return True
