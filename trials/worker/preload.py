@@ -11,7 +11,8 @@ try:
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import trials.training.jobs
-    import trials.training.smoke.job  # noqa: F401
+    import trials.training.smoke.job
+    import trials.worker.frozen.guard  # noqa: F401
 
     get_checkpoint_conversion_mapping("bert")  # The first call compiles a thousand patterns, for all models.
 finally:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import py_compile
 import shutil
 import sys
 from types import SimpleNamespace
@@ -196,13 +197,15 @@ def test_a_package_outside_the_configs_folder_is_frozen_too(sweep, monkeypatch):
 
 def test_a_script_still_reaches_what_is_not_copied_and_keeps_what_it_writes(sweep):
     sweep.write({"../up.txt": 1, ".hidden": 1, "sweeps/teacher.txt": 1, "../data/a": 1, "../data/b": 1})
-    sweep.write({"runs.log": "before\n", "count": 0, "both.txt": "before"})
+    sweep.write({"runs.log": "before\n", "count": 0, ".cache/state": 0, "both.txt": "before"})
     reads = "'../up.txt', '.hidden', 'sweeps/teacher.txt', Path(files['a']).with_name('b')"
     lines = [
         f"value = sum(map(number, [{reads}]))",
         "print('trial', file=open('runs.log', 'a'), flush=True)",
         f"Path('{sweep.folder}/count').write_text(str(number('{sweep.folder}/count') + 1))",
         "os.makedirs('out', exist_ok=True); Path('out/a.txt').write_text('made')",
+        "number('.cache/state'); Path('.cache/draft').write_text(str(os.getpid()))",
+        "os.replace('.cache/draft', '.cache/state')",
         "Path('both.txt').write_text('by a trial')",
     ]
     sweep.script("; ".join(lines))
@@ -271,6 +274,16 @@ def test_a_change_that_need_not_matter_is_said_and_stops_nothing(sweep):
     assert any(
         each.text.startswith(f"{sweep.folder}/unrelated.bin has changed") for each in sweep.all(Notice)
     )
+
+
+def test_a_module_from_elsewhere_that_is_imported_late_gives_a_caveat_if_it_changes(sweep):
+    sweep.script(f"sys.path.append('{sweep.root}/far'); from late import VALUE as value")
+    sweep.start()
+    for value in (1, 22):
+        sweep.write({"../far/late.py": f"VALUE = {value}"})
+        py_compile.compile(sweep.root / "far" / "late.py")
+        assert sweep.score() == value
+    assert sweep.all(Caveat) == [Caveat(f"{sweep.root}/far/late.py has changed since earlier trials read it")]
 
 
 def test_a_resume_takes_the_mended_code_and_says_which_other_file_differs(sweep):

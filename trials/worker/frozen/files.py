@@ -6,6 +6,7 @@ import platform
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
 
@@ -61,23 +62,32 @@ class FileGuard:
         return None
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+        if event == "open":
+            path, is_write = arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        elif event == "os.rename":
+            path, is_write = arguments[1], True
+        else:
+            return
+        if isinstance(path, str | os.PathLike):
             with suppress(OSError, ValueError):  # The script's own call reports what is wrong.
-                self._on_open(os.path.abspath(os.fsdecode(arguments[0])), arguments[2])  # noqa: PTH100
+                self._on_open(os.path.abspath(os.fsdecode(path)), is_write)  # noqa: PTH100
 
-    def _on_open(self, path: str, flags: int) -> None:
-        is_write = bool(flags & (os.O_WRONLY | os.O_RDWR))
+    def _on_open(self, path: str, is_write: bool) -> None:
+        if "/__pycache__/" in path:  # An import opens the bytecode in place of the module.
+            if is_write:
+                return
+            path = source_from_cache(path)
         if not is_write and (path in self._opened or len(self.reads) >= MAX_WATCHED):
             return
         mirror = self._mirror
         is_mirrored = path.startswith(f"{mirror.root}/")
         is_foreign = not is_mirrored and ("/." in path or path.startswith(self._ignored))
-        if is_foreign or path.endswith(".pyc") or "/__pycache__/" in path or is_installed(path):
+        if is_foreign or is_installed(path):
             return
         real = os.path.realpath(path)
         original = real.removeprefix(str(mirror.root))
         if is_write:
-            self._note(original).write_text(_WRITTEN)
+            self._write(self._note(original), _WRITTEN)
             self.reads.pop(original, None)
             return
         self._opened |= {path, real}
