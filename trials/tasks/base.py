@@ -15,7 +15,7 @@ from trials.spec import Affects, Role, Settings
 from trials.tasks.heads.base import Columns, Head, Result
 from trials.tasks.metrics.base import Metric
 from trials.tasks.metrics.losses import UNKNOWN_LABEL, cross_entropies
-from trials.tasks.models.special_tokens import encode_texts
+from trials.tasks.special_tokens import encode_texts
 
 # This column of `encode` holds, as text, what a prediction is scored against.
 REFERENCE = "reference"
@@ -106,7 +106,7 @@ class Task(ABC):
         """
         from transformers import DataCollatorWithPadding
 
-        from trials.tasks.trainers.base import TaskTrainer
+        from trials.tasks.task_trainer import TaskTrainer
 
         return {
             "trainer_class": TaskTrainer,

@@ -57,9 +57,10 @@ def own_answers(base, architecture):
         (["1", "0"], ["0", "1"], ["1", "0"]),
         (NAMES, ["0", "1", "2"], ["0", "1", "2"]),
         (GENERIC, ["2", "0", "1"], ["0", "1", "2"]),
-        (GENERIC, ["1", "2", "3"], None),
+        (GENERIC, ["1", "2", "3"], ["1", "2", "3"]),
         (GENERIC, ["0", "1"], None),
-        (GENERIC, NAMES, None),
+        (GENERIC, NAMES, NAMES),
+        (NAMES, ["1", "2", "3"], None),
         (NAMES, [*NAMES, "never"], None),
     ],
 )
@@ -114,7 +115,7 @@ def test_a_fine_tuned_checkpoint_keeps_its_order_and_its_score(
             False,
             "is for other labels (yes, no, maybe), so it is made anew",
         ),
-        (CLASSIFIER, GENERIC, NAMES, False, "is for other labels (LABEL_0, LABEL_1, LABEL_2)"),
+        (CLASSIFIER, GENERIC, NAMES, True, "reads the data's label maybe as LABEL_0, no as LABEL_1"),
         (CLASSIFIER, NAMES, ["a", "b"], False, "is for other labels"),
         (TAGGER, TAGS, [0, 1, 2], False, "is for other labels (O, I-x, B-x)"),
         (

@@ -162,3 +162,16 @@ def test_a_four_bit_checkpoint_trains_adapters_and_is_saved_as_scored(tmp_path, 
     assert scored.is_quantized and not hasattr(saved.config, "quantization_config")
     run(jobs.train, spec)
     run(jobs.test, spec)
+
+
+def test_saving_leaves_an_eight_bit_model_fit_to_train_on(tmp_path):
+    base, eight_bits = (
+        save_as("LlamaForCausalLM", tmp_path / "base"),
+        transformers.BitsAndBytesConfig(load_in_8bit=True),
+    )
+    transformers.LlamaForCausalLM.from_pretrained(base, quantization_config=eight_bits).save_pretrained(base)
+    scored, saved = saved_and_scored(
+        make_spec(tmp_path / "trial", "causal-lm", base, LORA, "training.max_steps=1")
+    )
+    ids = torch.tensor([[3, 5, 6]])
+    torch.testing.assert_close(saved(ids).logits, scored(input_ids=ids).logits, atol=1e-2, rtol=0)

@@ -114,3 +114,9 @@ def test_trls_configs_stay_as_the_script_made_them_on_a_cpu(merged, name, own):
         "eval_strategy",
         "do_eval",
     }
+
+
+@pytest.mark.parametrize(("metric", "count"), [("loss", 1), ("accuracy", 0)])
+def test_a_scripts_smoothed_loss_is_said_not_to_compare_trials(tmp_path, metric, count):
+    spec = make_spec(tmp_path, lambda settings: parts(), {"label_smoothing_factor": 0.1}, metric=metric)
+    assert sum("includes label smoothing" in each for each in custom_components(spec).notices) == count

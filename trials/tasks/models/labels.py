@@ -10,7 +10,7 @@ def labels_of(config: Any) -> list[str]:
 
 
 def kept_labels(config: Any, labels: list[str]) -> list[str] | None:
-    """Returns a name for each of the checkpoint's outputs, or None if it does not know all the labels.
+    """Returns a name for each of the checkpoint's outputs, or None if its head is for other labels.
 
     A label that the data has is spelled as there. Case is ignored, unless it tells two labels apart.
     """
@@ -23,7 +23,10 @@ def kept_labels(config: Any, labels: list[str]) -> list[str] | None:
             if is_one_to_one and spellings.keys() <= set(known):
                 return [spellings.get(key, str(name)) for key, name in zip(known, names, strict=True)]
     indices = [str(index) for index in range(len(outputs))]
-    return indices if set(labels) == set(indices) else None
+    if set(labels) == set(indices):
+        return indices
+    # Placeholders say nothing against the data's order.
+    return labels if outputs == [f"LABEL_{index}" for index in range(len(labels))] else None
 
 
 def kept_head_notices(config: Any, kept: list[str], labels: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import kept_head_notices, kept_labels, labels_of, listed
 from trials.tasks.models.quantized import dequantize_head, new_layers_unquantized
-from trials.tasks.models.special_tokens import AS_TEXT
+from trials.tasks.special_tokens import AS_TEXT
 
 
 def source_options(settings: Settings) -> dict[str, Any]:

@@ -80,9 +80,9 @@ def _quantized_layers(model: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def _plain(layer: Any, delta: Any, dtype: torch.dtype, device: Any) -> nn.Linear:
-    from peft.utils.integrations import dequantize_module_weight
+    from peft.utils.integrations import dequantize_bnb_weight
 
-    weight = dequantize_module_weight(layer).float() + delta
+    weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None)).float() + delta
     plain = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, device="meta")
     for name, values in {
         "weight": weight.T if layer.source_cls is Conv1D else weight,

@@ -15,7 +15,7 @@ from transformers import DataCollatorForSeq2Seq
 from trials.batching.patching import replaced
 from trials.tasks.base import REFERENCE
 from trials.tasks.metrics.losses import IGNORED_LABEL
-from trials.tasks.trainers.base import TaskTrainer
+from trials.tasks.task_trainer import TaskTrainer
 
 
 class TokenLossTrainer(TaskTrainer):

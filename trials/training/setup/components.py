@@ -21,6 +21,11 @@ from trials.training.setup import arguments
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
 
+_SMOOTHED_OBJECTIVE = (
+    "Trainer's validation loss includes label smoothing, so it does not compare trials that differ in "
+    "training.label_smoothing_factor. To sweep that, rank by another metric"
+)
+
 
 @dataclass
 class TrainerComponents:
@@ -82,9 +87,13 @@ def custom_components(spec: TrialSpec) -> TrainerComponents:
     with arguments.recording():
         given = call_build(spec.task, build, settings)
     args, training = given.pop("args", None), spec.settings["training"]
+    is_smoothed = spec.metric == "loss" and training.get("label_smoothing_factor")
+    notices = [_SMOOTHED_OBJECTIVE] if is_smoothed else []
     if args is None:
-        return _assemble(given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, settings=settings)
-    base, notices = arguments.chosen_fields(args, training), arguments.notices(args, training)
+        return _assemble(
+            given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, notices=notices, settings=settings
+        )
+    base, notices = arguments.chosen_fields(args, training), notices + arguments.notices(args, training)
     return _assemble(given, type(args), base, notices=notices, settings=settings)
 
 
