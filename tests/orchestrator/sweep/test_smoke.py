@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from orchestrator.sweep.smoke import head_node
 from orchestrator.sweep.smoke.blame import blamed_values
 from orchestrator.sweep.smoke.run import SmokeTest
 from orchestrator.sweep.smoke.settings import distinct_settings
+from tests.end_to_end.support import free_port
 from tests.orchestrator.support import configured
 from tests.trials.tasks.support import VOCABULARY, make_rows, make_tokenizer, save_model
 from trials.errors import InputError
@@ -46,18 +48,18 @@ def server():
 def smoke(tmp_path, tmp_path_factory, server):
     (tmp_path / "script.py").write_text(SCRIPT)
 
-    def smoke(parameters=None, is_strict=True, **config):
+    def smoke(parameters=None, is_strict=True, asks_workers=False, **config):
         path = configured(
             tmp_path, parameters or {}, **{"metric": "loss", "ray": {"address": "local"}} | config
         ).path
         warnings, scratch = [], tmp_path_factory.mktemp("scratch")
         with open_config(path, None) as loaded:
-            terminal = SimpleNamespace(warn=warnings.append, say=print)
+            terminal = SimpleNamespace(warn=warnings.append, say=print, redirected_to=nullcontext)
             inputs = Inputs(loaded, tmp_path_factory.mktemp("inputs"))
             inputs.check()
             test = SmokeTest(loaded, inputs, terminal, is_strict)
             try:
-                test.run_here(scratch)
+                test.run_without_a_sweep(scratch, None) if asks_workers else test.run_here(scratch)
             finally:
                 assert not list(scratch.iterdir()) and "SET_BY_THE_SCRIPT" not in os.environ
                 assert not list(tmp_path.glob("written*"))
@@ -198,7 +200,7 @@ def test_what_outgrows_the_head_node_is_left_to_a_worker(smoke, built_in, monkey
 
 def test_with_a_cluster_what_fails_here_or_needs_a_gpu_is_left_to_a_worker(smoke):
     space = {"kind": ["buggy", "fine"], "training.fp16": [False, True]}
-    test, _ = smoke(space, ray={"address": "127.0.0.1:1"})
+    test, _ = smoke(space, ray={"address": f"127.0.0.1:{free_port()}"})
     assert [tuple(params.values()) for params in test.left.values()] == [
         ("buggy", False),
         ("buggy", True),
@@ -206,3 +208,15 @@ def test_with_a_cluster_what_fails_here_or_needs_a_gpu_is_left_to_a_worker(smoke
     ]
     test, (warning,) = smoke(training={"fp16": True}, resources={"gpus": 1})
     assert not test.left and warning.endswith("training.fp16: this machine has no GPU to try it on")
+
+
+def test_without_a_worker_the_head_nodes_findings_stand(smoke, built_in, monkeypatch, tmp_path):
+    cluster = {"ray": {"address": f"127.0.0.1:{free_port()}"}, "asks_workers": True}
+    _, (warning,) = smoke(training={"fp16": True}, **cluster)
+    assert "ray.address: no worker was tried: cannot attach" in warning
+    with pytest.raises(InputError, match="a bug"):
+        smoke({"kind": ["buggy"]}, **cluster)
+    monkeypatch.setattr(head_node, "free_ram", lambda: 100_000)
+    with pytest.raises(InputError, match="the model must be tried on a worker, but cannot attach"):
+        smoke(**built_in() | cluster)
+    assert not (tmp_path / "sweeps").exists()

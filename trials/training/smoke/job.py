@@ -38,6 +38,7 @@ class Stage(Enum):
     STEP = "the first step"
     EVALUATION = "the evaluation"
     SAVING = "saving the model"
+    RELOADING = "loading the saved model"
     TEST = "scoring on the test split"
 
 
@@ -191,9 +192,10 @@ class _Runs:
         self._train(trainer, is_whole)
         self._stage = Stage.SAVING
         save_best(trainer, spec, 0.0)
+        if spec.splits is not None:
+            self._stage = Stage.RELOADING
+            components = built_in_components(spec, True)
         self._stage = Stage.TEST
-        if spec.splits is not None and "test" in spec.splits.rows:
-            components = built_in_components(spec, True)  # This also loads the saved model.
         if components.test_dataset is not None:
             trainer.evaluate(few("test", components.test_dataset), metric_key_prefix="test")
         trainer.end()
