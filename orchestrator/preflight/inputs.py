@@ -99,7 +99,7 @@ class Inputs:
 
     def splits(self, params: dict[str, Any]) -> Splits | None:
         source = self._loaded.data_source(params)
-        return source and self._sources.splits(source)
+        return None if source is None else self._sources.splits(source)
 
     def all_splits(self) -> list[Splits]:
         return self._sources.all_splits()
@@ -145,7 +145,8 @@ class Inputs:
         swept = self._loaded.config.parameters
         counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
         max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
-        models, files = [], []
+        models: list[str] = []
+        files: list[str] = []
         for settings in map(self._loaded.settings, corners(swept, max_values)):
             name = settings.get("model.name")
             if model := name if _is_local(name) else self.commit_of(settings):
