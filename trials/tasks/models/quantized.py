@@ -62,7 +62,9 @@ def dequantized_layers(model: Any) -> dict[int, Any]:
     """Maps each quantized layer's id to a plain layer, as quantizing again would round its adapter away."""
     from peft.tuners.lora import LoraLayer
 
-    adapters = {each.base_layer: each for each in model.modules() if isinstance(each, LoraLayer)}
+    adapters: dict[Any, Any] = {
+        each.base_layer: each for each in model.modules() if isinstance(each, LoraLayer)
+    }
     plain_layers = {}
     for layer in _quantized_layers(model).values():
         delta = adapters[layer].get_delta_weight("default") if layer in adapters else 0

@@ -33,7 +33,7 @@ _SET_BY_THE_SWEEP = {
 # The newer name wins in transformers, and its alias gets the same value.
 _ALIASES = {f"gradient_checkpointing{end}": f"activation_checkpointing{end}" for end in ("", "_kwargs")}
 # Each of these settings in a config clears the fields that would overrule it.
-_OVERRULED_BY = {
+_OVERRULED_BY: dict[tuple[str, bool], dict[str, Any]] = {
     ("torch_compile", False): {"torch_compile_backend": None, "torch_compile_mode": None},
     ("fp16", True): {"bf16": False},
     ("bf16", True): {"fp16": False},
