@@ -1,16 +1,20 @@
-"""Caches one data loader for each evaluation dataset, so that its workers start only once."""
+"""Makes data loaders deliver each batch's examples, and start their workers only once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader
 
-from trials.batching.private_torch import stop_workers
+from trials.batching.microbatch.batch import Source, tensors_in
+from trials.batching.microbatch.examples import Collator, KeepingExamples, WithExamples
+from trials.batching.private_torch import forget_workers, stop_workers
 from trials.batching.private_transformers import forget_evaluation_loaders
 
 # This is on top of `eval_dataset`. A caller may pass a new dataset each time, and workers must not pile up.
 MAX_OTHER_DATASETS = 4
+_COPY = "copy_with_examples"
 
 
 def with_own_generator(loader: Any, seed: int) -> Any:
@@ -19,6 +23,81 @@ def with_own_generator(loader: Any, seed: int) -> Any:
     if isinstance(base, DataLoader) and base.persistent_workers and base.generator is None:
         base.generator = torch.Generator().manual_seed(seed)
     return loader
+
+
+def with_examples(loader: Any) -> Any:
+    """Returns a copy that yields `WithExamples`, so that callbacks still get plain batches from the loader.
+
+    A loader that does more than collate lists of examples is returned as it is.
+    """
+    base = loader.base_dataloader if type(loader) is DataLoaderShard else loader
+    if type(base) is not DataLoader or base.batch_sampler is None:
+        return loader
+    if _COPY not in vars(loader):
+        keeping = _shallow_copy(base, collate_fn=KeepingExamples(base.collate_fn))
+        forget_workers(keeping)
+        vars(loader)[_COPY] = keeping if base is loader else _shallow_copy(loader, base_dataloader=keeping)
+    return vars(loader)[_COPY]
+
+
+class LoadedBatches:
+    """Remembers the examples of the batches that a loader has just delivered."""
+
+    def __init__(self, keeps_last_only: bool = False) -> None:
+        self._keeps_last_only = keeps_last_only
+        self._delivered: list[WithExamples] = []
+
+    def collate_with(self, loader: Any) -> None:
+        self._collator = Collator(getattr(loader, "collate_fn", list))
+
+    def clear(self) -> None:
+        self._delivered = []
+
+    def unpack(self, delivered: Any) -> Any:
+        if not isinstance(delivered, WithExamples):
+            return delivered
+        self._delivered = [delivered] if self._keeps_last_only else [*self._delivered, delivered]
+        return delivered.inputs
+
+    def source_of(self, inputs: Any) -> Source | None:
+        """Finds the batch by its tensors too, because a subclass may have put them in a new container."""
+        found = next((each for each in self._delivered if each.inputs is inputs), None)
+        if found is None:
+            tensors = set(map(id, tensors_in(inputs)))
+            shared = [
+                (len(tensors.intersection(map(id, tensors_in(each.inputs)))), at)
+                for at, each in enumerate(self._delivered)
+            ]
+            count, at = max(shared, default=(0, 0))
+            found = self._delivered[at] if count else None
+        return found and Source(found.examples, self._collator)
+
+
+class UnpackingLoader:
+    """Stands in for a loader, and yields what `unpack` makes of each batch with its examples."""
+
+    def __init__(self, loader: Any, unpack: Callable[[Any], Any]) -> None:
+        self._loader, self._unpack = loader, unpack
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._unpack, with_examples(self._loader))
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+def _shallow_copy(loader: Any, **attributes: Any) -> Any:
+    made = object.__new__(type(loader))
+    vars(made).update(vars(loader) | attributes)
+    return made
+
+
+def _stop(loader: Any) -> None:
+    stop_workers(loader)
+    stop_workers(getattr(loader, "__dict__", {}).get(_COPY))
 
 
 class LoaderCache:
@@ -36,11 +115,11 @@ class LoaderCache:
         self._cached[id(dataset)] = dataset, loader
         pinned = {id(each) for each in (datasets.values() if isinstance(datasets, dict) else [datasets])}
         for key in [key for key in self._cached if key not in pinned][:-MAX_OTHER_DATASETS]:
-            stop_workers(self._cached.pop(key)[1])
+            _stop(self._cached.pop(key)[1])
         return with_own_generator(loader, args.seed)
 
     def close(self) -> None:
         """Stops the workers of the cached loaders and of the training loader."""
         while self._cached:
-            stop_workers(self._cached.popitem()[1][1])
-        stop_workers(self._trainer.callback_handler.train_dataloader)
+            _stop(self._cached.popitem()[1][1])
+        _stop(self._trainer.callback_handler.train_dataloader)

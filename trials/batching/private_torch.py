@@ -4,12 +4,22 @@ from functools import cache
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+# These name the attributes in which a module keeps its buffers and its submodules.
+BUFFERS, SUBMODULES = "_buffers", "_modules"
+
+without_dispatch_modes = _disable_current_modes
 
 
 @cache
 def may_allocate(operator: Any) -> bool:
     """Returns False for views and in-place operators, whose results live in their inputs' storage."""
     return any(result.alias_info is None for result in operator._schema.returns)
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: value for each, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
 def has_gradient_hooks(tensor: Any) -> bool:
@@ -22,6 +32,11 @@ def is_hook_registry(optimizer_attribute: str) -> bool:
 
 def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
+
+
+def forget_workers(loader: Any) -> None:
+    """Makes a copy of a data loader start workers of its own."""
+    loader._iterator = None
 
 
 def stop_workers(loader: Any) -> None:

@@ -10,6 +10,10 @@ class PrivateTrainerNames:
     # This overrides Trainer's count in evaluation, which includes a first token that GPT-2 never predicts.
     _evaluation_items: float | None = None
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs["train_dataloader"] = self._epoch_loader(kwargs["train_dataloader"])  # type: ignore[attr-defined]
+        return super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         counted = super()._get_num_items_in_batch(batch_samples, device)  # type: ignore[misc]
         if counted is None or self._evaluation_items is None:

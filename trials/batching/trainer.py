@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +12,27 @@ import torch
 from transformers import Trainer
 from transformers.utils import logging
 
-from trials.batching.dataloaders import LoaderCache, with_own_generator
-from trials.batching.errors import cannot_share
+from trials.batching.dataloaders import (
+    LoadedBatches,
+    LoaderCache,
+    UnpackingLoader,
+    with_examples,
+    with_own_generator,
+)
+from trials.batching.exactness.result import ExactnessResult
 from trials.batching.gradients.accumulation import Gradients
 from trials.batching.gradients.loss_items import Loss
 from trials.batching.memory.device import device_memory
+from trials.batching.memory.eval_size import EvalSize
 from trials.batching.memory.measurements import Measurements, MeasurementTable
 from trials.batching.memory.oom_guard import OomGuard
-from trials.batching.microbatch.batch import tensors_in
+from trials.batching.microbatch.batch import Batch, tensors_in
 from trials.batching.options import Splitting, check_options, refuse_if_distributed
 from trials.batching.patching import replaced
 from trials.batching.private_transformers import PrivateTrainerNames
 from trials.batching.sizing.optimizer_memory import refuse_if_fused_with_backward
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.steps.data_parallel import CachedTeamStep, TeamStep
-from trials.batching.steps.eval_size import EvalSize
 from trials.batching.steps.evaluation import Evaluation
 from trials.batching.steps.train import Step
 from trials.batching.team.group import Team
@@ -34,6 +41,9 @@ from trials.batching.team.trainer_sync import TrainerSync
 from trials.units import MB
 
 logger = logging.get_logger("transformers.auto_batch")
+
+# The second step is the first that has the optimizer's state.
+MEASURED_STEPS = 2
 
 _TrainerLike: Any = Trainer if TYPE_CHECKING else object
 
@@ -85,6 +95,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self.args.auto_find_batch_size = False
         if self.args.dataloader_num_workers > 0:
             self.args.dataloader_persistent_workers = True
+        # One process has nothing to dispatch, and dispatching slices every tensor of a stream's batch.
+        self.accelerator.dataloader_config.dispatch_batches = False
         self.min_batch_size = min_batch_size
         self._splitting = splitting
         self._max_rows = max_micro_batch or sys.maxsize
@@ -98,7 +110,14 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._evaluation: Evaluation | None = None
         self._size_finder: MicroBatchSizeFinder | None = None
         self._step: Step | None = None
-        self._is_approximate = False
+        self._statuses: frozenset[str] = frozenset()  # These are the verdicts under which batches were split.
+        self._was_split_unverified = False
+        self._steps_taken = 0
+        self._batches = LoadedBatches()
+        self._split_dependent: frozenset[str] = frozenset()
+        self._last_evaluation: tuple[Evaluation, str, set[str]] | None = None
+        self.last_batch_size = 0  # This counts the examples of the last training batch.
+        self.known_verdict: dict[str, Any] | None = None  # Another run's `own_verdict` stands in for a check.
 
     @property
     def settled_batch_size(self) -> int | None:
@@ -129,9 +148,29 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     @property
     def exactness(self) -> str:
         """Returns "exact", "unverified", "unsplittable" (never split) or "approximate" (split anyway)."""
-        if self._batching_stats().is_approximate:
+        statuses = self._batching_stats().statuses
+        if "unsplittable" in statuses:
             return "approximate"
-        return "unverified" if self._size_finder is None else self._size_finder.exactness.status
+        if "unverified" in statuses or self._size_finder is None:
+            return "unverified"
+        return self._size_finder.exactness.status
+
+    @property
+    def split_dependent_metrics(self) -> frozenset[str]:
+        """Returns the names, with no prefix, of the Trainer's own metrics that splitting may have changed."""
+        in_training = self._size_finder.gradients.own_metrics.dependent if self._size_finder else set()
+        return self._split_dependent | in_training
+
+    @property
+    def own_verdict(self) -> dict[str, Any] | None:
+        """Returns what this run's check has found, as JSON data."""
+        finder = self._size_finder
+        is_own = finder and not finder.is_borrowed and finder.samples.batch_size > 1
+        return (
+            asdict(finder.exactness)
+            if finder and is_own and finder.exactness.status != "unverified"
+            else None
+        )
 
     def _batching_stats(self, with_peak: bool = False) -> BatchingStats:
         shared = None if self._team_sync is None else self._team_sync.stats
@@ -144,7 +183,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             min(self._evaluation_size.rows, evaluation_share),
             self._oom_guard.oom_count,
             self._oom_guard.memory.peak_bytes() if with_peak else None,  # Reading it is slow on CUDA.
-            self._is_approximate,
+            self._statuses,
             self._memory_measurements.own,
         )
 
@@ -154,7 +193,9 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._size_finder = self._step = None
         self._memory_measurements.own = {}  # Free memory may have changed since an earlier call.
-        self._is_approximate = False
+        self._statuses = self._split_dependent = frozenset()
+        self._steps_taken = 0
+        self._was_split_unverified = False
         try:
             with self._together(), self._oom_guard.memory.limited():
                 return super().train(*args, **kwargs)
@@ -162,18 +203,38 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self._step = None
             self._loaders.close()
 
+    def _epoch_loader(self, loader: Any) -> Any:
+        self._batches.collate_with(loader)
+        # An override ahead of the mixin would get the batches before they are unpacked.
+        is_ahead = type(self).get_batch_samples is not AutoBatchMixin.get_batch_samples
+        return loader if is_ahead else with_examples(loader)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._batches.clear()
+        return super().get_batch_samples(map(self._batches.unpack, epoch_iterator), *args, **kwargs)
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        loss_of = self._size_finder.gradients.loss if self._size_finder else Loss(self)
+        batch = loss_of.batch(inputs, self._batches.source_of(inputs))
         if self._team_sync is not None:
-            inputs, num_items_in_batch = self._team_sync.same_batch(inputs, num_items_in_batch)
-        size_finder = self._size_finder or self._find_size(model, inputs)
-        gradients = size_finder.gradients
+            batch, num_items_in_batch = self._team_sync.same_batch(batch, num_items_in_batch)
+        size_finder = self._size_finder or self._find_size(
+            Gradients(loss_of, model, super().training_step), batch
+        )
         if self._step is None or self._step.number != self.state.global_step:
             self._step = self._new_step(size_finder)
-        loss = self._step.add(gradients.loss.batch(inputs), num_items_in_batch)
-        self._is_approximate |= self._step.was_split and size_finder.exactness.status == "unsplittable"
+        self._steps_taken += 1
+        with self._oom_guard.memory.measuring() if self._steps_taken <= MEASURED_STEPS else nullcontext():
+            loss = self._step.add(batch, num_items_in_batch)
+        self.last_batch_size = batch.rows
+        # An unverified step is judged by the latest check, which may have shown more.
+        self._statuses |= self._step.statuses - {"unverified"}
+        self._was_split_unverified |= "unverified" in self._step.statuses
+        if self._was_split_unverified and size_finder.exactness.status == "unsplittable":
+            self._statuses |= {"unsplittable"}
         if self._team_sync is None:
             return loss
-        return self._team_sync.all_reduce(loss, gradients, buffers_change=bool(size_finder.running_buffers))
+        return self._team_sync.all_reduce(loss, size_finder.gradients, size_finder.buffers_change)
 
     def floating_point_ops(self, inputs: Any) -> int:
         if self.is_in_train and self._size_finder is None:  # Trainer calls this after each training_step.
@@ -185,27 +246,26 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return super().floating_point_ops(inputs)
 
     def _new_step(self, size_finder: MicroBatchSizeFinder) -> Step:
-        if self._team is None:
+        if self._team_sync is None:
             return Step(self.state.global_step, size_finder)
         step_class = CachedTeamStep if size_finder.gradients.loss.is_cached else TeamStep
-        return step_class(self.state.global_step, size_finder, self._team)
+        return step_class(self.state.global_step, size_finder, self._team_sync)
 
-    def _find_size(self, model: Any, inputs: Any) -> MicroBatchSizeFinder:
+    def _find_size(self, gradients: Gradients, first: Batch) -> MicroBatchSizeFinder:
         """Checks and probes at the first step, when the model is wrapped and any checkpoint is loaded."""
         refuse_if_fused_with_backward(self.optimizer)
         if self._team_sync is not None:
             self._team_sync.share_weights()
-        gradients = Gradients(Loss(self), model, super().training_step)
         bounds = self.min_batch_size, self._splitting, self._max_rows, self._devices
-        size_finder = MicroBatchSizeFinder(gradients, self._oom_guard, self._memory_measurements, *bounds)
+        known = None if self.known_verdict is None else ExactnessResult(**self.known_verdict)
+        size_finder = MicroBatchSizeFinder(
+            gradients, self._oom_guard, self._memory_measurements, *bounds, known
+        )
         self._size_finder = size_finder
-        first = gradients.loss.batch(inputs)
         size_finder.check(self.callback_handler.train_dataloader, first)
         if self._team_sync is not None:
-            size_finder.exactness = self._team_sync.agree(size_finder.exactness)
-            if size_finder.exactness.status == "unsplittable" and self._splitting != "always":
-                raise cannot_share(size_finder.exactness.evidence)
-        size_finder.find_size(first)
+            self._team_sync.agree(size_finder)
+        size_finder.find_size()
         if size_finder.exactness.status == "unverified":
             logger.warning(f"Splitting is unverified for this run: {size_finder.exactness.evidence}.")
         return size_finder
@@ -214,6 +274,18 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         if self.settled_batch_size is not None and ("loss" in logs or "train_loss" in logs):
             logs = {**logs, "settled_batch_size": self.settled_batch_size, "oom_count": self.oom_count}
         super().log(logs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._last_evaluation = None
+        metrics = super().evaluate(*args, **kwargs)
+        if self._last_evaluation is not None:
+            evaluation, prefix, computed = self._last_evaluation
+            names = {
+                name.removeprefix(f"{prefix}_").removeprefix("eval_"): name in computed for name in metrics
+            }
+            self._split_dependent |= evaluation.own_metrics.dependent_among(names)
+            self._last_evaluation = None
+        return metrics
 
     def evaluation_loop(
         self,
@@ -227,31 +299,44 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         evaluation = Evaluation(
             Loss(self), self._oom_guard, self._evaluation_size, self._size_finder, exact_only, self._team
         )
+        batches = LoadedBatches(keeps_last_only=True)
+        batches.collate_with(dataloader)
+        loader = UnpackingLoader(dataloader, batches.unpack)
         with (
             self._together(),
             self._oom_guard.memory.limited(),
+            replaced(self, "_batches", batches),
             replaced(self, "_evaluation", evaluation),
             replaced(self, "preprocess_logits_for_metrics", None),
         ):
             if self._team_sync is not None and self._step is None:  # In training they are equal.
                 self._team_sync.share_weights()
             output = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                loader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-            self._is_approximate |= evaluation.is_approximate
+            self._statuses |= evaluation.statuses
             if evaluation.mean_loss is not None:
                 output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss
             if self._team is not None:  # Metrics may be random, and callbacks act on them.
                 output.metrics.update(self._team.broadcast(output.metrics))
+        if evaluation.statuses:
+            self._last_evaluation = evaluation, metric_key_prefix, set(output.metrics)
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         stock_step = super().prediction_step
         if self._evaluation is None:
             return stock_step(model, inputs, *args, **kwargs)
+        batch = self._evaluation.loss.batch(inputs, self._batches.source_of(inputs))
         if self._team_sync is not None:
-            inputs, _ = self._team_sync.same_batch(inputs)
-        return self._evaluation.predict(model, inputs, lambda part: stock_step(model, part, *args, **kwargs))
+            batch, _ = self._team_sync.same_batch(batch)
+
+        def run(part: Any, loss_only: bool) -> Any:
+            if loss_only and args:
+                return stock_step(model, part, True, *args[1:], **kwargs)
+            return stock_step(model, part, *args, **kwargs)
+
+        return self._evaluation.predict(model, batch, run)
 
     def get_train_dataloader(self) -> Any:
         return with_own_generator(super().get_train_dataloader(), self.args.seed)

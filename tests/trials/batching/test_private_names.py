@@ -59,6 +59,26 @@ def test_trainer_keeps_its_evaluation_loaders_where_we_clear_them():
     assert "self._eval_dataloaders" in inspect.getsource(Trainer.get_eval_dataloader)
 
 
+def test_trainer_hands_each_epoch_its_loader_by_name():
+    assert (
+        "train_dataloader=train_dataloader"
+        in inspect.getsource(Trainer).partition("self._run_epoch(")[2][:200]
+    )
+
+
+def test_an_operators_arguments_get_their_names():
+    named = private_torch.named_arguments(
+        torch.ops.aten.uniform_.default, ("tensor", -1.0), {"generator": None}
+    )
+    assert named == {"self": "tensor", "from": -1.0, "generator": None}
+
+
+def test_a_module_keeps_its_buffers_and_submodules_where_we_look():
+    own = vars(torch.nn.Sequential(norm := torch.nn.BatchNorm1d(1)))
+    assert own[private_torch.SUBMODULES] == {"0": norm}
+    assert "running_mean" in vars(norm)[private_torch.BUFFERS]
+
+
 def test_a_saved_model_loads_into_a_trainer_from_its_shards(tmp_path):
     saved = make_trainer(tmp_path, model=build_model("bert", initializer_range=1.0))
     saved.model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")

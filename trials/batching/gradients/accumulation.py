@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from trials.batching.gradients.gradient_cache import GradientCache
-from trials.batching.gradients.loss_items import Loss
+from trials.batching.gradients.loss_items import SUM, Loss
+from trials.batching.gradients.own_metrics import OwnMetrics
 from trials.batching.gradients.sparse_embeddings import added_by_row, large_embeddings
 from trials.batching.microbatch.batch import MicroBatches
 from trials.batching.patching import replaced
@@ -21,6 +22,7 @@ class Gradients:
         self.model = model
         self._trainer = loss.trainer
         self._stock_step = stock_step
+        self.own_metrics = OwnMetrics(self._trainer)
         self._embeddings = [] if self._trainer.args.torch_compile else large_embeddings(model)
 
     def drop(self) -> None:
@@ -38,27 +40,31 @@ class Gradients:
         backward = accelerator.backward
 
         def weighted_backward(loss: torch.Tensor, **kwargs: Any) -> None:
-            backward(loss * weight, **kwargs)
+            if weight:
+                backward(loss * weight, **kwargs)
 
         with nullcontext() if weight == 1 else replaced(accelerator, "backward", weighted_backward):
             return self._stock_step(self.model, inputs, num_items)
 
-    def add_split(self, split: MicroBatches, num_items: Any, weight: float = 1) -> torch.Tensor:
+    def add_split(self, split: MicroBatches, rule: str, num_items: Any, weight: float = 1) -> torch.Tensor:
         """Adds the micro-batches' share of their batch's gradient, and returns their share of its loss."""
+        self.own_metrics.begin()
         with self.accumulating():
             if self.loss.is_cached and len(split.groups) > 1:
                 cache = GradientCache(self._trainer, self.model, split)
                 return cache.backward(cache.encode(), weight * self.cached_weight(num_items)) / weight
-            total = self.loss.count_items(split.batch.whole())
+            share_of = self.loss.shares(rule, split.batch)
             losses = []
             for rows in split.groups:
                 inputs = split.take(rows)
-                share = self.loss.count_items(inputs) / total if total else len(rows) / split.batch.rows
-                if share == 0:
-                    continue  # Its mean would be 0 / 0.
-                # A model may divide by the count or ignore it. Scaling both makes either way exact.
-                count = None if num_items is None else num_items * share
-                losses.append(self.add_whole(inputs, count, weight * share).float() * share)
+                share = share_of(inputs, len(rows))
+                # Without items its mean is 0 / 0, so it runs only for the sake of the Trainer's counters.
+                if share or self.own_metrics.names:
+                    # A model may divide by the count or ignore it. Scaling both makes either way exact.
+                    count = None if num_items is None else num_items * (share or 1)
+                    loss = self.add_whole(inputs, count, weight * share)
+                    self.own_metrics.add(len(rows) / split.batch.rows if rule == SUM else share)
+                    losses += [loss.float() * share] if share else []
             return torch.stack(losses).sum(dim=0) if losses else torch.zeros(())
 
     def accumulating(self) -> AbstractContextManager[None]:

@@ -29,10 +29,11 @@ class GradientCache:
     @torch.no_grad()
     def encode(self) -> list[EncodedChunk]:
         enter_training_mode(self._trainer, self._model)
-        chunks = []
+        chunks: list[EncodedChunk] = []
         for rows in self._split.groups:
             self._random_states.append(Snapshot(self._trainer.args.device))
-            chunks.append((rows, encode(self._trainer, self._model, self._split.take(rows))))
+            encodings = encode(self._trainer, self._model, self._split.take(rows))
+            chunks.append((self._split.batch.positions(rows), encodings))
         return chunks
 
     def backward(self, chunks: list[EncodedChunk], weight: float, owns_loss: bool = True) -> torch.Tensor:
@@ -49,7 +50,7 @@ class GradientCache:
         afterwards = Snapshot(trainer.args.device)
         for rows, random_state in zip(split.groups, self._random_states, strict=True):
             random_state.restore()
-            _backpropagate(encode(trainer, self._model, split.take(rows)), cache, list(rows))
+            _backpropagate(encode(trainer, self._model, split.take(rows)), cache, split.batch.positions(rows))
         afterwards.restore()
         return loss.detach()
 

@@ -1,13 +1,20 @@
 """Describes a Trainer's loss, so that micro-batches can be weighted exactly."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from trials.batching.microbatch.batch import IGNORED_LABEL, Batch
+from trials.batching.microbatch.batch import IGNORED_LABEL, Batch, Source, count_rows
 from trials.batching.private_transformers import on_device
+
+# A rule says what the loss is a mean over. Any other rule is the name of an input whose entries are counted.
+EXAMPLES, TENSOR_ROWS, CUSTOM = "the examples", "the rows of the tensors", "count_loss_items"
+SUM = "nothing: it is a sum"
+_SHIFTED = "[1:]"  # This suffix leaves out each row's first entry.
+_COUNTED = re.compile("label|target|mask|input_ids")
 
 
 def is_encoder_decoder(model: Any) -> bool:
@@ -38,17 +45,52 @@ class Loss:
         if self.is_cached != hasattr(trainer, "loss_from_encodings"):
             raise TypeError("Gradient caching needs both methods: encode_rows and loss_from_encodings.")
 
-    def batch(self, inputs: Any) -> Batch:
-        return Batch(inputs, self._encoder_decoder)
+    def batch(self, inputs: Any, source: Source | None = None) -> Batch:
+        return Batch(inputs, self._encoder_decoder, source)
 
-    def count_items(self, inputs: Any) -> float:
-        """Returns the Trainer's custom count, or else the labels that are not ignored, or else the rows."""
+    def usual_rule(self, inputs: Any) -> str:
+        """Returns the Trainer's custom count, or else the label tokens, or else the examples."""
         if self.has_custom_count:
-            return float(self.trainer.count_loss_items(on_device(self.trainer, inputs)))
+            return CUSTOM
         named = inputs if isinstance(inputs, Mapping) else {}
-        labels = named.get("shift_labels", named.get("labels"))
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.ndim == 0:
-            return Batch(inputs).rows
-        if self._shifts_labels and "shift_labels" not in named and labels.ndim > 1:
-            labels = labels[..., 1:]
-        return int((labels != IGNORED_LABEL).sum())
+        name = "shift_labels" if "shift_labels" in named else "labels"
+        if not _is_integer_tensor(named.get(name)):
+            return EXAMPLES
+        return name + _SHIFTED if self._shifts_labels and name == "labels" and named[name].ndim > 1 else name
+
+    def rules(self, inputs: Any) -> list[str]:
+        """Returns the rules that the loss may follow, the likeliest first."""
+        if self.has_custom_count or self.is_cached:
+            return [self.usual_rule(inputs)]
+        rules = [self.usual_rule(inputs), EXAMPLES, SUM, TENSOR_ROWS]
+        for name, tensor in inputs.items() if isinstance(inputs, Mapping) else ():
+            if isinstance(name, str) and torch.is_tensor(tensor) and tensor.ndim and _COUNTED.search(name):
+                rules += [name, name + _SHIFTED] if tensor.ndim == 2 else [name]
+        return list(dict.fromkeys(rules))
+
+    def count(self, rule: str, inputs: Any, examples: int) -> float:
+        """Returns the items of the inputs that the loss is a mean over."""
+        if rule == CUSTOM:
+            return float(self.trainer.count_loss_items(on_device(self.trainer, inputs)))
+        if rule == TENSOR_ROWS:
+            return count_rows(inputs)
+        name = rule.removesuffix(_SHIFTED)
+        if rule in (EXAMPLES, SUM) or not isinstance(inputs, Mapping) or inputs.get(name) is None:
+            return examples
+        tensor = inputs[name] if name == rule else inputs[name][..., 1:]
+        return int((tensor != (0 if "mask" in name else IGNORED_LABEL)).sum())
+
+    def shares(self, rule: str, batch: Batch) -> Callable[[Any, int], float]:
+        """Returns a function that gives a micro-batch's weight from its inputs and its number of examples."""
+        if rule == SUM:
+            return lambda inputs, examples: 1
+        total = self.count(rule, batch.whole(), batch.rows)
+        return lambda inputs, rows: self.count(rule, inputs, rows) / total if total else rows / batch.rows
+
+
+def is_by_labels(rule: str) -> bool:
+    return "label" in rule
+
+
+def _is_integer_tensor(value: Any) -> bool:
+    return torch.is_tensor(value) and not value.is_floating_point() and value.ndim > 0

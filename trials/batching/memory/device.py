@@ -9,6 +9,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from trials.batching.memory.cpu_tracker import LiveTensors
 from trials.batching.memory.host_ram import free_ram, has_process_limit
+from trials.batching.patching import replaced
 from trials.units import parse_bytes
 
 Residents = Callable[[], Iterable[torch.Tensor]]
@@ -23,8 +24,6 @@ COSTLY_PROBE_BYTES = 10**9
 class DeviceMemory:
     """Represents a device whose allocator raises when it is full, and on which no limit is set."""
 
-    counts_only_probes = False
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -38,6 +37,10 @@ class DeviceMemory:
 
     def probing(self) -> AbstractContextManager[object]:
         """Returns a context for work that is meant to reach the limit."""
+        return nullcontext()
+
+    def measuring(self) -> AbstractContextManager[object]:
+        """Returns a context in which the peak is measured, even where that costs time."""
         return nullcontext()
 
     def safe_growth(self) -> float:
@@ -91,7 +94,7 @@ class CudaMemory(DeviceMemory):
 
 
 class CpuMemory(DeviceMemory):
-    """Enforces a limit by counting tensors. That slows a step, so without a limit it counts only probes."""
+    """Enforces a limit by counting tensors. That slows a step, so without a limit it counts few steps."""
 
     def __init__(self, device: torch.device, limit: int | None, residents: Residents) -> None:
         super().__init__(device)
@@ -99,15 +102,16 @@ class CpuMemory(DeviceMemory):
         self._residents = residents
         self._tensors = LiveTensors()
         self._tensors.limit = limit
-        self.counts_only_probes = limit is None
+        self._is_measuring = False
         self._free_ram = 0
         self._live_before = 0
+        self._is_recording = True
         self._peak = 0
 
     @contextmanager
     def counting(self) -> Iterator[None]:
         tensors = self._tensors
-        if tensors.limit is None:
+        if tensors.limit is None and not self._is_measuring:
             yield
             return
         tensors.hold(self._residents())
@@ -115,7 +119,13 @@ class CpuMemory(DeviceMemory):
         self._live_before = tensors.live
         with tensors:
             yield
-        self._peak = max(self._peak, tensors.peak)
+        if self._is_recording:
+            self._peak = max(self._peak, tensors.peak)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        with replaced(self, "_is_measuring", True):
+            yield
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -128,7 +138,8 @@ class CpuMemory(DeviceMemory):
         if self._limit is None or ceiling < self._limit:
             tensors.limit, tensors.limit_name = ceiling, "the free RAM's safe share"
         try:
-            yield
+            with replaced(self, "_is_recording", False):
+                yield
         finally:
             tensors.limit, tensors.limit_name = before
 

@@ -8,7 +8,7 @@ For each kind of work and each length, it holds the most rows seen to fit and th
 from collections.abc import Sequence
 from typing import Literal
 
-Kind = Literal["probe", "check", "training", "evaluation"]
+Kind = Literal["probe", "check", "forward", "training", "evaluation"]
 Bounds = dict[str, int]
 MeasurementTable = dict[str, dict[str, Bounds]]
 

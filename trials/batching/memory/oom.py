@@ -28,7 +28,9 @@ _PATTERNS = {
         "killed due to the node running low on memory",
     ],
     ErrorKind.OUT_OF_MEMORY: [
-        "(cuda|cuda error:|cuda driver error:|hip|mps backend|xpu) out of memory",
+        "(cuda|hip|mps backend|xpu)( error:| driver error:)? out of memory",
+        "triton error.{0,60}out of memory",
+        "(cuda_error|hiperror|cudaerror)_?(out_?of_?memory|memoryallocation)",
         "cudnn_status_(alloc_failed|.*allocation_failed)",
         "defaultcpuallocator: (can't allocate|not enough) memory",
         "std::bad_alloc",

@@ -1,13 +1,15 @@
-"""Takes micro-batches out of a collated batch, and trims their padding."""
+"""Slices micro-batches out of a collated batch, and trims their padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
-from accelerate.utils import recursively_apply
+from accelerate.utils import honor_type, recursively_apply
 
+from trials.batching.microbatch.examples import Collator, Examples
 from trials.batching.microbatch.partition import RowLengths, padded_length, shard_rows
 
 IGNORED_LABEL = -100
@@ -16,6 +18,7 @@ _PER_TOKEN_INPUTS = (_MASK, "input_ids", "token_type_ids", "position_ids", "inpu
 _LABELS = ("labels", "shift_labels")
 
 Path = tuple[Any, ...]
+Method = Literal["slice", "collate", "gather", "slice rows"]
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,58 @@ class _Sequences:
         return (used * positions).amax(dim=1).clamp(min=1).tolist()
 
 
+class Source(NamedTuple):
+    """Holds a batch's examples, and the collator that made it of them."""
+
+    examples: Examples
+    collator: Collator
+
+
 class Batch:
-    def __init__(self, inputs: Any, encoder_decoder: bool = False) -> None:
-        self.inputs = inputs
-        self.rows = _count_rows(inputs)
-        self._sequences = list(_find_sequences(inputs, (), self.rows, encoder_decoder))
+    """Holds a collated batch, whose `rows` are its examples. Without a `source`, each row is one."""
+
+    method: Method = "slice"
+
+    def __init__(self, inputs: Any, encoder_decoder: bool = False, source: Source | None = None) -> None:
+        self.inputs, self.encoder_decoder, self.source = inputs, encoder_decoder, source
+        self.tensor_rows = count_rows(inputs)
+        self.rows = self.tensor_rows if source is None else source.examples.count
+        self.views: dict[Method, Batch] = {}
+
+    @property
+    def is_splittable(self) -> bool:
+        """Returns whether this way of splitting applies to the batch."""
+        return True
+
+    @property
+    def items(self) -> list[Any]:
+        return [] if self.source is None else self.source.examples.items
+
+    @property
+    def collator(self) -> Collator:
+        assert self.source is not None
+        return self.source.collator
+
+    @cached_property
+    def singles(self) -> list[Any]:
+        """Returns each example collated alone, or nothing if the collator needs several."""
+        with suppress(Exception):
+            return self.collator.each([[item] for item in self.items]) if self.items else []
+        return []
+
+    @cached_property
+    def _sequences(self) -> list[_Sequences]:
+        return list(_find_sequences(self.inputs, (), self.tensor_rows, self.encoder_decoder))
+
+    @property
+    def has_only_tokens(self) -> bool:
+        """Returns whether the batch holds nothing but tokens and labels, with a row of each."""
+        return isinstance(self.inputs, Mapping) and all(
+            str(name).endswith(_PER_TOKEN_INPUTS + _LABELS)
+            and torch.is_tensor(each)
+            and each.shape[:1] == (self.rows,)
+            for name, each in self.inputs.items()
+        )
 
     @cached_property
     def width(self) -> int:
@@ -53,7 +103,14 @@ class Batch:
 
     @cached_property
     def _ends(self) -> list[list[int]]:
-        return [each.ends() if each.trimmable else [each.width] * self.rows for each in self._sequences]
+        by_row = [
+            each.ends() if each.trimmable else [each.width] * self.tensor_rows for each in self._sequences
+        ]
+        if self.tensor_rows == self.rows:
+            return by_row
+        return [
+            [max(ends[at] for at in self.positions([row])) for row in range(self.rows)] for ends in by_row
+        ]
 
     def lengths(self, trim: bool) -> list[RowLengths]:
         if not trim or not self._sequences:
@@ -62,6 +119,13 @@ class Batch:
 
     def shard(self, rank: int, ranks: int) -> list[int]:
         return shard_rows(self.lengths(trim=True), ranks)[rank]
+
+    def positions(self, rows: Sequence[int]) -> list[int]:
+        """Returns the rows of the tensors that a slice of these examples takes."""
+        many, few = self.tensor_rows, self.rows
+        if many <= few:
+            return list(rows)
+        return [at for row in rows for at in range(row * many // few, (row + 1) * many // few)]
 
     def whole(self) -> Any:
         """Returns the same tensors in new containers, because a loss may pop its labels."""
@@ -72,17 +136,28 @@ class Batch:
         if trim:
             for sequences, ends in zip(self._sequences, self._ends, strict=True):
                 widths |= dict.fromkeys(sequences.tensors, max(ends[row] for row in rows))
-        return self._select(self.inputs, (), list(rows), widths)
+        return self._select(self.inputs, (), self.positions(rows), widths)
+
+    def subset(self, rows: Sequence[int], trim: bool) -> "Batch":
+        """Returns a batch of these examples alone."""
+        source = Source(Examples([self.items[row] for row in rows]), self.collator) if self.items else None
+        return type(self)(self.take(rows, trim), self.encoder_decoder, source)
+
+    def of_items(self, items: list[Any]) -> "Batch":
+        """Returns a batch of other examples, from the same collator."""
+        return type(self)(self.collator(items), self.encoder_decoder, Source(Examples(items), self.collator))
 
     def _select(self, node: Any, path: Path, rows: list[int], widths: dict[Path, int]) -> Any:
         if isinstance(node, Mapping):
             items = {key: self._select(value, (*path, key), rows, widths) for key, value in node.items()}
             return type(node)(items)  # type: ignore[call-arg]
         if isinstance(node, list | tuple):
-            if len(node) == self.rows and not _holds_batches(node, self.rows):
+            if len(node) == self.tensor_rows and not holds_batches(node, self.tensor_rows):
                 return type(node)(node[row] for row in rows)
-            return type(node)(self._select(item, (*path, at), rows, widths) for at, item in enumerate(node))
-        if tuple(getattr(node, "shape", ())[:1]) != (self.rows,):
+            return honor_type(
+                node, (self._select(each, (*path, at), rows, widths) for at, each in enumerate(node))
+            )
+        if tuple(getattr(node, "shape", ())[:1]) != (self.tensor_rows,):
             return node
         return node[rows, : widths[path]] if path in widths else node[rows]
 
@@ -119,12 +194,12 @@ def to_host(node: Any) -> Any:
     return recursively_apply(lambda tensor: tensor.to("cpu", copy=True), node)
 
 
-def _count_rows(inputs: Any) -> int:
+def count_rows(inputs: Any) -> int:
     named = [inputs.get(name) for name in ("input_ids", "labels")] if isinstance(inputs, Mapping) else []
     return next((len(tensor) for tensor in tensors_in([named, inputs]) if tensor.ndim), 1)
 
 
-def _holds_batches(items: Sequence[Any], rows: int) -> bool:
+def holds_batches(items: Sequence[Any], rows: int) -> bool:
     """Returns whether a list holds several batches, such as two views of the data, rather than rows."""
     tensors = list(tensors_in(items))
     return bool(tensors) and all(tensor.shape[:1] == (rows,) for tensor in tensors)

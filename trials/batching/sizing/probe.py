@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trials.batching.gradients.accumulation import Gradients
+from trials.batching.memory import oom
 from trials.batching.memory.measurements import Measurements
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
 from trials.batching.microbatch.batch import Batch
@@ -28,9 +29,10 @@ class Probe:
         self._measurements = measurements
         self._trainer = gradients.loss.trainer
         self._safe_rows = 1
-        self._ran: list[tuple[int, int]] = []
         self.min_rows = 1
-        self.skipped_a_fit = False
+        self.whole_rows = (
+            0  # If it is set, a probe of fewer rows may raise, as some losses need a full batch.
+        )
 
     @contextmanager
     def reserve_optimizer_memory(self) -> Iterator[bool]:
@@ -54,8 +56,6 @@ class Probe:
     def fits(self, sample: Batch, rows: int) -> bool:
         rows = max(rows, self.min_rows)
         if (known := self._known(rows, sample.width)) is not None:
-            has_run = any(more >= rows and width >= sample.width for more, width in self._ran)
-            self.skipped_a_fit |= known and not has_run
             return known
         # Grow in safe increments, because the kernel may kill a CPU probe that is far too large.
         tried = 0
@@ -64,21 +64,21 @@ class Probe:
                 return False
             if self._guard.memory.surely_fits(rows / tried):
                 self._record(rows, sample.width, None)
-                self.skipped_a_fit = True
                 return True
         return self._try(sample, rows)
 
-    def measure_peak(self, sample: Batch) -> None:
-        """Runs rows that are known to fit, to record their peak memory."""
-        self._guard.run(lambda: self._run_rows(sample, sample.rows))
-
     def _try(self, sample: Batch, rows: int) -> bool:
         rows = max(rows, self.min_rows)
-        outcome = self._guard.run(lambda: self._run_rows(sample, rows))
+        try:
+            outcome = self._guard.run(lambda: self._run_rows(sample, rows))
+        except Exception as error:
+            if rows >= self.whole_rows or oom.classify(error) is not None:
+                raise
+            self.min_rows = 2 if rows == 1 else self.whole_rows  # BatchNorm rejects only a single row.
+            return self._try(sample, rows)
         self._record(rows, sample.width, outcome)
         if isinstance(outcome, OomFailure):
             return False
-        self._ran.append((rows, sample.width))
         self._safe_rows = max(rows, int(rows * self._guard.memory.safe_growth()))
         return True
 

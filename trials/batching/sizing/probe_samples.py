@@ -1,21 +1,22 @@
 """Picks the rows that probes and checks run on."""
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy
 from torch.utils.data import IterableDataset
 
-from trials.batching.gradients.loss_items import Loss
+from trials.batching.exactness.check import SAMPLE_ROWS
 from trials.batching.microbatch.batch import Batch
+from trials.batching.microbatch.collated import natural
+from trials.batching.microbatch.examples import size_of
 
 TYPICAL_PERCENTILE = 0.99
-SAMPLE_ROWS = 8
 # Rows may be costly to fetch, as images are. Few are read unless their sizes differ.
 MIN_ROWS_FETCHED = 256
 MAX_ROWS_FETCHED = 10_000
@@ -39,33 +40,26 @@ class _Survey:
     labels: Sequence[Any]  # These are equal for rows of one class.
 
 
-def choose_samples(loader: Any, first: Batch, loss: Loss) -> Samples:
+def choose_samples(loader: Any, first: Batch) -> Samples:
     """Picks the samples from the whole dataset, or from the first batch if the data is a stream."""
-    batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or first.rows
     dataset: Any = getattr(loader, "dataset", None)
-    if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset) and loader.batch_sampler:
-        collate = loader.collate_fn
-        with suppress(Exception):  # A collator may have its own generator, which probes must not advance.
-            collate = copy.deepcopy(collate)
-
-        def fetch(rows: list[int]) -> Batch:
-            return loss.batch(collate([dataset[row] for row in rows]))
-
-        # A collator that packs or multiplies rows breaks the link between examples and rows.
-        if fetch([0, 0]).rows == 2:
-            return _choose(_survey(dataset), fetch, batch_size)
-    named = first.inputs if isinstance(first.inputs, Mapping) else {}
+    batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or first.rows
+    if first.items and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
+        # A batch sampler may keep apart the examples that the collator cannot mix.
+        with suppress(Exception):
+            return _choose(
+                _survey(dataset), lambda rows: first.of_items([dataset[row] for row in rows]), batch_size
+            )
+    first = natural(first)
+    sizes = [sum(lengths) for lengths in first.lengths(trim=True)]
+    named = first.inputs if isinstance(first.inputs, Mapping) and first.method == "slice" else {}
     columns = {
         name: list(map(_class_of, column))
         for name, column in named.items()
         if getattr(column, "shape", None) in ((first.rows,), (first.rows, 1))
     }
-    survey = _Survey(
-        range(first.rows),
-        [sum(lengths) for lengths in first.lengths(trim=True)],
-        _classes(columns, first.rows),
-    )
-    return _choose(survey, lambda rows: loss.batch(first.take(rows, trim=False)), first.rows)
+    survey = _Survey(range(first.rows), sizes, _classes(columns, first.rows))
+    return _choose(survey, partial(first.subset, trim=False), first.rows)
 
 
 def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: int) -> Samples:
@@ -110,7 +104,7 @@ def _survey_items(dataset: Any, most: int) -> _Survey:
     columns: dict[Any, list[Any]] = defaultdict(lambda: [None] * len(rows))
     for at, row in enumerate(rows):
         item = dataset[row]
-        sizes.append(_size(item))
+        sizes.append(size_of(item))
         fields: Any = enumerate(item) if isinstance(item, tuple) else getattr(item, "items", tuple)()
         for name, value in fields:
             columns[name][at] = _class_of(value)
@@ -149,19 +143,6 @@ def _list_sizes(name: str, column: Any) -> Any:
     # Rows that are padded already differ only in their masks.
     running = numpy.concatenate([[0], column.flatten().to_numpy(zero_copy_only=False).cumsum()])
     return numpy.diff(running[lengths.cumsum()], prepend=0)
-
-
-def _size(value: Any, name: Any = "") -> int:
-    if isinstance(value, Mapping):
-        return sum(_size(child, key) for key, child in value.items())
-    if str(name).endswith("attention_mask"):
-        is_flat = isinstance(value, list) and value and isinstance(value[0], int)
-        return len(value) - value.count(0) if is_flat else int(numpy.count_nonzero(value))
-    if hasattr(value, "shape"):
-        return int(numpy.prod(value.shape))
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
-        return sum(map(_size, value))
-    return len(value) if isinstance(value, str | list | tuple) else 0
 
 
 def _class_of(label: Any) -> Any:

@@ -7,20 +7,29 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from transformers.trainer_utils import has_length
+
 from trials.batching.errors import BatchCollapsed, CannotSplit
+from trials.batching.exactness.check import guess, methods_for, mixed_rows
+from trials.batching.exactness.gradient_check import NO_GRADIENT, NO_MEMORY, GradientCheck
+from trials.batching.exactness.result import ExactnessResult
 from trials.batching.gradients.accumulation import Gradients
+from trials.batching.memory import oom
 from trials.batching.memory.measurements import Measurements
 from trials.batching.memory.oom_guard import OomGuard
 from trials.batching.microbatch.batch import Batch, MicroBatches
+from trials.batching.microbatch.collated import natural, split_by
 from trials.batching.microbatch.length_buckets import bucket_by_length
 from trials.batching.microbatch.partition import BACKOFF_FACTOR, Capacity, is_collapse, partition_rows
 from trials.batching.options import Splitting
+from trials.batching.private_torch import BUFFERS
 from trials.batching.sizing.cost_model import training_cost
-from trials.batching.sizing.exactness import ExactnessResult, check_exactness
 from trials.batching.sizing.probe import Probe
 from trials.batching.sizing.probe_samples import choose_samples
-from trials.batching.state_snapshot import Buffer, Snapshot, buffers_of
+from trials.batching.state_snapshot import Attribute, TrainerSnapshot, unlogged
 
+# A check that has shown nothing is repeated on later batches, this often at most.
+MAX_RECHECKS = 8
 TRANSIENT_OOM_SECONDS = 1.0
 # Not all of a row's memory shrinks with its length.
 SHORT_ROW_TOKEN_SHARE = 0.9
@@ -38,6 +47,7 @@ class MicroBatchSizeFinder:
     splitting: Splitting
     max_rows: int
     devices: int
+    known: ExactnessResult | None = None  # This is the verdict of another run with the same loss.
 
     def __post_init__(self) -> None:
         self._probe = Probe(self.gradients, self.guard, self.measurements)
@@ -45,8 +55,10 @@ class MicroBatchSizeFinder:
         self._cost = training_cost(self.gradients.loss, is_shared=self.devices > 1)
         self.capacity = _UNMEASURED
         self.exactness = ExactnessResult("unverified", trim=False)
-        # A forward pass changes these buffers, so a failed step must restore them.
-        self.running_buffers: list[Buffer] = []
+        # A forward pass changes these buffers and counters, so a failed step must restore them.
+        self.running_state: list[Attribute] = []
+        self._rechecks = 0
+        self.is_borrowed = False  # The verdict is the known one.
 
     @property
     def settled_size(self) -> int | None:
@@ -60,35 +72,93 @@ class MicroBatchSizeFinder:
 
     @property
     def may_bucket(self) -> bool:
-        return self.splitting != "never" and self.exactness.status == "exact" and self.exactness.trim
+        """Returns whether to split for speed alone, which must leave every output as a stock Trainer's."""
+        verdict = self.exactness
+        is_invisible = verdict.trim and verdict.method == "slice" and not self._has_counters
+        return self.splitting != "never" and verdict.status == "exact" and is_invisible
+
+    @property
+    def _has_counters(self) -> bool:
+        return bool(self.running_state or self.gradients.own_metrics.names)
+
+    @property
+    def buffers_change(self) -> bool:
+        return any(name == BUFFERS for _, name in self.running_state)
 
     def check(self, loader: Any, first: Batch) -> None:
         """Picks the probe samples, and checks whether splitting is exact."""
         with self._restoring_state():
-            self.samples = choose_samples(loader, first, self.gradients.loss)
-            if self.samples.batch_size == 1:
-                self.exactness = ExactnessResult("exact", trim=False)
+            self.samples = choose_samples(loader, first)
+            dataset: Any = getattr(loader, "dataset", None)
+            size = self.samples.batch_size
+            has_rest = (
+                has_length(dataset)
+                and len(dataset) % size
+                and not getattr(loader.batch_sampler, "drop_last", False)
+            )
+            self._has_only_full_batches = not has_rest  # The loss may then rely on the batch's size.
+            if size == 1:
+                self.exactness = replace(guess(self.samples.mixed, self.gradients.loss, ""), status="exact")
             else:
-                self.exactness = check_exactness(
-                    self.gradients, self.guard, self.measurements, self.samples.mixed, self.max_rows
-                )
+                self._check(self.samples.mixed, self.samples.mixed)
 
-    def find_size(self, first: Batch) -> None:
-        if self.exactness.status == "unsplittable":  # BatchNorm, for one, rejects a single row.
-            self._probe.min_rows = self._late_probe.min_rows = min(2, self.max_rows)
+    def needs_check(self, batch: Batch) -> bool:
+        """Returns whether a batch that is about to be split is unlike those that the verdict rests on."""
+        if batch.rows == 1:
+            return False
+        may_show_more = self.exactness.evidence == NO_GRADIENT and self._rechecks < MAX_RECHECKS
+        return may_show_more or not self.exactness.covers(batch, self.gradients.loss)
+
+    def check_again(self, batch: Batch) -> None:
+        """Checks on this batch's examples. The gradients must have been dropped."""
+        self._rechecks, before = self._rechecks + 1, self.exactness
+        with self._restoring_state():
+            self._check(mixed_rows(batch, self.gradients.loss), batch)
+        is_no_news = self.exactness.status == "unverified" and before.status == "exact"
+        if is_no_news and split_by(batch, before.method).is_splittable and self._rechecks < MAX_RECHECKS:
+            self.exactness = before
+
+    def _check(self, mixed: Batch, batch: Batch) -> None:
+        methods = methods_for(batch, self.gradients.loss)
+        check = GradientCheck(self.gradients, self.guard, self.measurements, self.max_rows, methods)
+        result = check.run(mixed, self._has_only_full_batches)
+        known = self.known
+        self.is_borrowed = (
+            result.evidence == NO_MEMORY
+            and known is not None
+            and (known.status == "unsplittable" or known.method in methods)
+        )
+        self.exactness = known if known is not None and self.is_borrowed else result
+
+    def find_size(self) -> None:
+        if self.exactness.status == "unsplittable":
+            for probe in (self._probe, self._late_probe):
+                probe.whole_rows = min(self._share, self.max_rows)
+                # Such a loss learns nothing from single rows, so none is offered as the batch to shrink to.
+                probe.min_rows = min(2, self.max_rows) if self.splitting == "never" else 1
         with self._restoring_state(), self._probe.reserve_optimizer_memory() as has_memory:
             if not has_memory:
                 self.collapse(0, None)
-            self._find_capacity()
-            if self._probe.skipped_a_fit and self.guard.memory.counts_only_probes:
-                # Run the largest micro-batch once, or the recorded peak would be the exactness check's.
-                split = self.plan(first, first.shard(0, self.devices), self.max_rows)
-                rows = max(split.groups, key=lambda each: math.prod(split.shape(each)))
-                self._probe.measure_peak(self.gradients.loss.batch(split.take(rows)))
+            try:
+                self._find_capacity()
+            except (BatchCollapsed, CannotSplit):
+                raise
+            except Exception as error:
+                if not self.stop_trimming(error):
+                    raise
+                self._find_capacity()
+
+    def stop_trimming(self, error: Exception) -> bool:
+        """Returns whether trimming may be the error's cause, as for a model that needs a certain width."""
+        may_help = self.exactness.trim and self.exactness.method == "slice" and oom.classify(error) is None
+        if may_help:
+            self.exactness = replace(self.exactness, trim=False)
+        return may_help
 
     def plan(self, batch: Batch, rows: Sequence[int], max_rows: int) -> MicroBatches:
         """Splits `rows` into micro-batches that fit, or into length buckets if those are cheaper."""
         capacity, trim, cost = self.capacity, self.exactness.trim, self._cost
+        batch = split_by(batch, self.exactness.method)
 
         def rows_at(length: int) -> int:
             return min(capacity.rows_at(length), max_rows)
@@ -97,8 +167,8 @@ class MicroBatchSizeFinder:
             plain = MicroBatches(batch, [list(rows)], trim and len(rows) < batch.rows)
         elif self.may_split:
             plain = MicroBatches(batch, partition_rows(batch.lengths(trim), rows_at, rows), trim)
-        else:  # A collator made more rows than were probed, and more than max_micro_batch.
-            raise self.refusal(batch.rows, max_rows)
+        else:  # The batch is larger than was probed, or a later check has found it unsplittable.
+            raise self.refusal(batch.rows, rows_at(batch.width))
         if cost is None or not self.may_bucket or not cost.may_gain(len(rows), batch.width):
             return plain
         cheaper = bucket_by_length(
@@ -107,18 +177,18 @@ class MicroBatchSizeFinder:
         return plain if cheaper is None else MicroBatches(batch, cheaper, trim=True)
 
     def _find_capacity(self) -> None:
-        samples, share = self.samples, self._share
+        widest, share = self._for_probes(self.samples.longest), self._share
         upper = min(share, self.max_rows)
         if upper == share or not self.may_split:
             # Find the exact limit, because runs with other batch sizes can reuse it.
-            rows = self._probe.largest(samples.longest, upper)
+            rows = self._probe.largest(widest, upper)
             if rows == share:
-                self.capacity = Capacity.ample(share, samples.longest.width)
+                self.capacity = Capacity.ample(share, widest.width)
                 return
             if not self.may_split:
-                self._refuse(rows, samples.longest.width)
-        longest = self.gradients.loss.batch(samples.longest.take([0], self.exactness.trim))
-        typical = self._as_run(samples.typical)
+                self._refuse(rows, widest.width)
+        longest = widest.subset([0], self.exactness.trim)
+        typical = self._as_run(self.samples.typical)
         if longest.width > typical.width and not self._probe.fits(longest, 1):
             self.collapse(0, longest.width)
         self._adopt(self._probe.largest(typical, upper), typical.width)
@@ -149,7 +219,7 @@ class MicroBatchSizeFinder:
 
     def require_whole(self, batch: Batch, last_chance: bool) -> None:
         """Probes again after an OOM in a batch that may not be split. It raises unless the batch now fits."""
-        upper = self._share
+        batch, upper = self._for_probes(batch), self._share
         if last_chance:
             upper = min(upper - 1, max(self._floor, int(upper * BACKOFF_FACTOR)))
         rows = self._measure(batch, upper, enough=upper)
@@ -194,17 +264,27 @@ class MicroBatchSizeFinder:
         self._adopt(rows, length)
         raise self.refusal(self.samples.batch_size, rows)
 
+    def _for_probes(self, sample: Batch) -> Batch:
+        """Returns the sample as it will be split, or else in a form that can at least be repeated."""
+        chosen = split_by(sample, self.exactness.method)
+        return chosen if chosen.is_splittable else natural(sample)
+
     def _as_run(self, sample: Batch) -> Batch:
-        return self.gradients.loss.batch(sample.take(range(sample.rows), self.exactness.trim))
+        return self._for_probes(sample).subset(range(sample.rows), self.exactness.trim)
 
     @contextmanager
     def _restoring_state(self) -> Iterator[None]:
-        snapshot = Snapshot(self.guard.memory.device, buffers_of(self.gradients.model))
-        try:
-            with self.guard.memory.probing():
-                yield
-        except (BatchCollapsed, CannotSplit):  # After any other error the device may be unusable.
+        trainer = self.gradients.loss.trainer
+        with unlogged(trainer):
+            snapshot = TrainerSnapshot(trainer)
+            try:
+                with self.guard.memory.probing():
+                    yield
+            except (BatchCollapsed, CannotSplit):  # After any other error the device may be unusable.
+                snapshot.restore()
+                raise
+            running = [
+                (owner, name) for owner, name in snapshot.changed() if owner is trainer or name == BUFFERS
+            ]
+            self.running_state = running or self.running_state
             snapshot.restore()
-            raise
-        self.running_buffers = snapshot.changed_buffers() or self.running_buffers
-        snapshot.restore()

@@ -10,28 +10,45 @@ import torch
 from trials.batching.gradients.gradient_cache import EncodedChunk, GradientCache, enter_training_mode
 from trials.batching.memory.oom_guard import OomFailure
 from trials.batching.microbatch.batch import Batch, to_host
+from trials.batching.microbatch.collated import split_by
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.state_snapshot import seeded
 from trials.batching.steps.train import Step
-from trials.batching.team.group import Team
+from trials.batching.team.trainer_sync import TrainerSync
 
 
 class TeamStep(Step):
     """Runs this rank's rows. A rank that runs out of memory redoes them alone."""
 
-    def __init__(self, number: int, size_finder: MicroBatchSizeFinder, team: Team) -> None:
+    def __init__(self, number: int, size_finder: MicroBatchSizeFinder, sync: TrainerSync) -> None:
         super().__init__(number, size_finder)
-        self.was_split = True
-        self._team = team
+        self._sync, self._team = sync, sync.team
         self._trainer = self._gradients.loss.trainer
         enter_training_mode(self._trainer, self._gradients.model)  # This rank may get no rows.
 
+    def add(self, batch: Batch, num_items: Any) -> torch.Tensor:
+        # All ranks have the same batch and verdict, so they come to this check together.
+        if self._finder.needs_check(batch):
+            self._forget_progress()
+            self._check_again(batch)
+        self.statuses.add(self._finder.exactness.status)
+        return super().add(batch, num_items)
+
+    def _needs_check(self, batch: Batch) -> bool:
+        return False
+
+    def _agree(self) -> None:
+        self._sync.agree(self._finder)
+
     def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
-        rows = batch.shard(self._team.rank, self._team.size)
-        if not rows:
+        self._gradients.own_metrics.begin()
+        if not (rows := self._own_rows(batch)):
             return torch.zeros(())
         with self._random_stream(self._team.rank):
-            return self._gradients.add_split(self._plan(batch, rows), num_items)
+            return self._add_split(self._plan(batch, rows), num_items)
+
+    def _own_rows(self, batch: Batch) -> list[int]:
+        return split_by(batch, self._finder.exactness.method).shard(self._team.rank, self._team.size)
 
     def _random_stream(self, owner: int | str) -> AbstractContextManager[None]:
         """Seeds by step and owner, which needs no saved state and keeps the data's generators in sync."""
@@ -55,7 +72,7 @@ class CachedTeamStep(TeamStep):
         return loss
 
     def _add_jointly(self, batch: Batch, num_items: Any) -> torch.Tensor | None:
-        rows = batch.shard(self._team.rank, self._team.size)
+        rows = self._own_rows(batch)
         trainer, model, rank = self._trainer, self._gradients.model, self._team.rank
         cached: GradientCache | None = None
 

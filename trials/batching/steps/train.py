@@ -1,11 +1,13 @@
 """Computes one optimizer step's gradient, and redoes it in smaller micro-batches until it fits."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.utils import logging
 
+from trials.batching.errors import BatchCollapsed, CannotSplit
 from trials.batching.memory.oom_guard import OomFailure
 from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
@@ -23,11 +25,12 @@ class Step:
 
     def __init__(self, number: int, size_finder: MicroBatchSizeFinder) -> None:
         self.number = number
-        self.was_split = False
+        self.statuses: set[str] = set()  # These are the verdicts under which batches were split.
         self._finder, self._gradients, self._guard = size_finder, size_finder.gradients, size_finder.guard
-        self._start = Snapshot(self._guard.memory.device, size_finder.running_buffers)
+        self._start = Snapshot(self._guard.memory.device, size_finder.running_state)
         self._batches: list[tuple[Batch, Any]] = []
         self._added = 0
+        self._checked: set[int] = set()
         self._max_rows = size_finder.max_rows
         self._irreducible_failures = 0
 
@@ -38,22 +41,55 @@ class Step:
         return self._finish()
 
     def _finish(self) -> torch.Tensor:
-        while isinstance(outcome := self._guard.run(self._add_remaining), OomFailure):
-            self._start_over(outcome)
-        return outcome
-
-    def _add_remaining(self) -> torch.Tensor:
-        for batch, num_items in self._batches[self._added :]:
-            loss = self._add_one(batch, num_items)
-            self._added += 1
+        while self._added < len(self._batches):
+            batch, num_items = self._batches[self._added]
+            if self._needs_check(batch):
+                self._forget_progress()
+                self._check_again(batch)
+            elif isinstance(outcome := self._attempt(batch, num_items), OomFailure):
+                self._start_over(outcome)
+            elif outcome is not None:
+                self._added, loss = self._added + 1, outcome
         return loss
 
-    def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
+    def _attempt(self, batch: Batch, num_items: Any) -> torch.Tensor | OomFailure | None:
+        """Returns None if the step starts over without trimming."""
+        try:
+            return self._guard.run(partial(self._add_one, batch, num_items))
+        except (BatchCollapsed, CannotSplit):
+            raise
+        except Exception as error:
+            if not (self._split.trim and self._finder.stop_trimming(error)):
+                raise
+        self._forget_progress()
+        return None
+
+    def _needs_check(self, batch: Batch) -> bool:
         split = self._plan(batch, range(batch.rows))
-        if len(split.groups) == 1 and not split.trim:
+        return _is_split(split) and id(batch) not in self._checked and self._finder.needs_check(batch)
+
+    def _check_again(self, batch: Batch) -> None:
+        before = self._finder.exactness
+        self._checked.add(id(batch))
+        self._finder.check_again(batch)
+        self._agree()
+        after = self._finder.exactness
+        if (after.method, after.trim) != (before.method, before.trim) or not self._finder.may_split:
+            self._finder.find_size()
+
+    def _agree(self) -> None:
+        """Settles a new verdict with the other ranks, if there are any."""
+
+    def _add_one(self, batch: Batch, num_items: Any) -> torch.Tensor:
+        if not _is_split(self._split):
             return self._gradients.add_whole(batch.whole(), num_items)
-        self.was_split = True
-        return self._gradients.add_split(split, num_items)
+        loss = self._add_split(self._split, num_items)
+        self._gradients.own_metrics.merge(self._gradients.own_metrics.changes)
+        return loss
+
+    def _add_split(self, split: MicroBatches, num_items: Any) -> torch.Tensor:
+        self.statuses.add(self._finder.exactness.status)
+        return self._gradients.add_split(split, self._finder.exactness.rule, num_items)
 
     def _plan(self, batch: Batch, rows: Sequence[int]) -> MicroBatches:
         self._split = self._finder.plan(batch, rows, self._max_rows)
@@ -86,3 +122,7 @@ class Step:
             f"in smaller micro-batches. The settled batch size is {self._finder.capacity.rows}. "
             f"({failure.text})"
         )
+
+
+def _is_split(split: MicroBatches) -> bool:
+    return len(split.groups) > 1 or split.trim

@@ -11,7 +11,7 @@ class BatchingStats(NamedTuple):
     settled_eval_batch_size: int
     oom_count: int
     peak_bytes: int | None
-    is_approximate: bool
+    statuses: frozenset[str]  # These are the verdicts under which batches were split.
     findings: MeasurementTable
 
 
@@ -21,6 +21,6 @@ def of_team(ranks: Sequence[BatchingStats]) -> BatchingStats:
         min(each.settled_eval_batch_size for each in ranks),
         sum(each.oom_count for each in ranks),
         max((each.peak_bytes for each in ranks if each.peak_bytes is not None), default=None),
-        any(each.is_approximate for each in ranks),
+        frozenset().union(*(each.statuses for each in ranks)),
         most_cautious([each.findings for each in ranks]),
     )

@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from trials.batching.errors import BatchCollapsed, CannotSplit
+from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
+from trials.batching.exactness.result import most_informative
 from trials.batching.gradients.accumulation import Gradients
-from trials.batching.microbatch.batch import tensors_in, to_host
+from trials.batching.microbatch.batch import Batch, tensors_in, to_host
 from trials.batching.private_transformers import on_device
-from trials.batching.sizing.exactness import ExactnessResult
+from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.team.group import Team
 from trials.batching.team.stats import BatchingStats, of_team
-
-_STATUS_PRIORITY = ("unsplittable", "exact", "unverified")
 
 
 class TrainerSync:
@@ -43,25 +42,40 @@ class TrainerSync:
         tensors = dict.fromkeys([*model.parameters(), *model.buffers(), *optimized])
         self.team.copy_from_first("the weights", list(tensors))
 
-    def same_batch(self, inputs: Any, num_items: Any = None) -> tuple[Any, Any]:
+    def same_batch(self, batch: Batch, num_items: Any = None) -> tuple[Batch, Any]:
         """Returns rank 0's batch. It is sent only if the batches differ, as with an unseeded collator."""
-        if len(set(self.team.exchange("a batch", _fingerprint(inputs)))) == 1:
-            return inputs, num_items
-        own = to_host((inputs, num_items)) if self.team.rank == 0 else None
-        return on_device(self._trainer, self.team.broadcast(own))
+        if len(set(self.team.exchange("a batch", _fingerprint(batch.inputs)))) == 1:
+            return batch, num_items
+        source = batch.source
+        own = (
+            (to_host((batch.inputs, num_items)), source and source.examples) if self.team.rank == 0 else None
+        )
+        tensors, examples = self.team.broadcast(own)
+        inputs, num_items = on_device(self._trainer, tensors)
+        return Batch(inputs, batch.encoder_decoder, source and source._replace(examples=examples)), num_items
 
-    def agree(self, result: ExactnessResult) -> ExactnessResult:
-        """Returns the most informative result. A rank with less memory may have checked fewer rows."""
-        results = self.team.exchange("the exactness check", result)
-        return min(results, key=lambda each: (_STATUS_PRIORITY.index(each.status), each.trim))
+    def agree(self, finder: MicroBatchSizeFinder) -> None:
+        """Gives every rank the most informative verdict, and refuses a loss that cannot be shared."""
+        verdict = finder.exactness = most_informative(
+            self.team.exchange("the exactness check", finder.exactness)
+        )
+        if verdict.status == "unsplittable" and finder.splitting != "always":
+            raise cannot_share(verdict.evidence)
 
     def all_reduce(self, loss: torch.Tensor, gradients: Gradients, buffers_change: bool) -> torch.Tensor:
         """Returns the whole batch's loss. After a step's last batch, it also sums the ranks' gradients."""
         parameters = gradients.parameters() if self._trainer.accelerator.sync_gradients else []
         unused = {at for at, parameter in enumerate(parameters) if parameter.grad is None}
-        note = float(loss), unused, buffers_change, self._local_stats()
+        note = (
+            float(loss),
+            unused,
+            buffers_change,
+            self._local_stats(),
+            to_host(gradients.own_metrics.changes),
+        )
         notes = self.team.add_up("a training step", [_dense_gradient(each) for each in parameters], note)
-        losses, unused_by_rank, changes, stats = zip(*notes, strict=True)
+        losses, unused_by_rank, changes, stats, own_metrics = zip(*notes, strict=True)
+        gradients.own_metrics.merge([change for each in own_metrics for change in each])
         for at in set.intersection(*unused_by_rank):
             parameters[at].grad = None  # A zero would still decay the weight and update its momentum.
         self.stats = of_team(stats)

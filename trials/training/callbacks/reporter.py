@@ -11,7 +11,6 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from trials.batching.microbatch.batch import Batch
 from trials.errors import InputError, suggestion
 from trials.records import Evaluated, Measured, Notice, Progress, Record
 from trials.spec import TrialSpec, is_better
@@ -65,14 +64,13 @@ class ReportingMixin:
 
     reporter: "Reporter | None" = None
     sampled_predictions: Sequence[float] = ()  # They come from the last evaluation.
+    last_batch_size: int  # AutoBatchMixin sets it.
     _is_evaluating = False
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         if self.reporter is not None:
-            self.reporter.record_batch(
-                getattr(self, "last_batch_size", None) or Batch(inputs).rows, float(loss)
-            )
+            self.reporter.record_batch(self.last_batch_size, float(loss))
         return loss
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -169,8 +167,7 @@ class Reporter(TrainerCallback):
             self._reported_sizes = settled, trainer.oom_count
         if trainer.findings != self._findings and metrics is not None:
             self._findings = trainer.findings
-            verdict = getattr(trainer, "own_verdict", None)
-            self._send(Measured(device_name(trainer.args.device), trainer.findings, verdict))
+            self._send(Measured(device_name(trainer.args.device), trainer.findings, trainer.own_verdict))
         steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
         self._reported_at = time.monotonic()
         position = self.examples_seen, steps, steps / all_steps
@@ -215,7 +212,7 @@ class Reporter(TrainerCallback):
         self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
 
     def _check_split_dependence(self) -> None:
-        names = sorted(getattr(self._trainer, "split_dependent_metrics", ()))
+        names = sorted(self._trainer.split_dependent_metrics)
         sets, metric = self._trainer.eval_dataset, self._spec.metric
         prefixes = ["", *(f"{name}_" for name in sets)] if isinstance(sets, dict) else [""]
         if any(metric == prefix + name for prefix in prefixes for name in names):

@@ -63,13 +63,16 @@ def test_it_does_not_split_an_unsplittable_loss(tmp_path):
         make_trainer(tmp_path, cls=mixed(Weighted), max_micro_batch=8).train()
 
 
-def test_it_holds_for_a_batch_with_more_rows_than_were_probed(tmp_path):
+def test_it_counts_examples_whatever_rows_the_collator_makes_of_them(tmp_path):
     def collate_more(rows):
         return collate(rows + [row for row in rows if row["input_ids"][0] == 7])
 
+    stock = trained_stock(tmp_path, data_collator=collate_more)
     trainer = make_trainer(tmp_path, max_micro_batch=16, data_collator=collate_more, splitting="never")
-    with pytest.raises(CannotSplit, match="about 16 rows"):
-        trainer.train()
+    trainer.train()
+    assert (trainer.settled_batch_size, weight_gap(stock, trainer)) == (16, 0)
+    with pytest.raises(CannotSplit, match="about 15 rows"):
+        make_trainer(tmp_path, max_micro_batch=15, data_collator=collate_more, splitting="never").train()
 
 
 @pytest.mark.parametrize("bound", [0, 2.5])

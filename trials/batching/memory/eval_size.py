@@ -10,12 +10,15 @@ class EvalSize:
 
     def __init__(self, max_rows: int, measurements: Measurements) -> None:
         self._tokens = sys.maxsize
-        self._max_rows = max_rows
+        self.max_rows = max_rows
         self._measurements = measurements
         self.rows = max_rows  # This many fit at the length that last failed.
 
     def rows_at(self, length: int) -> int:
-        return max(1, min(self._max_rows, self._tokens // length))
+        return max(1, min(self.max_rows, self._tokens // length))
+
+    def may_fit(self, rows: int, length: int) -> bool:
+        return rows <= self.rows_at(length) and not self.lower_if_known_to_fail(rows, length)
 
     def lower(self, rows: int, length: int) -> None:
         if rows > 1:  # A single failing row ends the run, so every run must try it for itself.

@@ -1,0 +1,1 @@
+"""Checks that splitting a batch changes nothing, and finds how to split it and weight the parts."""
