@@ -120,6 +120,7 @@ class MemorySpec:
     allow_inexact: bool = False
     max_micro_batch: int | None = None  # set after a kill for host memory
     known: dict[str, MemoryHint] = field(default_factory=dict)  # by device
+    verdict: dict[str, Any] | None = None  # of the exactness check, from an earlier trial with the same loss
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from orchestrator.cluster.loss_verdicts import LossVerdicts
 from orchestrator.cluster.memory_cache import Collapse, MemoryCache, memory_key
 from orchestrator.ledger.state import Trial
 from trials.records import Ended, Measured, Progress, Record, Started
@@ -15,6 +17,8 @@ class MemoryLookup:
         self.cache = MemoryCache(output_dir)
         self._has_one_kind_of_device = has_one_kind_of_device  # takes a tier
         self._keys: dict[str, str] = {}
+        self._verdicts = LossVerdicts()
+        self._losses: dict[str, tuple[str, dict[str, Any]]] = {}  # by trial: the task and the settings
         self._batch_sizes: dict[str, int] = {}
         self._progress: dict[str, Progress] = {}
 
@@ -27,7 +31,9 @@ class MemoryLookup:
         collapse = self.cache.certain_collapse(key, trial.tier, spec)
         if collapse is None or trial.optimizer_steps or not self._has_one_kind_of_device(trial.tier):
             self._keys[trial.id] = key
-            return replace(spec, memory=replace(spec.memory, known=self.cache.known(key)))
+            self._losses[trial.id] = loss = spec.task, dict(settings)
+            memory = replace(spec.memory, known=self.cache.known(key), verdict=self._verdicts.known(*loss))
+            return replace(spec, memory=memory)
         batch_size = spec.settings.get("training.batch_size", collapse.batch_size)
         progress = Progress(0, 0, 0, collapse.settled, 0, "unverified")
         return [Started(batch_size, None, {}), progress, collapse.ended]
@@ -38,6 +44,8 @@ class MemoryLookup:
         for record in records:
             if isinstance(record, Measured):
                 self.cache.add_measurements(key, record.device, record.findings)
+                if record.verdict is not None:
+                    self._verdicts.add(*self._losses[trial.id], record.verdict)
             elif isinstance(record, Started):
                 self._batch_sizes[trial.id] = record.batch_size
             elif isinstance(record, Progress):

@@ -59,6 +59,7 @@ def build_trainer(
         trust_findings=bool(known and known.is_trusted),
         splitting="never" if memory.on_oom == "shrink" else "always" if memory.allow_inexact else "exact",
     )
+    trainer.known_verdict = memory.verdict
     if components.settings is not None:
         trainer.check_settings(components.settings, training, optimizer_class)
     return trainer
