@@ -64,7 +64,7 @@ def test_label_smoothing_changes_the_training_loss_and_not_the_objective(spec_fo
     assert one != pytest.approx(other, rel=1e-5)
 
 
-@pytest.mark.parametrize("smoothing", [0])
+@pytest.mark.parametrize("smoothing", [0, 0.3])
 @pytest.mark.parametrize("architecture", ["M2M100ForConditionalGeneration", "FSMTForConditionalGeneration"])
 def test_a_decoder_reads_the_target_so_far(tmp_path, architecture, smoothing):
     config = {"decoder_start_token_id": EOS, "init_std": 0.5}

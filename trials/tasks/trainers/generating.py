@@ -17,14 +17,6 @@ class GeneratingTrainer(TokenLossTrainer):
     model: Any
     _oom_guard: OomGuard | None = None  # AutoBatchMixin sets it, and it counts the trial's OOM errors.
 
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        if self.label_smoother is not None:  # Trainer then keeps the labels from the model.
-            shifted = self.model.prepare_decoder_input_ids_from_labels(labels=inputs["labels"])
-            inputs = {**inputs, "decoder_input_ids": shifted}
-        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Any:
