@@ -75,8 +75,10 @@ class MemoryCache:
 
     def save(self) -> None:
         """Writes the cache if it can. A failure only costs later sweeps a few probes."""
+        if not self._measured:
+            return
         with contextlib.suppress(OSError), FileLock(self._path.with_name(".memory-book.lock")):
-            if not self._measured or (stored := self._read()) is None:
+            if (stored := self._read()) is None:
                 return
             for key, by_device in self._measured.items():
                 stored[key] = stored.pop(key, {}) | by_device

@@ -67,4 +67,4 @@ def test_what_is_too_large_for_the_head_node_is_tried_on_a_worker(project, confi
     said, refusal = run.ends_with(2).err.splitlines()
     assert said == "Trying 1 of 1 distinct settings on a worker" and BAD_ROW in refusal
     assert not list(project.folder.glob("sweeps/x/*"))
-    assert (project.folder / "sweeps/x").exists() == (command == "sweep")
+    assert (project.folder / "sweeps").exists() == (command == "sweep")
