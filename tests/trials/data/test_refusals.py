@@ -34,7 +34,7 @@ GOOD_JSON = '{"text": "x", "label": "a"}\n\n'
         ("csv", f"```csv\n{GOOD}```\n", "", "Markdown code fence"),
         ("xlsx", b"PK\x03\x04\x14\x00", "", "Save the sheet as CSV"),
         ("csv", b"\xd0\xcf\x11\xe0\xa1\xb1", "", "Excel workbook"),
-        ("csv.gz", gzip.compress(GOOD.encode())[:-10], "", "cut short"),
+        ("csv.gz", gzip.compress(GOOD.encode(), mtime=0)[:-10], "", "cut short"),
         ("parquet", b"PAR1 and no more", "", "cut short"),
         ("jsonl", GOOD_JSON + '{"text": "y", "label": "b"\n' + GOOD_JSON, ":3", "not valid JSON"),
         ("jsonl", GOOD_JSON + '{"text": "y', ":3", "unterminated string"),
