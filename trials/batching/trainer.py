@@ -110,12 +110,14 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._evaluation: Evaluation | None = None
         self._size_finder: MicroBatchSizeFinder | None = None
         self._step: Step | None = None
-        self._statuses: frozenset[str] = frozenset()  # These are the verdicts under which batches were split.
+        self._split_statuses: frozenset[str] = (
+            frozenset()
+        )  # These are the verdicts under which batches were split.
         self._was_split_unverified = False
-        self._steps_taken = 0
-        self._batches = LoadedBatches()
+        self._batches_trained = 0
+        self._loaded_batches = LoadedBatches()
         self._split_dependent: frozenset[str] = frozenset()
-        self._last_evaluation: tuple[Evaluation, str, set[str]] | None = None
+        self._last_split_evaluation: tuple[Evaluation, str, set[str]] | None = None
         self.last_batch_size = 0  # This counts the examples of the last training batch.
         self.known_verdict: dict[str, Any] | None = None  # Another run's `own_verdict` stands in for a check.
 
@@ -183,7 +185,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             min(self._evaluation_size.rows, evaluation_share),
             self._oom_guard.oom_count,
             self._oom_guard.memory.peak_bytes() if with_peak else None,  # Reading it is slow on CUDA.
-            self._statuses,
+            self._split_statuses,
             self._memory_measurements.own,
         )
 
@@ -193,8 +195,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._size_finder = self._step = None
         self._memory_measurements.own = {}  # Free memory may have changed since an earlier call.
-        self._statuses = self._split_dependent = frozenset()
-        self._steps_taken = 0
+        self._split_statuses = self._split_dependent = frozenset()
+        self._batches_trained = 0
         self._was_split_unverified = False
         try:
             with self._together(), self._oom_guard.memory.limited():
@@ -204,18 +206,18 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self._loaders.close()
 
     def _epoch_loader(self, loader: Any) -> Any:
-        self._batches.collate_with(loader)
+        self._loaded_batches.collate_with(loader)
         # An override ahead of the mixin would get the batches before they are unpacked.
         is_ahead = type(self).get_batch_samples is not AutoBatchMixin.get_batch_samples
         return loader if is_ahead else with_examples(loader)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        self._batches.clear()
-        return super().get_batch_samples(map(self._batches.unpack, epoch_iterator), *args, **kwargs)
+        self._loaded_batches.clear()
+        return super().get_batch_samples(map(self._loaded_batches.unpack, epoch_iterator), *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         loss_of = self._size_finder.gradients.loss if self._size_finder else Loss(self)
-        batch = loss_of.batch(inputs, self._batches.source_of(inputs))
+        batch = loss_of.batch(inputs, self._loaded_batches.source_of(inputs))
         if self._team_sync is not None:
             batch, num_items_in_batch = self._team_sync.same_batch(batch, num_items_in_batch)
         size_finder = self._size_finder or self._find_size(
@@ -223,15 +225,15 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         )
         if self._step is None or self._step.number != self.state.global_step:
             self._step = self._new_step(size_finder)
-        self._steps_taken += 1
-        with self._oom_guard.memory.measuring() if self._steps_taken <= MEASURED_STEPS else nullcontext():
+        self._batches_trained += 1
+        with self._oom_guard.memory.measuring() if self._batches_trained <= MEASURED_STEPS else nullcontext():
             loss = self._step.add(batch, num_items_in_batch)
         self.last_batch_size = batch.rows
         # An unverified step is judged by the latest check, which may have shown more.
-        self._statuses |= self._step.statuses - {"unverified"}
+        self._split_statuses |= self._step.statuses - {"unverified"}
         self._was_split_unverified |= "unverified" in self._step.statuses
         if self._was_split_unverified and size_finder.exactness.status == "unsplittable":
-            self._statuses |= {"unsplittable"}
+            self._split_statuses |= {"unsplittable"}
         if self._team_sync is None:
             return loss
         return self._team_sync.all_reduce(loss, size_finder.gradients, size_finder.buffers_change)
@@ -265,7 +267,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         size_finder.check(self.callback_handler.train_dataloader, first)
         if self._team_sync is not None:
             self._team_sync.agree(size_finder)
-        size_finder.find_size()
+        size_finder.find_size(first)
         if size_finder.exactness.status == "unverified":
             logger.warning(f"Splitting is unverified for this run: {size_finder.exactness.evidence}.")
         return size_finder
@@ -276,15 +278,15 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         super().log(logs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        self._last_evaluation = None
+        self._last_split_evaluation = None
         metrics = super().evaluate(*args, **kwargs)
-        if self._last_evaluation is not None:
-            evaluation, prefix, computed = self._last_evaluation
+        if self._last_split_evaluation is not None:
+            evaluation, prefix, computed = self._last_split_evaluation
             names = {
                 name.removeprefix(f"{prefix}_").removeprefix("eval_"): name in computed for name in metrics
             }
             self._split_dependent |= evaluation.own_metrics.dependent_among(names)
-            self._last_evaluation = None
+            self._last_split_evaluation = None
         return metrics
 
     def evaluation_loop(
@@ -305,7 +307,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         with (
             self._together(),
             self._oom_guard.memory.limited(),
-            replaced(self, "_batches", batches),
+            replaced(self, "_loaded_batches", batches),
             replaced(self, "_evaluation", evaluation),
             replaced(self, "preprocess_logits_for_metrics", None),
         ):
@@ -314,20 +316,20 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             output = super().evaluation_loop(
                 loader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-            self._statuses |= evaluation.statuses
+            self._split_statuses |= evaluation.statuses
             if evaluation.mean_loss is not None:
                 output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss
             if self._team is not None:  # Metrics may be random, and callbacks act on them.
                 output.metrics.update(self._team.broadcast(output.metrics))
         if evaluation.statuses:
-            self._last_evaluation = evaluation, metric_key_prefix, set(output.metrics)
+            self._last_split_evaluation = evaluation, metric_key_prefix, set(output.metrics)
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         stock_step = super().prediction_step
         if self._evaluation is None:
             return stock_step(model, inputs, *args, **kwargs)
-        batch = self._evaluation.loss.batch(inputs, self._batches.source_of(inputs))
+        batch = self._evaluation.loss.batch(inputs, self._loaded_batches.source_of(inputs))
         if self._team_sync is not None:
             batch, _ = self._team_sync.same_batch(batch)
 

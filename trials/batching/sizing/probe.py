@@ -30,9 +30,13 @@ class Probe:
         self._trainer = gradients.loss.trainer
         self._safe_rows = 1
         self.min_rows = 1
-        self.whole_rows = (
-            0  # If it is set, a probe of fewer rows may raise, as some losses need a full batch.
-        )
+        self._may_raise = False
+        self._real_batch: Batch | None = None
+        self._needs_real_batch = False
+
+    def expect_errors(self, real_batch: Batch | None) -> None:
+        """Falls back on a real batch if a probe raises, as an unsplittable loss may on any other."""
+        self._may_raise, self._real_batch = True, real_batch
 
     @contextmanager
     def reserve_optimizer_memory(self) -> Iterator[bool]:
@@ -72,9 +76,14 @@ class Probe:
         try:
             outcome = self._guard.run(lambda: self._run_rows(sample, rows))
         except Exception as error:
-            if rows >= self.whole_rows or oom.classify(error) is not None:
+            if not self._may_raise or self._needs_real_batch or oom.classify(error) is not None:
                 raise
-            self.min_rows = 2 if rows == 1 else self.whole_rows  # BatchNorm rejects only a single row.
+            if rows == 1:  # BatchNorm rejects only a single row.
+                self.min_rows = 2
+            elif self._real_batch is None:
+                raise
+            else:
+                self._needs_real_batch, self.min_rows = True, self._real_batch.rows
             return self._try(sample, rows)
         self._record(rows, sample.width, outcome)
         if isinstance(outcome, OomFailure):
@@ -93,7 +102,10 @@ class Probe:
 
     def _run_rows(self, sample: Batch, rows: int) -> None:
         self._allocate_gradients()  # An OOM in the backward pass may have freed some.
-        inputs = sample.take([row % sample.rows for row in range(rows)], trim=False)
+        if self._needs_real_batch and self._real_batch is not None:
+            inputs = self._real_batch.whole()
+        else:
+            inputs = sample.take([row % sample.rows for row in range(rows)], trim=False)
         self._gradients.add_whole(inputs, stock_item_count(self._trainer, inputs))
 
     def _allocate(self) -> Any:

@@ -130,10 +130,10 @@ class MicroBatchSizeFinder:
         )
         self.exactness = known if known is not None and self.is_borrowed else result
 
-    def find_size(self) -> None:
+    def find_size(self, batch: Batch) -> None:
         if self.exactness.status == "unsplittable":
             for probe in (self._probe, self._late_probe):
-                probe.whole_rows = min(self._share, self.max_rows)
+                probe.expect_errors(batch if batch.rows <= self.max_rows else None)
                 # Such a loss learns nothing from single rows, so none is offered as the batch to shrink to.
                 probe.min_rows = min(2, self.max_rows) if self.splitting == "never" else 1
         with self._restoring_state(), self._probe.reserve_optimizer_memory() as has_memory:

@@ -75,7 +75,7 @@ class Step:
         self._agree()
         after = self._finder.exactness
         if (after.method, after.trim) != (before.method, before.trim) or not self._finder.may_split:
-            self._finder.find_size()
+            self._finder.find_size(batch)
 
     def _agree(self) -> None:
         """Settles a new verdict with the other ranks, if there are any."""

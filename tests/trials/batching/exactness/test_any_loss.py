@@ -277,6 +277,18 @@ def test_patches_that_are_as_many_as_the_rows_by_chance_are_not_sliced(tmp_path)
     assert_as_stock(ours, run(tmp_path, Trainer, *case, data=Stream), examples[6:])
 
 
+def test_a_loader_that_hides_its_examples_still_trains_with_ample_memory(tmp_path):
+    class ReadyMade(Trainer):
+        def get_train_dataloader(self):
+            return [packed(self.train_dataset.examples[at : at + 9]) for at in (0, 9, 18)]
+
+    case = "packed", SPLITTABLE["mean over tokens"], make_examples(random.Random(1), 27)
+    stock, ours = (
+        run(tmp_path, cls, *case) for cls in (ReadyMade, type("Ours", (AutoBatchTrainer, ReadyMade), {}))
+    )
+    assert (ours.exactness, weight_gap(stock, ours)) == ("unsplittable", 0)
+
+
 def test_a_callback_still_gets_plain_batches_from_the_loader(tmp_path):
     trainer = run(
         tmp_path, AutoBatchTrainer, "flattened", SPLITTABLE["sum"], make_examples(random.Random(1), 9)
