@@ -120,3 +120,11 @@ def test_a_collapse_of_a_setting_that_has_trained_prunes_nothing(loaded):
     lookup.record(hinted(lookup, loaded, 1)[0], [progress(500, settled=8)])
     lookup.record(hinted(lookup, loaded, 2)[0], collapse())
     assert isinstance(hinted(lookup, loaded, 3)[1], TrialSpec)
+
+
+def test_a_verdict_reaches_a_later_trial_of_another_length(loaded):
+    lookup, verdict = MemoryLookup(loaded.config.output_dir, lambda tier: True), {"status": "unsplittable"}
+    first, spec = hinted(lookup, loaded, 1, {"data.max_length": 32})
+    lookup.record(first, [Measured("cpu", FINDINGS, verdict)])
+    assert spec.memory.verdict is None
+    assert hinted(lookup, loaded, 2, {"data.max_length": 512})[1].memory.verdict == verdict

@@ -56,7 +56,10 @@ class Evaluation:
         self._shrink_predictions = self._trainer.preprocess_logits_for_metrics
         self._cost = evaluation_cost(self.loss) if finder and finder.may_bucket else None
         self.own_metrics = OwnMetrics(self._trainer)
-        training = (finder.exactness, finder.samples.mixed) if finder else None
+        # A training batch of one example is never checked, so it says nothing about the loss.
+        training = (
+            (finder.exactness, finder.samples.mixed) if finder and finder.samples.batch_size > 1 else None
+        )
         self._check = EvaluationCheck(self.loss, self.guard, self.size, self.own_metrics, training)
         self._verdict: ExactnessResult | None = None
         self._checks = 0
@@ -235,7 +238,7 @@ class Evaluation:
         rule = self._weighting or self.loss.usual_rule(batch.inputs)
         items = self.loss.count(rule, batch.whole(), batch.rows)
         if self._weighting is None and is_by_labels(rule) and items != batch.rows and batch.rows > 1:
-            verdict = self.size_finder.exactness if self.size_finder else None
+            verdict = self._check.training[0] if self._check.training else None
             if verdict is None or verdict.status == "unverified":
                 verdict = self._verdict or self._agreed(self._check.run(batch, loss_only, must_split=False))
             self._weighting = verdict.rule if is_by_labels(verdict.rule) else EXAMPLES
