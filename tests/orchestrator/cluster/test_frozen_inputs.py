@@ -6,6 +6,7 @@ import os
 import py_compile
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -218,6 +219,72 @@ def test_a_script_still_reaches_what_is_not_copied_and_keeps_what_it_writes(swee
     expected = {"runs.log": "before\ntrial\ntrial\n", "out/a.txt": "made", "count": "2.0"}
     expected |= {"both.txt": "by the user", "both.txt.from-trials": "by a trial"}
     assert {name: (sweep.folder / name).read_text() for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "[name for _, _, names in os.walk(top) for name in names]",
+        "Path(top).rglob('*.txt')",
+        "__import__('fsspec').filesystem('file').find(top)",
+    ],
+    ids=["walk", "rglob", "fsspec"],
+)
+def test_a_script_that_walks_a_folder_finds_what_the_snapshot_left_out(sweep, monkeypatch, listing):
+    monkeypatch.setattr(snapshot.Snapshot.add_code, "__defaults__", (20,))
+    images = [f"{kind}/deep/{at}.txt" for kind in "abc" for at in range(8)]
+    sweep.write({f"{top}/{name}": 1 for top in ("images", "../data") for name in images})
+    sweep.write({"../data/rows.txt": 1})
+    (sweep.folder / "images" / "a" / "loop").symlink_to("..")
+    count = f"sum(str(each).endswith('.txt') for top in ('images', '../data') for each in {listing})"
+    sweep.script(f"value = {count}; Path('../data/a/made').write_text('1')")
+    sweep.start(data={"files": {"train": "../data/rows.txt"}})
+    assert [sweep.score(), sweep.score()] == [2 * len(images) + 1] * 2
+    sweep.close()
+    assert (sweep.root / "data/a/made").exists()
+    assert [each.name for each in sweep.root.rglob("*") if each.is_symlink()] == ["loop"]
+
+
+def test_the_links_that_a_script_makes_are_kept_as_its_files_are(sweep):
+    sweep.write({"old.txt": 1})
+    (sweep.folder / "mine").symlink_to("old.txt")
+    lines = [
+        "os.makedirs('cache'); Path('cache/blob').write_text('2'); value = 1",
+        "os.symlink('blob', 'cache/relative'); os.symlink(HERE / 'cache', 'absolute')",
+    ]
+    sweep.script("; ".join(lines))
+    sweep.start()
+    sweep.score()
+    sweep.close()
+    links = {name: str((sweep.folder / name).readlink()) for name in ("mine", "cache/relative", "absolute")}
+    assert links == {"mine": "old.txt", "cache/relative": "blob", "absolute": str(sweep.folder / "cache")}
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_a_large_file_that_a_script_sets_aside_and_writes_anew_is_not_lost(sweep):
+    sweep.write({"best.bin": "old"})
+    sweep.script("os.rename('best.bin', 'backup.bin'); Path('best.bin').write_text('new'); value = 1")
+    sweep.start()
+    sweep.score()
+    sweep.close()
+    kept = {each.name: each.read_text() for each in sweep.folder.glob("*.bin*")}
+    assert kept == {"best.bin": "old", "backup.bin": "old", "best.bin.from-trials": "new"}
+
+
+def test_an_output_that_cannot_be_returned_whole_leaves_the_original_as_it_was(sweep, monkeypatch):
+    def fills_the_disk(source, target):
+        Path(target).write_text("be")
+        raise OSError("No space left on device")
+
+    sweep.write({"results.csv": "before\n"})
+    sweep.script("print('trial', file=open('results.csv', 'a'), flush=True); value = 1")
+    sweep.start()
+    sweep.score()
+    monkeypatch.setattr(shutil, "move", fills_the_disk)
+    sweep.close()
+    assert {each.name: each.read_text() for each in sweep.folder.glob("*results*")} == {
+        "results.csv": "before\n"
+    }
 
 
 @pytest.mark.usefixtures("nothing_is_small")

@@ -24,6 +24,7 @@ class Guard:
             mirror = Mirror(node_folder, Path(spec.snapshot))
             self.spec, self._files = mirror.enter(spec), FileGuard(mirror)
             if spec.splits is None:
+                mirror.unfold_scanned_folders()
                 caches = map(Path, (constants.HF_HOME, constants.HF_HUB_CACHE))
                 self._files.watch([node_folder, spec.storage.root, Path(trials.__file__).parent, *caches])
 

@@ -7,6 +7,8 @@ the sweep's folder, because whatever copied that folder would follow the links.
 import os
 import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib.machinery import (
@@ -40,7 +42,7 @@ class Mirror:
         self.manifest = manifest = Manifest.read(snapshot)
         self.notes = node_folder / f"notes-{manifest.taken_at}"  # shared by this node's jobs
         node_folder.mkdir(mode=0o700, exist_ok=True)
-        with FileLock(node_folder / f"{MIRROR}.lock"):
+        with self._lock():
             if not self.notes.exists():
                 release(node_folder)
                 self._build(snapshot / COPIES)
@@ -68,6 +70,39 @@ class Mirror:
                 tree[section] = tree[section] | {key: self._mirrored(tree[section][key])}
         folder = str(under(self.root, spec.code_folder)) if roots else spec.code_folder
         return replace(spec, settings=Settings(tree), code_folder=folder)
+
+    def unfold_scanned_folders(self) -> None:
+        """Lets `os.walk` and the like, which skip links to folders, find what they do in a plain run."""
+        scanned: set[Path] = set()
+
+        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+            if event != "os.scandir" or isinstance(arguments[0], int):
+                return
+            with suppress(OSError, ValueError):  # The script's own call reports what is wrong.
+                folder = Path(os.path.realpath(os.fsdecode(arguments[0] or ".")))
+                if folder.is_relative_to(self.root) and folder not in scanned:
+                    with self._lock():
+                        for entry in folder.iterdir():
+                            self._unfold(entry)
+                    scanned.add(folder)
+
+        sys.addaudithook(on_event)
+
+    def _unfold(self, link: Path) -> None:
+        """Replaces a link to an original folder with a folder of links."""
+        original = _original(self.root, link)
+        if link.name.startswith(".") or not link.is_symlink() or link.readlink() != original:
+            return
+        if original == self.root.parent or original.is_symlink() or not os.access(f"{original}/", os.R_OK):
+            return
+        draft = Path(tempfile.mkdtemp(dir=self.notes))
+        for entry in original.iterdir():
+            (draft / entry.name).symlink_to(entry)
+        link.unlink()
+        draft.rename(link)
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.root.with_suffix(".lock"))
 
     def _mirrored(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -112,19 +147,47 @@ def release(node_folder: Path) -> None:
 def _return_outputs(root: Path, manifest: Manifest) -> None:
     if not (manifest.import_roots and Path(manifest.import_roots[0]).is_dir()):
         return
+    outputs = list(_outputs(root, manifest))
+    # A script that renames a file which has no copy, to keep it, has renamed only the link to it.
+    still_needed = {each.readlink() for each in outputs if each.is_symlink()}
+    for written in outputs:
+        place, now = _original(root, written), Stamp.of(_original(root, written))
+        if place in still_needed or (now and now.ctime > manifest.taken_at):  # Both may have changed.
+            place = place.with_name(f"{place.name}.from-trials")
+        with suppress(OSError):
+            _move(root, written, place)
+
+
+def _outputs(root: Path, manifest: Manifest) -> Iterator[Path]:
+    """Yields the files and the links that scripts have made or changed."""
     for outer, inner, names in os.walk(root):
         inner[:] = [name for name in inner if name != "__pycache__"]
-        for written in (Path(outer, name) for name in names):
-            original = Path("/", written.relative_to(root))
-            stamp = manifest.files.get(str(original))
-            if (
-                written.is_symlink()
-                or str(original) in manifest.hashes
-                or (stamp and is_as_copied(written, stamp))
-            ):
-                continue
-            if (now := Stamp.of(original)) and now.ctime > manifest.taken_at:  # Both have changed.
-                original = original.with_name(f"{original.name}.from-trials")
-            with suppress(OSError):
-                original.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(written, original)
+        for path in (Path(outer, name) for name in (*inner, *names)):
+            original = str(_original(root, path))
+            if path.is_symlink():
+                target = manifest.links.get(original)
+                is_output = path.readlink() != (under(root, target) if target else Path(original))
+            else:
+                stamp = manifest.files.get(original)
+                is_output = not path.is_dir() and not (stamp and is_as_copied(path, stamp))
+            if is_output and original not in manifest.hashes:
+                yield path
+
+
+def _move(root: Path, written: Path, place: Path) -> None:
+    """Moves in two steps, so that a full disk or a kill leaves what was there whole."""
+    draft = place.with_name(f".draft-{os.getpid()}")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        if written.is_symlink():
+            target = written.readlink()
+            draft.symlink_to(_original(root, target) if target.is_relative_to(root) else target)
+        else:
+            shutil.move(written, draft)
+        draft.replace(place)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _original(root: Path, path: Path) -> Path:
+    return Path("/", path.relative_to(root))
