@@ -173,6 +173,17 @@ def test_a_script_that_counts_on_whole_batches_and_the_whole_validation_set_runs
     assert smoke(lambda settings: parts(compute_metrics=against_references)) == RUNS
 
 
+def test_a_metric_that_needs_every_class_blames_no_row(smoke):
+    def needs_every_class(prediction):
+        assert set(prediction.label_ids) == {0, 1, 2}
+        return accuracy(prediction)
+
+    # The ordinary rows have every class by chance, and the extreme ones push one out.
+    rows = [{"x1": [1, 2], "x2": [1, 2], "labels": label} for label in (0, 2, 0, 0, 2, 2, 1, 0, 0, 0)]
+    given = {"eval_dataset": datasets.Dataset.from_list(rows), "compute_metrics": needs_every_class}
+    assert smoke(lambda settings: parts(**given)) == RUNS
+
+
 def test_lack_of_memory_and_divergence_are_no_failures(smoke):
     def refuses_nan(prediction):
         raise ValueError("Input contains NaN")

@@ -86,21 +86,24 @@ def _diagnose(runs: "_Runs", send: Callable[[Record], None]) -> Ended:
         again = runs.run({name: extremes})
         return again is not None and again.stage is stage
 
-    names = [name for name in runs.samples if name.partition(" ")[0] == _SPLITS.get(stage)]
+    row, names = "", [name for name in runs.samples if name.partition(" ")[0] == _SPLITS.get(stage)]
     for name in names:
         if runs.samples[name].extremes and not recurs(name, 0):
             counts = range(1, len(runs.samples[name].extremes) + 1)
             at = bisect.bisect_left(counts, True, key=lambda count: recurs(name, count))
             if at < len(counts):
-                return failure.told(f" on {runs.describe(name, at)}")
-    if runs.spec.splits is not None:
-        return failure.told()
-    # A script may count on whole batches, or hold the references of the whole validation set.
-    send(Notice(f"on a few rows, {failure.told().reason}"))
+                row = f" on {runs.describe(name, at)}"
+                break
+    if runs.spec.splits is not None or (row and stage is Stage.STEP):  # One whole batch may lack the row.
+        return failure.told(row)
+    # A script may count on whole batches, or on the whole validation set with its references and classes.
+    send(Notice(f"on a few rows, {failure.told(row).reason}"))
     confirmed = runs.run(is_whole=True)
     if confirmed is not None and confirmed.stage is Stage.LOADING:  # It cannot be built twice in a process.
-        return Ended("interrupted", f"on a few rows, {failure.told().reason}")
-    return Ended("completed") if confirmed is None else confirmed.told()
+        return Ended("interrupted", f"on a few rows, {failure.told(row).reason}")
+    if confirmed is None:
+        return Ended("completed")
+    return failure.told(row) if row and confirmed.stage is stage else confirmed.told()
 
 
 class _Over(Exception):
