@@ -137,6 +137,14 @@ def test_a_metric_that_differs_rejects_the_model_only_if_the_predictions_do(tria
     assert [type(each) for spec in specs for each in reloaded(spec)] == [Rejected, Caveat]
 
 
+def test_a_metric_of_sampled_predictions_rejects_no_model(trial):
+    def build(settings):
+        sampled = {"preprocess_logits_for_metrics": lambda logits, labels: logits + torch.randn_like(logits)}
+        return parts(compute_metrics=lambda each: {"quality": each.predictions.mean()}, **sampled)
+
+    assert [type(each) for each in reloaded(trial(build, metric="quality").spec)] == [Caveat]
+
+
 def test_what_could_not_be_checked_is_a_caveat(trial):
     class Stateful(TrainerCallback):
         def on_train_begin(self, *args, **kwargs):

@@ -92,7 +92,8 @@ def verify(
         return None
     name, losses = differing[0], [each for each in loss_names(trainer) if each in wanted]
     value = found.get(name, math.nan)
-    has_same_predictions = _mostly_agree(reference.predictions, trainer.sampled_predictions, tolerance)
+    predictions = list(trainer.sampled_predictions)
+    has_same_predictions = _mostly_agree(reference.predictions, predictions, tolerance)
     if is_custom and (draws := _random_draws(evaluate, found, losses or differing, wanted)):
         if has_same_weights and all(_could_be_drawn(wanted[each], draws[each]) for each in draws):
             return None
@@ -105,6 +106,9 @@ def verify(
         # A metric jumps with one flipped prediction, and a script's may have state of its own.
         has_evidence = bool(losses or reference.predictions)
         is_excused = has_same_predictions if has_evidence else _is_close(wanted[name], value, FLIPPED_SHARE)
+        # Sampled generation gives other predictions each time, as the repeated evaluation has shown.
+        are_sampled = not _mostly_agree(predictions, trainer.sampled_predictions, tolerance)
+        is_excused = is_excused or (are_sampled and has_same_weights)
     finding = (
         f"its saved model gives a validation {name.removeprefix('eval_')} of {value:.5g} when it is loaded "
         f"again, where the trained one gave {wanted[name]:.5g}"
