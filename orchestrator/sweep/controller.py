@@ -189,7 +189,9 @@ class SweepController:
     def _check_swept_keys(self, trial: Trial, unread: Unread) -> Unread:
         """Narrows the record to the swept keys, and fails the sweep if no trial can read one of them."""
         swept = [key for key, space in self._config.parameters.items() if count(space) > 1]
-        keys = [key for key in swept if key in trial.params and key in unread.advice]
+        # A key in another's `when` has its effect through that one.
+        deciding = {key for space in self._config.parameters.values() for key in space.when}
+        keys = [key for key in swept if key in trial.params and key in unread.advice and key not in deciding]
         # The value of another swept key may lead the script to a key that its code names.
         has_other_paths = any(key not in keys for key in swept)
         for key in keys:

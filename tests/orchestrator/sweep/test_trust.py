@@ -179,6 +179,14 @@ def test_a_key_under_a_condition_is_a_caveat_only_if_no_trial_reads_it(tmp_path,
     assert any("try a wider one" in each for each in caveats) is (reader is not None)
 
 
+def test_a_key_that_only_decides_whether_another_is_swept_need_not_be_read(tmp_path):
+    warmup = {"values": [5, 10], "when": {"warms_up": True}}
+    loaded = configured(tmp_path, {"warms_up": [False, True], "training.warmup_steps": warmup})
+    play = Play(loaded).run(lambda trial: leaving_unread("warms_up"))
+    assert (play.state.status, len(play.state.trials)) == ("completed", 3)
+    assert not any("no trial read" in each for each in summarise(play.state, play.folder)["best"]["caveats"])
+
+
 def test_a_changed_input_interrupts_the_winners_check_without_a_restart(tmp_path):
     play = Play(configured(tmp_path, {}))
     play.controller.on_records(play.controller.next_attempt(), training([0.5]))
