@@ -141,7 +141,7 @@ class Snapshot:
             yield str(name), self._add_file(path)
         elif Path(path).is_dir() and path not in above:
             self._folders.add(path)
-            for entry in Path(path).iterdir():
+            for entry in (Path(path, each) for each in _names_in(path)):  # A volume's lost+found is root's.
                 if not _NO_INPUT.fullmatch(entry.name) and not self._is_output(entry):
                     yield from self._files_in(self._followed(entry), name / entry.name, (*above, path))
 

@@ -1,5 +1,6 @@
 """Checks what a snapshot holds, and what its fingerprints let a resume notice."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -38,6 +39,19 @@ def test_outputs_environments_and_hidden_files_are_left_out(tmp_path):
     (tmp_path / "broken.py").symlink_to("nowhere")
     _, inputs = checked(tmp_path, mlflow={"tracking_uri": "sqlite:///runs.db"})
     assert copied(inputs, tmp_path) == {"lib/a.py", "rows.csv", "x.yaml"}
+
+
+def test_a_subfolder_that_cannot_be_listed_is_passed_over(tmp_path, monkeypatch):
+    def as_no_root(path):
+        if Path(path).name == "lost+found":
+            raise PermissionError(13, "Permission denied", str(path))
+        return listdir(path)
+
+    write(tmp_path, {"volume/rows.csv": "", "volume/lost+found/1": ""})
+    listdir = os.listdir
+    monkeypatch.setattr(os, "listdir", as_no_root)
+    _, inputs = checked(tmp_path, data={"files": {"train": "volume"}})
+    assert list(inputs.snapshot.manifest.hashes) == [str(tmp_path / "volume" / "rows.csv")]
 
 
 def test_a_module_around_an_optimizer_is_copied_without_the_other_files(tmp_path):
