@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
+from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 from orchestrator.config.loader import load_config
 from orchestrator.preflight.inputs import Inputs
@@ -27,12 +28,23 @@ COLUMNS = {
 def write_rows(path, columns):
     path.parent.mkdir(exist_ok=True)
     cells = [(f"{path.stem}-{number}", "ab"[number % 2]) for number in range(600)]
+    if "tokens" in columns:
+        cells = [([word, "too"], [tag, "a"]) for word, tag in cells]
     rows = [dict(zip(columns, each, strict=False)) for each in cells]
     with path.open("w", newline="") as file:
         if path.suffix == ".csv":
             csv.writer(file).writerows([columns, *cells])
         else:
             file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def stand_in_model(task, folder):
+    if task != "seq2seq":
+        return OFFLINE_MODEL
+    config = T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    T5ForConditionalGeneration(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(OFFLINE_MODEL).save_pretrained(folder)
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -45,10 +57,11 @@ def test_an_example_config_is_valid(path, tmp_path, monkeypatch):
     loaded = load_config(path)
     assert loaded.warnings == []
     is_built_in = ":" not in loaded.config.task
-    stand_in = [f"model.name={OFFLINE_MODEL}"] * is_built_in
+    stand_in = [f"model.name={stand_in_model(loaded.config.task, tmp_path / 'model')}"] * is_built_in
     stand_in += ["model.config.is_decoder=true"] * (loaded.config.task == "causal-lm")
     inputs = Inputs(load_config(path, stand_in), tmp_path / "checked")
-    assert list(inputs.check()) == (["data", "base model"] if is_built_in else ["data files"])
+    recorded = [name for name in inputs.check() if name != "git commit"]  # An export has none.
+    assert recorded == (["data", "base model"] if is_built_in else ["code", "data files"])
 
 
 def test_the_readmes_config_is_valid(tmp_path):
