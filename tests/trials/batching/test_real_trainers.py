@@ -88,11 +88,9 @@ def on_workers(workers, *args, **kwargs):
 
 def start_server():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    import datasets
     import huggingface_hub
     from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
-    datasets.disable_progress_bars()
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each Trainer that it builds.
     size_finder.TRANSIENT_OOM_SECONDS = 0
     gc.freeze()  # Every OOM collects garbage.

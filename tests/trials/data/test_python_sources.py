@@ -50,6 +50,7 @@ def reviews(data):
 
 @pytest.mark.usefixtures("reviews")
 def test_a_hub_dataset(data, capfd):
+    datasets.enable_progress_bars()
     capfd.readouterr()
     loaded = data.load_source(hub=HubSource("reviews"))
     assert capfd.readouterr() == ("", "")
