@@ -1,5 +1,6 @@
 """The winner's job reloads the saved model, and accepts it only if it is the one that was scored."""
 
+import copy
 import itertools
 import json
 import math
@@ -109,6 +110,67 @@ def test_a_model_that_lost_what_was_scored_is_rejected_and_not_tested(trial, bui
     [rejected] = reloaded(ran.spec)
     assert isinstance(rejected, Rejected)
     assert f"where the trained one gave {min(ran.scores):.5g}" in rejected.reason
+
+
+class Taught(OwnLoss):
+    """Keeps a moving average of the model, as DPO's `sync_ref_model` does, and pulls the model towards it."""
+
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.teacher = copy.deepcopy(self.model).requires_grad_(False)
+        self.add_callback(type("Moving", (TrainerCallback,), {"on_step_end": self.move}))
+
+    def move(self, *args, **kwargs):
+        self.teacher.head.weight.lerp_(self.model.head.weight.detach(), 0.5)
+
+    def loss_of(self, model, inputs, logits):
+        pull = (logits - self.teacher(**inputs)["logits"]).pow(2).mean()
+        return super().loss_of(model, inputs, logits) + pull
+
+
+class Warming(Taught):
+    weight = 0
+
+    def move(self, *args, **kwargs):
+        self.weight += 0.1
+
+    def loss_of(self, model, inputs, logits):
+        return OwnLoss.loss_of(self, model, inputs, logits) + self.weight * logits.pow(2).mean()
+
+
+class ScoringTheTeacher(Taught):
+    def prediction_step(self, model, *args, **kwargs):
+        return super().prediction_step(self.teacher, *args, **kwargs)
+
+
+class Swapping(Averaging, Taught):
+    pass
+
+
+def scheduled(settings):
+    weights = []
+    growing = type("Growing", (TrainerCallback,), {"on_step_end": lambda *args, **kwargs: weights.append(1)})
+
+    def loss(outputs, labels, num_items_in_batch):
+        return nn.functional.cross_entropy(outputs["logits"], labels) * (1 + len(weights))
+
+    return parts(callbacks=[growing], compute_loss_func=loss)
+
+
+@pytest.mark.parametrize(
+    ("build", "verdict"),
+    [
+        (lambda _: parts(trainer_class=Taught, compute_metrics=None), Caveat),
+        (lambda _: parts(trainer_class=Warming, compute_metrics=None), Caveat),
+        (scheduled, Caveat),
+        (lambda _: parts(trainer_class=ScoringTheTeacher, compute_metrics=None), Rejected),
+        (lambda _: parts(trainer_class=Swapping, compute_metrics=None), Rejected),
+        (lambda _: parts(Forgetful(), trainer_class=OwnLoss, compute_metrics=None), Rejected),
+    ],
+    ids=["teacher", "annealed", "closure", "teacher scored", "weights swapped", "unsaved buffer"],
+)
+def test_state_of_the_loss_rejects_no_model_that_was_itself_scored(trial, build, verdict):
+    assert [type(each) for each in reloaded(trial(build).spec)] == [verdict]
 
 
 def test_a_random_evaluation_does_not_excuse_other_weights(trial):

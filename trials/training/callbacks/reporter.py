@@ -18,7 +18,7 @@ from trials.training.callbacks.best_model import save_best
 from trials.training.callbacks.run_metadata import device_name
 from trials.training.saving.private_trainer import has_own_format
 from trials.training.saving.verification import Reference, loss_names, sample_of
-from trials.training.saving.weights import save_custom_model, save_weights
+from trials.training.saving.weights import checksum, save_custom_model, save_weights
 
 Send = Callable[[Record], None]
 
@@ -120,6 +120,7 @@ class Reporter(TrainerCallback):
         self._bad_steps = 0
         self._best = best
         self._evaluated_step: int | None = None
+        self._evaluated_weights: dict[int, float] = {}  # a checksum, by the step
         self._reported_sizes: tuple[int | None, int] | None = None
         self._began = self._reported_at = self._step_began = time.monotonic()
         self._timed_seconds, self._timed_examples = 0.0, 0
@@ -206,7 +207,8 @@ class Reporter(TrainerCallback):
         self._check_split_dependence()
         if self._saves and is_better(score, self._best, spec.goal):
             is_exact = not (self.counters.is_approximate or self.counters.is_unverified)
-            save_best(trainer, spec, score, Reference.of(trainer, metrics, spec, is_exact))
+            evaluated = self._evaluated_weights.get(trainer.state.global_step)
+            save_best(trainer, spec, score, Reference.of(trainer, metrics, spec, is_exact, evaluated))
             self._best = score
         is_last = trainer.control.should_training_stop
         self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
@@ -250,6 +252,10 @@ class Reporter(TrainerCallback):
         interval = max((now - self._began) * HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS)
         if now - self._reported_at > min(interval, MAX_HEARTBEAT_SECONDS):
             self.report()
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saves and state.global_step not in self._evaluated_weights:
+            self._evaluated_weights = {state.global_step: checksum(self._trainer.model)}
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         is_due = control.should_evaluate or control.should_training_stop or self._spec.evaluate_every_epoch

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
 
 from trials.records import Caveat, Rejected
 from trials.spec import TrialSpec
@@ -24,6 +25,7 @@ VALUES_SAMPLED = 128
 # A random evaluation is repeated. By Student's t, a sound model is this far off once in 5,000 times.
 MAX_DRAWS, DEVIATIONS = 8, 7.5
 
+_NO_SCRIPTS = ("trials.", "transformers.")
 _ADVICE = (
     "All that training changes must be in the model's state dict or its adapters, and the build function "
     "must give the same model and validation data each time"
@@ -39,13 +41,16 @@ class Reference:
     metrics: Metrics  # the objective and the losses
     predictions: list[float]  # a sample, which is empty if the evaluation kept none
     tolerance: float
-    checksum: float
+    checksum: float  # of the weights while they were evaluated, for a Trainer may swap them
     position: dict[str, Any]  # of Trainer's state, which a loss may depend on
     is_exact: bool  # False if the results depend, or may depend, on how the batches were split
     has_outside_weights: bool  # the optimizer trains some that are no part of the model
+    own_state: dict[str, float]
 
     @classmethod
-    def of(cls, trainer: Any, metrics: Metrics, spec: TrialSpec, is_exact: bool) -> "Reference":
+    def of(
+        cls, trainer: Any, metrics: Metrics, spec: TrialSpec, is_exact: bool, evaluated: float | None
+    ) -> "Reference":
         names = (f"eval_{spec.metric}", *loss_names(trainer))
         own = set(map(id, trainer.model.parameters()))
         groups = getattr(trainer.optimizer, "param_groups", [])
@@ -53,10 +58,11 @@ class Reference:
             {name: metrics[name] for name in names if math.isfinite(metrics.get(name, math.nan))},
             list(trainer.sampled_predictions),
             _tolerance(trainer),
-            checksum(trainer.model),
+            checksum(trainer.model) if evaluated is None else evaluated,
             {name: getattr(trainer.state, name) for name in ("global_step", "epoch", "max_steps")},
             is_exact,
             any(id(each) not in own for group in groups for each in group["params"]),
+            _own_state(trainer),
         )
 
 
@@ -84,6 +90,7 @@ def verify(
         setattr(trainer.state, name, value)
     is_custom, tolerance = spec.splits is None, max(reference.tolerance, _tolerance(trainer))
     has_same_weights = checksum(trainer.model) == reference.checksum
+    has_lost_state = reference.has_outside_weights or _own_state(trainer) != reference.own_state
     if is_custom and not (has_same_weights or has_own_saving(trainer)):
         tolerance /= 100  # The weights should have come back as they were, so rounding is no excuse.
     wanted, found = reference.metrics, evaluate()
@@ -100,8 +107,12 @@ def verify(
         is_excused = False
     elif set(differing) & set(losses):
         # A script's loss may have state or weights of its own, which no user of the model needs.
-        has_own_state = name != f"eval_{spec.metric}" or (reference.has_outside_weights and name in losses)
-        is_excused = is_custom and has_own_state and has_same_weights and has_same_predictions
+        is_excused = is_custom and has_same_weights and has_same_predictions
+        if is_excused and name == f"eval_{spec.metric}":
+            is_excused = name in losses and (
+                _are_the_same_scores(reference.predictions, predictions, tolerance)
+                or (has_lost_state and _runs(trainer.model, evaluate))
+            )
     else:
         # A metric jumps with one flipped prediction, and a script's may have state of its own.
         has_evidence = bool(losses or reference.predictions)
@@ -119,6 +130,30 @@ def verify(
     if is_inexact and (has_same_weights or not is_custom):
         return Caveat(f"{finding}. Split batches may be the cause, so the model could not be checked")
     return Rejected(f"{finding}. {_ADVICE}" if is_custom else finding, depends_on_code=is_custom)
+
+
+def _own_state(trainer: Any) -> dict[str, float]:
+    """Sums up the other modules and the numbers that a Trainer subclass keeps, such as a moving teacher."""
+    own = (each for each in type(trainer).__mro__ if not each.__module__.startswith(_NO_SCRIPTS))
+    methods = [method for each in own for method in vars(each).values() if hasattr(method, "__code__")]
+    names = {name for method in methods for name in method.__code__.co_names if name[0] != "_"}
+    state = {}
+    for name, value in vars(trainer).items():
+        if isinstance(value, torch.nn.Module) and name not in ("model", "model_wrapped"):
+            state[name] = checksum(value)
+        elif name in names and type(value) in (int, float) and math.isfinite(value):
+            state[name] = value
+    return state
+
+
+def _runs(model: Any, evaluate: Callable[[], Metrics]) -> bool:
+    """Returns whether the evaluation uses this model at all, and not only a moving average of it."""
+    called: set[Any] = set()
+    hooks = [each.register_forward_pre_hook(lambda module, _: called.add(module)) for each in model.modules()]
+    evaluate()
+    for hook in hooks:
+        hook.remove()
+    return bool(called)
 
 
 def _random_draws(
@@ -149,6 +184,12 @@ def _mostly_agree(wanted: list[float], found: list[float], tolerance: float) -> 
         return len(wanted) == len(found)
     share = 1 - numpy.isclose(found, wanted, rtol=tolerance, atol=tolerance).mean()
     return share <= (FLIPPED_SHARE_IN_LOW_PRECISION if tolerance == LOW_PRECISION else FLIPPED_SHARE)
+
+
+def _are_the_same_scores(wanted: list[float], found: list[float], tolerance: float) -> bool:
+    """Whole numbers are chosen classes or tokens, which may agree although the logits differ."""
+    are_scores = not all(each.is_integer() for each in wanted)
+    return are_scores and numpy.allclose(found, wanted, rtol=tolerance, atol=tolerance)
 
 
 def _is_close(one: float, other: float, tolerance: float) -> bool:

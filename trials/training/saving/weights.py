@@ -82,7 +82,8 @@ def load_custom_model(trainer: Any, folder: Path) -> str | None:
 
 def checksum(model: Any) -> float:
     """Sums a few values of each parameter. They are rounded, since a loader may choose 16 bits."""
-    flat = (each.detach().flatten() for each in model.parameters() if each.is_floating_point())
+    held = (each for each in model.parameters() if not each.is_meta)  # A teacher may be offloaded.
+    flat = (each.detach().flatten() for each in held if each.is_floating_point())
     spread = (each[:: len(each) // VALUES_SUMMED + 1].cpu().bfloat16() for each in flat)
     return sum(float(each.double().nan_to_num(0, 0, 0).sum()) for each in spread)
 
