@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+from tests.trials.batching.real_trainers import sft
 from tests.trials.training.support import OwnLoss, Pairs, arguments, collate, flat, make_rows, parts, run
 from trials import records
 from trials.records import Caveat, Ended, Rejected
@@ -309,15 +310,15 @@ def test_a_way_of_saving_that_fails_or_changes_the_model_is_named(trial):
 
 
 def test_a_metric_that_depends_on_the_split_is_named_and_is_no_objective(trial):
-    class Counting(Trainer):
-        def evaluate(self, *args, **kwargs):
-            self.split_dependent_metrics = frozenset({"accuracy"})
-            return super().evaluate(*args, **kwargs)
-
     def build(settings):
-        return parts(trainer_class=Counting)
+        trainer_class, keywords = sft()
+        config_class, fields = keywords.pop("args")  # They have `bf16=False`, which a CPU needs.
+        return keywords | {"trainer_class": trainer_class, "args": config_class(**fields, max_steps=1)}
 
-    assert trial(build).notices == "these metrics depend on how batches were split: accuracy"
-    reason = trial(build, metric="accuracy", goal="maximize", expect="failed").ended.reason
-    assert "accuracy depends on how batches are split" in reason
-    assert "Choose another metric" in reason
+    split = {"memory": {"max_micro_batch": 3}}
+    ran = trial(build, **split)
+    assert ran.notices == "these metrics depend on how batches were split: mean_token_accuracy"
+    assert reloaded(ran.spec) == []
+    failed = trial(build, metric="mean_token_accuracy", goal="maximize", expect="failed", **split)
+    assert "mean_token_accuracy depends on how batches are split" in failed.ended.reason
+    assert "Choose another metric" in failed.ended.reason
