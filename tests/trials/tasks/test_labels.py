@@ -75,6 +75,12 @@ def test_names_may_be_in_label2id_alone():
     assert kept_labels(config, sorted(NAMES)) == NAMES
 
 
+def test_label2id_may_be_the_wrong_way_round():
+    names = dict(enumerate(NAMES))
+    config = transformers.BertConfig(id2label=names, label2id={str(at): name for at, name in names.items()})
+    assert (kept_labels(config, sorted(NAMES)), kept_labels(config, ["a", "b", "c"])) == (NAMES, None)
+
+
 @pytest.mark.parametrize(
     ("task", "architecture", "names", "is_subset"),
     [

@@ -14,9 +14,10 @@ def kept_labels(config: Any, labels: list[str]) -> list[str] | None:
 
     A label that the data has is spelled as there. Case is ignored, unless it tells two labels apart.
     """
-    outputs, by_name = labels_of(config), config.label2id or {}
-    # Some checkpoints name their labels only in label2id.
-    for names in (outputs, sorted(by_name, key=lambda name: int(by_name[name]))):
+    outputs = labels_of(config)
+    # Some checkpoints name their labels only in label2id, and others have it the wrong way round.
+    by_name = {name: int(at) for name, at in (config.label2id or {}).items() if str(at).isdecimal()}
+    for names in (outputs, sorted(by_name, key=by_name.__getitem__)):
         for fold in (str, str.casefold):
             spellings, known = {fold(label): label for label in labels}, [fold(str(name)) for name in names]
             is_one_to_one = len(spellings) == len(labels) and len(set(known)) == len(outputs)
