@@ -71,6 +71,7 @@ class Evaluated:
     is_last: bool
     best: float | None  # the score of the saved weights
     epoch_size: int | None = None
+    reads: dict[str, str] = field(default_factory=dict)  # as in `Started`, but those since then
 
 
 @dataclass(frozen=True)

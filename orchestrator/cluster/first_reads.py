@@ -6,7 +6,7 @@ from pathlib import Path
 
 from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.events import Reported
-from trials.records import Caveat, Ended, Notice, Record, Started
+from trials.records import Caveat, Ended, Evaluated, Notice, Record, Started
 from trials.snapshot import Stamp
 
 
@@ -18,14 +18,14 @@ class FirstReads:
 
     def replay(self, ledger: Path) -> None:
         for event, _ in read_events(ledger):
-            if isinstance(event, Reported) and isinstance(event.record, Started):
+            if isinstance(event, Reported) and isinstance(event.record, Started | Evaluated):
                 self._compare(event.record.reads)
 
     def checked(self, records: Sequence[Record]) -> list[Record]:
         """Returns the records with a caveat for each changed file, or ended at a model that has moved."""
         found: list[Record] = []
         for record in records:
-            if isinstance(record, Started):
+            if isinstance(record, Started | Evaluated):
                 found += self._compare(record.reads)
                 if found and isinstance(found[-1], Ended):
                     return found

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.session import ClusterSession
@@ -351,6 +352,31 @@ def test_a_module_from_elsewhere_that_is_imported_late_gives_a_caveat_if_it_chan
         py_compile.compile(sweep.root / "far" / "late.py")
         assert sweep.score() == value
     assert sweep.all(Caveat) == [Caveat(f"{sweep.root}/far/late.py has changed since earlier trials read it")]
+
+
+def test_the_weights_of_a_local_model_that_a_script_names_itself_are_verified(sweep):
+    weights = save_model("bert", sweep.root / "base") / "model.safetensors"
+    sweep.script("value = transformers.AutoModel.from_pretrained('../base').pooler.dense.bias.sum().item()")
+    sweep.start()
+    assert sweep.score() == 0
+    save_file({name: each + 1 for name, each in load_file(weights).items()}, weights)
+    ended = sweep.trial()
+    assert (ended.fault, sweep.all(Evaluated)) == ("setup", [])
+    assert ended.reason.startswith(f"{weights}, which the script reads, has changed")
+
+
+def test_a_file_that_is_first_read_late_gives_a_caveat_and_a_trials_own_gives_none(sweep):
+    far = sweep.root / "far" / "references.txt"
+    lines = [
+        "torch.save(os.getpid(), 'own.pt'); torch.load('own.pt')",
+        f"value = type('Late', (float,), dict(__float__=lambda _: number('{far}')))()",
+    ]
+    sweep.script("; ".join(lines))
+    sweep.start()
+    for value in (1, 2):
+        sweep.write({far: value})
+        assert sweep.score() == value
+    assert sweep.all(Caveat) == [Caveat(f"{far} has changed since earlier trials read it")]
 
 
 def test_a_resume_takes_the_mended_code_and_says_which_other_file_differs(sweep):

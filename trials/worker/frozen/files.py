@@ -94,8 +94,14 @@ class FileGuard:
         is_covered = original in mirror.manifest.hashes and (is_mirrored or original in self._stamps)
         if is_covered or (real != original and path.endswith(".py")) or not Path(real).is_file():
             return
+        copied = mirror.manifest.files.get(original)
+        if real != original and not (copied and is_as_copied(Path(real), copied)):
+            return  # A trial has made it, perhaps unseen by Python, as torch.save does.
         if self._note(original).exists() and self._note(original).read_text() == _WRITTEN:
             return
+        if path.endswith("config.json"):  # safetensors opens the weights beside it, unseen by Python.
+            for weights in Path(path).parent.glob("*.safetensors"):
+                self._on_open(str(weights), is_write=False)
         self.reads[original] = self._hash(real, Stamp.of(real))[:16]
         # A file elsewhere may be no input at all, so a change to it gets only the head node's caveat.
         is_near = is_mirrored or original in mirror.manifest.files

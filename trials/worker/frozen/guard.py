@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 import trials
-from trials.records import Ended, Record, Rejected, Scored, Started, Tested, is_awaited
+from trials.records import Ended, Evaluated, Record, Rejected, Scored, Started, Tested, is_awaited
 from trials.spec import TrialSpec
 from trials.worker.frozen.device import gpu_failure
 from trials.worker.frozen.files import FileGuard
@@ -20,6 +20,7 @@ class Guard:
         self.spec = spec
         self._commits = pin_commits(spec.hub_commits)
         self._files: FileGuard | None = None
+        self._reported: set[str] = set()
         if spec.snapshot is not None:
             mirror = Mirror(node_folder, Path(spec.snapshot))
             self.spec, self._files = mirror.enter(spec), FileGuard(mirror)
@@ -33,12 +34,19 @@ class Guard:
 
     def checked(self, record: Record) -> Record:
         """Returns what to send in the record's place, which is the job's end if a check fails."""
+        if isinstance(record, Started | Evaluated):
+            record = replace(record, reads=self._new_reads())
         if isinstance(record, Started):
-            reads = self._commits | (self._files.reads if self._files else {})
             commits = " ".join(f"{key.rpartition('@')[0]}@{each}" for key, each in self._commits.items())
             facts = record.facts | ({"hub_commits": commits} if commits else {})
-            return self.failure(facts.get("device")) or replace(record, facts=facts, reads=reads)
+            return self.failure(facts.get("device")) or replace(record, facts=facts)
         # The awaited records come before each save of weights or of a checkpoint.
         if is_awaited(record) or isinstance(record, Tested | Scored | Rejected):
             return self.failure() or record
         return record
+
+    def _new_reads(self) -> dict[str, str]:
+        reads = self._commits | (self._files.reads if self._files else {})
+        new = {name: version for name, version in reads.items() if name not in self._reported}
+        self._reported.update(new)
+        return new
