@@ -126,3 +126,9 @@ def test_a_killed_loader_process_is_a_crash_that_restarts_the_trial(trial):
             raise RuntimeError("DataLoader worker (pid 12) is killed by signal: Killed.")
 
     assert trial(lambda _: parts(trainer_class=Killed), expect="failed").ended.fault == "crash"
+
+
+def test_a_model_that_took_no_step_gets_no_score(trial):
+    training = {"dataloader_drop_last": True, "batch_size": 32, "max_steps": 2}
+    ran = trial(lambda _: parts(), training, expect="failed")
+    assert ran.ended.cause.startswith("the training data gave no batch, so no step was taken")

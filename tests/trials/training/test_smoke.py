@@ -198,3 +198,10 @@ def test_lack_of_memory_and_divergence_are_no_failures(smoke):
 def test_several_workers_need_a_loss_that_splits(smoke):
     ended = smoke(lambda settings: parts(Pairs(norm=nn.BatchNorm1d)), workers=2)
     assert ended.cause.startswith("resources.workers: Several workers split every batch")
+
+
+def test_a_split_that_drop_last_leaves_without_a_batch_fails(smoke, classifier):
+    training = {"dataloader_drop_last": True, "batch_size": 32, "max_steps": 2}
+    assert "no step was taken" in smoke(lambda _: parts(), training).cause
+    ended = smoke_test(classifier("training.dataloader_drop_last=true"), [].append)
+    assert "drops all 21 rows of the validation split, which do not fill a batch of 64" in ended.cause

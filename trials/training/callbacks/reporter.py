@@ -59,6 +59,15 @@ def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
     return found
 
 
+def check_has_stepped(state: Any) -> None:
+    """Trainer only warns of a loader without batches, and the untrained model would get a score."""
+    if state.max_steps and not state.global_step:
+        raise InputError(
+            "the training data gave no batch, so no step was taken. It is empty, or smaller than the "
+            "batch size under training.dataloader_drop_last"
+        )
+
+
 class ReportingMixin:
     """Feeds the reporter. It is the Trainer's first base, so it sees what a custom `evaluate` returns."""
 
@@ -263,6 +272,7 @@ class Reporter(TrainerCallback):
         control.should_log |= control.should_evaluate
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        check_has_stepped(state)
         if self._evaluated_step != state.global_step:  # A stream ended, or a callback stopped the run.
             control.should_training_stop = True
             self._trainer.evaluate()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
 
 from trials.batching import CannotSplit
 from trials.batching.errors import cannot_share
@@ -23,7 +24,7 @@ from trials.spec import TrialSpec
 from trials.storage import Storage
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.training.callbacks.best_model import save_best
-from trials.training.callbacks.reporter import Counters, Reporter
+from trials.training.callbacks.reporter import Counters, Reporter, check_has_stepped
 from trials.training.outcomes import outcome_of_error
 from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
 from trials.training.setup.trainer import build_trainer
@@ -123,6 +124,7 @@ class _Stopper(TrainerCallback):
         control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        check_has_stepped(state)
         raise _Over
 
 
@@ -212,7 +214,9 @@ class _Runs:
         return min(self.spec.settings.get("training.batch_size") or scripts, rows)
 
     def _train(self, trainer: Any, is_whole: bool) -> None:
-        trainer.args.dataloader_drop_last &= is_whole  # The few rows would be dropped.
+        if trainer.args.dataloader_drop_last and not is_whole:
+            self._check_full_batches(trainer.args)
+            trainer.args.dataloader_drop_last = False  # The few rows would be dropped.
         trainer.reporter = Reporter(trainer, self.spec, lambda record: None, False, Counters(), None)
         trainer.add_callback(trainer.reporter)
         # A batch that is smaller than the sample takes several steps to see it all.
@@ -227,6 +231,15 @@ class _Runs:
             and not self.spec.memory.allow_inexact
         ):
             raise InputError(f"resources.workers: {cannot_share('its rows depend on each other')}")
+
+    def _check_full_batches(self, args: Any) -> None:
+        asked = self.spec.settings.get("training.batch_size") or args.per_device_train_batch_size
+        for name, size in (("train", asked), ("validation", args.eval_batch_size)):
+            if has_length(rows := self._datasets.get(name)) and len(rows) < size:
+                raise InputError(
+                    f"training.dataloader_drop_last: it drops all {len(rows):,} rows of the {name} split, "
+                    f"which do not fill a batch of {size}. Turn it off, or lower that batch size"
+                )
 
     def _outcome(self, error: Exception | SystemExit) -> Ended:
         ended = outcome_of_error(error, self.spec)
