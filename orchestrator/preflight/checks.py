@@ -15,7 +15,7 @@ from trials.tasks.models.positions import max_tokens
 
 # `from_pretrained` takes these itself, beside the config's own keys.
 _LOADING_OPTIONS = ("dtype", "attn_implementation", "trust_remote_code")
-_NEEDS_THE_DEVICE = ("bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "torch_compile")
+GPU_SWITCHES = ("bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "torch_compile")
 _SET_BY_THE_TASK = ("num_labels", "id2label", "label2id", "problem_type")
 # Every tokenizer takes these, without declaring them.
 _TOKENIZER_OPTIONS = ("use_fast", "additional_special_tokens", "extra_special_tokens", "fix_mistral_regex")
@@ -48,7 +48,7 @@ def check_arguments(training: dict[str, Any]) -> None:
     from trials.training.setup.arguments import BUILT_IN_DEFAULTS, merge_arguments
 
     # The head node may lack the workers' GPUs.
-    training = {key: value for key, value in training.items() if key not in ("optim", *_NEEDS_THE_DEVICE)}
+    training = {key: value for key, value in training.items() if key not in ("optim", *GPU_SWITCHES)}
     try:
         merge_arguments(TrainingArguments, BUILT_IN_DEFAULTS, training, Path(tempfile.gettempdir()), False)
     except (ValueError, TypeError) as error:

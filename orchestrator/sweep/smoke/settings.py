@@ -17,14 +17,14 @@ from orchestrator.config.schema.search_space import (
     grid,
     grid_size,
 )
+from orchestrator.preflight.checks import GPU_SWITCHES
 from trials.spec import Affects, Settings
 from trials.training.smoke.rows import MAX_EXTREMES
 
 MAX_COMBINATIONS, MAX_SETTINGS, MAX_SUSPECTS = 12, 32, 8
 # A model's positions may be fewer than its config says, by those that it keeps for padding.
 SPARE_POSITIONS = 8
-_GPU_SWITCHES = ("bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "torch_compile")
-_GPU_KEYS = ("model.kernels", *(f"training.{name}" for name in _GPU_SWITCHES))
+_GPU_KEYS = ("model.kernels", *(f"training.{name}" for name in GPU_SWITCHES))
 
 Changes = Mapping[str, Any]  # None removes a key.
 
