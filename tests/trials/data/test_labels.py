@@ -45,6 +45,7 @@ def test_a_mark_of_no_label_is_named_and_left_out_once_the_labels_are_listed(dat
         (["EU", "NA", "none"], None),
         (["Billing", "Billing|Refund", "Cards|Lost", "Cards|Refund"], None),
         (["(0, 10]", "Arts, Crafts", "[other]"], None),
+        (["[0,10]", "(10,20]"], None),
         (["a", "b", "a|b"], ["a", "b", "a|b"]),
     ],
 )
@@ -95,7 +96,17 @@ def test_several_labels_in_a_cell_are_refused(data, cell):
     assert "multi-label classification is not supported" in error
 
 
-@pytest.mark.parametrize("labels", [("a|b", "b|c", "a|c"), ("a b", "a", "b"), ("1,5", "1", "5")])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ("a|b", "b|c", "a|c"),
+        ("a b", "a", "b"),
+        ("1,5", "1", "5"),
+        ("{a,b}", "{a}"),
+        ("(1,)", "(1, 2)"),
+        ("1 1 0", "0 1 0"),
+    ],
+)
 def test_labels_that_may_be_several_are_named(data, labels):
     assert f"tsv:2: {labels[0]!r} looks like several labels" in data.load(classes(*labels), "tsv").warning()
 

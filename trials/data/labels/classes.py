@@ -14,6 +14,9 @@ LIST = re.compile(
     | \[\s*[\d.]+([\s,]+[\d.]+)+\s*\]                 # [0, 1, 0]""",
     re.DOTALL | re.VERBOSE,
 )
+# These are a set or an SQL array, a tuple of one, and a row of switches. Each may also be one class.
+MAYBE_LIST = re.compile(r"\{.*,.*\}|\([^,]+,\)|[01]( [01]){2,}", re.DOTALL)
+HALF_OPEN_INTERVAL = re.compile(r"\(.*\d,.*\]|\[.*\d,.*\)")
 SEPARATORS = "|,;"
 MIN_DOUBTFUL_CLASSES = 4
 # These also join the words of one class's name.
@@ -31,12 +34,13 @@ def check_classes(labels: Labels, table: Table, column: str) -> Iterator[str]:
             f"{excerpt(next(iter(places)))}. Check data.columns.label, which counts from 1."
         )
     several = [label for label in places if LIST.fullmatch(label) or _joins_others(label, SEPARATORS, labels)]
-    if several:
+    # The outermost of a set of bins may be closed, as [0,10] is.
+    if several and not any(map(HALF_OPEN_INTERVAL.fullmatch, places)):
         rows = sum(labels.counts[label] for label in several)
         problem = f"column {column!r} has several labels in {rows:,} rows, first here: {excerpt(several[0])}."
         raise table.origin.error(f"{problem} {ONE_LABEL} {AS_CLASSES}", places[several[0]])
     if doubtful := _recombined(labels) or [
-        each for each in places if _joins_others(each, WEAK_SEPARATORS, labels)
+        each for each in places if MAYBE_LIST.fullmatch(each) or _joins_others(each, WEAK_SEPARATORS, labels)
     ]:
         yield (
             f"{places[doubtful[0]]}: {excerpt(doubtful[0])} looks like several labels, but is read as one "
