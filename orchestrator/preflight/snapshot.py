@@ -121,9 +121,11 @@ class Snapshot:
         files = {name: self.manifest.hashes[path] for name, path in self._named[text].items()}
         if "." in files:
             return files["."][:DIGITS]
-        return _combined(
-            {name: each for name, each in files.items() if "/" not in name or not top_level_only}
-        )
+        if top_level_only:  # The format that did so also counted the caches of `datasets`.
+            files = {name: each for name, each in files.items() if "/" not in name}
+            caches = (each for each in Path(text).glob("cache-*.arrow") if each.name not in files)
+            files |= {each.name: hash_file(each) for each in caches}
+        return _combined(files)
 
     def code_hash(self) -> str:
         return _combined({name: hash_file(self._copy_of(path)) for name, path in self._modules.items()})

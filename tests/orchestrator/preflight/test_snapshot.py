@@ -91,10 +91,11 @@ def test_a_resume_is_refused_after_a_change_in_a_nested_folder(tmp_path, named, 
 
 
 def test_a_sweep_whose_fingerprint_left_out_subfolders_still_resumes(tmp_path):
-    write(tmp_path, {"data/top.txt": "1", "data/a/1.txt": "1", "base/config.json": "{}"})
+    top = {"data/top.txt": "1", "data/cache-0123456789abcdef.arrow": "1"}
+    write(tmp_path, top | {"data/a/1.txt": "1", "base/config.json": "{}"})
     config = {"data": {"files": {"train": "data", "test": None}}, "model": {"name": "./base"}}
     loaded, inputs = checked(tmp_path, **config)
-    play = Play(loaded, inputs={"data files": f"{fingerprint([tmp_path / 'data/top.txt'])[:16]} None"})
+    play = Play(loaded, inputs={"data files": f"{fingerprint(tmp_path / name for name in top)[:16]} None"})
     refuse_changes(loaded, play.folder, play.state, inputs)
     write(tmp_path, {"data/top.txt": "2"})
     with pytest.raises(InputError, match="the data has changed"):
