@@ -1,6 +1,7 @@
 """Keeps text such as `</s>` from being read as the token that starts, separates, ends or pads an input."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 # This key of a tokenizer's config is saved with it, so each model reads texts as it did in training.
@@ -11,8 +12,7 @@ _STRUCTURAL = ("bos_token", "eos_token", "pad_token", "cls_token", "sep_token")
 def encode_texts(tokenizer: Any, texts: dict[str, list[str]], **options: Any) -> dict[str, list[Any]]:
     """Tokenizes columns. Only rows with such text are redone, so others keep markers like `<mask>`."""
     encoded = dict(tokenizer(**texts, **options))
-    tokens = [str(token) for name in _STRUCTURAL if (token := getattr(tokenizer, name))]
-    if not (tokens and tokenizer.init_kwargs.get(AS_TEXT)):
+    if not (tokens := _read_as_text(tokenizer)):
         return encoded
     pattern = re.compile("|".join(map(re.escape, tokens)))
     for at, row in enumerate(zip(*texts.values(), strict=True)):
@@ -21,6 +21,22 @@ def encode_texts(tokenizer: Any, texts: dict[str, list[str]], **options: Any) ->
             for name, values in _spelled_out(tokenizer, alone, tokens, options).items():
                 encoded[name][at] = values
     return encoded
+
+
+def as_text_notices(tokenizer: Any, cells: Iterable[Any]) -> list[str]:
+    """Names such a token in the cells, since rows that were joined with `[SEP]` mean it as one."""
+    text = "\n".join(map(str, cells))
+    return [
+        f"{token} in a row is read as plain text, which `predict` does and a plain tokenizer does not. "
+        "If it is meant as the token, set model.tokenizer.split_special_tokens: false"
+        for token in _read_as_text(tokenizer)
+        if token in text
+    ][:1]
+
+
+def _read_as_text(tokenizer: Any) -> list[str]:
+    tokens = [str(token) for name in _STRUCTURAL if (token := getattr(tokenizer, name))]
+    return tokens if tokenizer.init_kwargs.get(AS_TEXT) else []
 
 
 def _spelled_out(

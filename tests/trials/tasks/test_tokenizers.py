@@ -28,6 +28,7 @@ from trials.spec import Settings
 from trials.tasks import find_task
 from trials.tasks.models.pretrained import load_tokenizer
 from trials.training import jobs
+from trials.training.setup.components import built_in_components
 
 PIECES = ["<s>", "<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase, *"</>"]
 IDS = {piece: index for index, piece in enumerate(PIECES)}
@@ -188,5 +189,9 @@ def test_special_tokens_are_spelled_out_and_markers_are_kept(tmp_path):
 )
 def test_a_token_that_cannot_be_spelled_is_unknown_unless_tokens_are_asked_for(spec_for, overrides, token):
     rows = [{"text": "w1", "text_pair": "[EOS]", "label": label} for label in "ab"]
-    trainer = make_trainer(spec_for("text-classification", *overrides, train=rows, validation=rows))
-    assert trainer.train_dataset[0]["input_ids"] == [CLS, VOCABULARY["w1"], EOS, token, EOS]
+    spec = spec_for("text-classification", *overrides, train=rows, validation=rows)
+    parts = built_in_components(spec, for_test=False)
+    assert parts.keywords["train_dataset"][0]["input_ids"] == [CLS, VOCABULARY["w1"], EOS, token, EOS]
+    assert any(each.startswith("[EOS] in a row is read as plain text") for each in parts.notices) == (
+        token == UNK
+    )

@@ -3,11 +3,13 @@
 import copy
 import json
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig, Trainer, TrainingArguments, set_seed
 
+from trials.data.loading import open_split
 from trials.data.tokenization import tokenized_split
 from trials.prediction.model_info import loading_options
 from trials.spec import TrialSpec
@@ -17,10 +19,12 @@ from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import labels_of
 from trials.tasks.models.lora import with_lora
 from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer
+from trials.tasks.special_tokens import as_text_notices
 from trials.training.setup import arguments
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
 
+ROWS_SEARCHED = 1000  # for special tokens, by each trial
 _SMOOTHED_OBJECTIVE = (
     "Trainer's validation loss includes label smoothing, so it does not compare trials that differ in "
     "training.label_smoothing_factor. To sweep that, rank by another metric"
@@ -51,6 +55,9 @@ def built_in_components(
         model.train()
     else:
         task, model = _task_to_train(spec, spec.splits.labels, resumed_from)
+        if task.spells_out_special_tokens:
+            columns = open_split(spec.splits, "train")[:ROWS_SEARCHED]
+            task.notices += as_text_notices(task.tokenizer, chain(*columns.values()))
     names = {"eval_dataset": "validation"} | (
         {"test_dataset": "test"} if for_test else {"train_dataset": "train"}
     )
