@@ -167,6 +167,7 @@ def test_trials_read_the_code_and_the_files_that_the_sweep_began_with(sweep):
         "../data/nested/a/b.txt": "number(files['folder'] + '/a/b.txt')",
         "../data/part-1.txt": "sum(map(number, glob.glob(files['shards'][0])))",
         "../data/v1/rows.txt": "number(files['linked'])",
+        "../base/config.json": "number(settings['model.name'] + '/config.json')",
     }
 
     def write(value):
@@ -177,7 +178,7 @@ def test_trials_read_the_code_and_the_files_that_the_sweep_began_with(sweep):
     (sweep.root / "data" / "latest").symlink_to("v1")
     sweep.script(f"value = {' + '.join(parts.values())}", "from lib import helper")
     files = {"train": "../data/train.txt", "folder": "../data/nested", "linked": "../data/latest/rows.txt"}
-    sweep.start(data={"files": files | {"shards": ["../data/part-*.txt"]}})
+    sweep.start(data={"files": files | {"shards": ["../data/part-*.txt"]}}, model={"name": "../base"})
     write(100)
     sweep.write({"script.py": "raise SystemExit", "../data/part-2.txt": 100, "../data/v2/rows.txt": 100})
     (sweep.root / "data" / "latest").unlink()
