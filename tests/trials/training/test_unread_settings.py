@@ -64,3 +64,19 @@ def test_a_key_under_a_condition_is_known_to_be_named(unread):
 )
 def test_a_named_key_is_not_reported_where_reads_may_be_unseen(unread, early, stop_at):
     assert unread({"gamma": 1, "other": 1}, early, stop_at=stop_at)[0].keys() == {"other"}
+
+
+@pytest.mark.parametrize(
+    ("loading", "named"),
+    [
+        ("from losses import focal", {"gamma"}),
+        ("from losses.focal import make", {"gamma"}),
+        ("import importlib; importlib.import_module(config['kind'])", {"gamma", "other"}),
+        ("pass", set()),
+    ],
+)
+def test_a_key_may_be_named_in_a_module_that_only_other_trials_import(unread, tmp_path, loading, named):
+    (tmp_path / "losses").mkdir()
+    (tmp_path / "losses" / "focal.py").write_text("from .weights import make")
+    (tmp_path / "losses" / "weights.py").write_text("make = lambda settings: settings['gamma']")
+    assert unread({"kind": "", "gamma": 1, "other": 1}, f"if config['kind']: {loading}")[1] == named

@@ -52,19 +52,44 @@ def _covers(pattern: str, key: str) -> bool:
 
 
 def _keys_in_code(spec: TrialSpec) -> Iterator[str]:
-    """Yields the texts in the user's imported modules that could be keys. A computed part becomes `*`."""
-    package = spec.task.partition(":")[0].partition(".")[0]
+    """Yields the texts in the user's modules that could be keys. A computed part becomes `*`."""
     names = ("settings", *list(inspect.signature(find_build(spec.task, spec.code_folder)).parameters)[:1])
+    files = list(_imported_files(spec))
+    for file in files:  # It grows by the modules that only another trial's path imports.
+        try:
+            tree = ast.parse(file.read_bytes())
+            yield from _keys_in(tree, names)
+        except (OSError, SyntaxError, RecursionError):
+            yield "*"
+            continue
+        for node in ast.walk(tree):
+            if getattr(node, "id", getattr(node, "attr", "")) in ("import_module", "__import__"):
+                yield "*"
+            files += [each for each in _files_of(node, file, Path(spec.code_folder)) if each not in files]
+
+
+def _imported_files(spec: TrialSpec) -> Iterator[Path]:
+    package = spec.task.partition(":")[0].partition(".")[0]
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if not (isinstance(file, str) and file.endswith(".py")):
             continue
         is_near = file.startswith(spec.code_folder)  # This spares thousands of modules the slower test.
         if name.partition(".")[0] == package or (is_near and is_users_file(Path(file), spec.code_folder)):
-            try:
-                yield from _keys_in(ast.parse(Path(file).read_bytes()), names)
-            except (OSError, SyntaxError, RecursionError):
-                yield "*"
+            yield Path(file)
+
+
+def _files_of(node: ast.AST, importer: Path, folder: Path) -> Iterator[Path]:
+    """Yields the user's modules that an import statement names."""
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return
+    root = importer.parents[node.level - 1] if isinstance(node, ast.ImportFrom) and node.level else folder
+    outer = getattr(node, "module", None) or ""
+    for name in (outer, *(f"{outer}.{each.name}" for each in node.names)):
+        stem = root.joinpath(*name.split("."))
+        for file in (Path(f"{stem}.py"), stem / "__init__.py"):
+            if name and file.is_file() and is_users_file(file, str(folder)):
+                yield file
 
 
 def _keys_in(node: ast.AST, settings_names: tuple[str, ...]) -> Iterator[str]:
