@@ -70,6 +70,30 @@ def with_adapters(unfreeze=False):
     return on_tokens(model)
 
 
+def with_added_adapter(settings):
+    from peft import LoraConfig
+
+    model = bert()
+    model.add_adapter(LoraConfig(r=2, target_modules=["value"], modules_to_save=["classifier"]))
+    return on_tokens(model)
+
+
+def with_prompt(kind, **options):
+    import peft
+
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=2, **options)
+    shape = transformers.GPT2Config(vocab_size=30, n_embd=8, n_layer=1, n_head=2, initializer_range=0.5)
+    rows = [
+        {"input_ids": row["input_ids"], "labels": row["input_ids"], "attention_mask": [1] * 4}
+        for row in TOKENS
+    ]
+    return on_tokens(
+        peft.get_peft_model(transformers.GPT2LMHeadModel(shape), config),
+        train_dataset=rows,
+        eval_dataset=rows,
+    )
+
+
 def noisy(rows):
     batch = collate(rows)
     batch["x1"]["input_ids"] = torch.randint_like(batch["x1"]["input_ids"], 1, 30)
@@ -90,8 +114,21 @@ class Annealed(OwnLoss):
         lambda _: parts(trainer_class=Annealed),
         lambda _: on_tokens(bert()),
         lambda _: with_adapters(),
+        with_added_adapter,
+        lambda _: with_prompt("PromptEncoderConfig", encoder_hidden_size=8),
+        lambda _: with_prompt("PrefixTuningConfig", prefix_projection=True, encoder_hidden_size=8),
     ],
-    ids=["split", "bf16", "random collator", "loss by step", "transformers", "peft"],
+    ids=[
+        "split",
+        "bf16",
+        "random collator",
+        "loss by step",
+        "transformers",
+        "peft",
+        "add_adapter",
+        "p-tuning",
+        "prefix",
+    ],
 )
 def test_a_sound_model_passes(trial, build):
     assert reloaded(trial(build).spec) == []

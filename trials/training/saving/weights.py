@@ -39,10 +39,21 @@ def save_weights(model: Any, folder: Path, as_published: bool = False) -> None:
 
 def load_weights(trainer: Any, folder: Path) -> None:
     """Loads what `save_weights` wrote."""
-    if isinstance(trainer.model, PreTrainedModel) or _has_adapters(trainer.model):
+    model = trainer.model
+    if isinstance(model, PreTrainedModel) and (folder / ADAPTER_SAFE_WEIGHTS_NAME).exists():
+        from peft import set_peft_model_state_dict  # Trainer cannot load what `add_adapter` has added.
+
+        saved = load_file(folder / ADAPTER_SAFE_WEIGHTS_NAME)
+        weights = {name.removeprefix("base_model.model."): each for name, each in saved.items()}
+        set_peft_model_state_dict(model, weights, model.active_adapters()[0])
+    elif _has_adapters(model) and any(each.is_prompt_learning for each in model.peft_config.values()):
+        # PEFT saves the prompt in place of the network that makes it, so only a new wrapper can take it.
+        loaded = type(model).from_pretrained(model.base_model, str(folder))
+        trainer.model = trainer.model_wrapped = loaded.to(model.device)
+    elif isinstance(model, PreTrainedModel) or _has_adapters(model):
         load_saved_model(trainer, str(folder))
     else:
-        trainer.model.load_state_dict(load_file(folder / SAFE_WEIGHTS_NAME))
+        model.load_state_dict(load_file(folder / SAFE_WEIGHTS_NAME))
 
 
 def save_custom_model(trainer: Any, folder: Path) -> str | None:
