@@ -275,6 +275,26 @@ def test_a_model_that_from_pretrained_builds_differently_says_so(trial):
     )
 
 
+class Scaled(transformers.BertForSequenceClassification):
+    def __init__(self, config, scale=1.0):
+        super().__init__(config)
+        self.scale = scale
+
+
+def test_what_a_script_sets_outside_the_weights_and_the_config_is_named(trial):
+    def activated(settings):
+        model = bert()
+        model.bert.pooler.activation, model.dropout.p = nn.ReLU(), 0.3
+        return on_tokens(model)
+
+    cases = {"scale": lambda _: on_tokens(Scaled(bert().config, 3.0)), "bert.pooler.activation": activated}
+    for name, build in cases.items():
+        [caveat] = reloaded(trial(build).spec)
+        assert (
+            f"from_pretrained does not load its model (it makes a model that differs in {name}" in caveat.text
+        )
+
+
 def test_a_built_in_task_without_a_test_split_is_checked_in_silence(classifier):
     spec = classifier("model.lora.rank=2", "training.bf16=true", "training.learning_rate=0.05")
     rows = {name: count for name, count in spec.splits.rows.items() if name != "test"}

@@ -142,7 +142,22 @@ def _copy_weights(source: Any, target: Any) -> None:
         is_unsaved = name not in ours and name in built and built[name].shape == buffer.shape
         if is_unsaved and not torch.allclose(built[name].cpu().float(), buffer.cpu().float(), 1e-2, 1e-6):
             raise ValueError(f"it makes a model that differs in {name}")
+    parts = dict(target.named_modules())
+    for name, module in source.named_modules():
+        if name in parts and (difference := _difference(module, parts[name])):
+            raise ValueError(f"it makes a model that differs in {name}.{difference}".replace(" .", " "))
     target.load_state_dict(theirs)
+
+
+def _difference(one: Any, other: Any) -> str | None:
+    """Names what shapes the outputs and is in no state dict, such as a constructor's own argument."""
+    if isinstance(one, torch.nn.Dropout):
+        return None
+    if type(one).__name__ != type(other).__name__:
+        return "__class__"
+    numbers = {name: each for name, each in vars(one).items() if type(each) in (int, float)}
+    names = (name for name in numbers if name[0] != "_" and "drop" not in name)
+    return next((name for name in names if vars(other).get(name, numbers[name]) != numbers[name]), None)
 
 
 def _has_from_pretrained(model: Any) -> bool:
