@@ -14,7 +14,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from tests.trials.batching.real_trainers import sft
-from tests.trials.training.support import OwnLoss, Pairs, arguments, collate, flat, make_rows, parts, run
+from tests.trials.training.support import OwnLoss, Pairs, arguments, collate, flat, gap, make_rows, parts, run
 from trials import records
 from trials.records import Caveat, Ended, Rejected
 from trials.training import jobs
@@ -148,6 +148,15 @@ def test_a_model_that_lost_what_was_scored_is_rejected_and_not_tested(trial, bui
     [rejected] = reloaded(ran.spec)
     assert isinstance(rejected, Rejected)
     assert f"where the trained one gave {min(ran.scores):.5g}" in rejected.reason
+
+
+@pytest.mark.parametrize(
+    "build",
+    [with_added_adapter, lambda _: with_prompt("PromptEncoderConfig", encoder_hidden_size=8)],
+    ids=["add_adapter", "p-tuning"],
+)
+def test_adapters_that_trainer_cannot_reload_go_on_from_their_checkpoint(trial, build):
+    assert gap(run(trial(build, stop_at=4).spec), trial(build)) == 0
 
 
 class Taught(OwnLoss):

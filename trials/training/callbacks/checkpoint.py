@@ -25,6 +25,7 @@ from trials.spec import TrialSpec
 from trials.storage import StorageFailed
 from trials.training.callbacks.best_model import storing
 from trials.training.callbacks.reporter import Counters, Send
+from trials.training.saving.weights import complete_checkpoint
 
 FORMAT = 1
 MANIFEST, POSITION = "manifest.json", "position.json"
@@ -160,6 +161,7 @@ class Checkpointer(TrainerCallback):
             shutil.rmtree(leftover, ignore_errors=True)
         with storing(temporary, "a checkpoint"):
             write_checkpoint(self._trainer)
+            complete_checkpoint(self._trainer.model, temporary)
             if self._spec.splits is not None:  # Adapters are saved without it, and it names the labels.
                 self._trainer.model.config.save_pretrained(temporary)
             _check_loadable(temporary)

@@ -46,7 +46,7 @@ def load_weights(trainer: Any, folder: Path) -> None:
         saved = load_file(folder / ADAPTER_SAFE_WEIGHTS_NAME)
         weights = {name.removeprefix("base_model.model."): each for name, each in saved.items()}
         set_peft_model_state_dict(model, weights, model.active_adapters()[0])
-    elif _has_adapters(model) and any(each.is_prompt_learning for each in model.peft_config.values()):
+    elif _learns_a_prompt(model):
         # PEFT saves the prompt in place of the network that makes it, so only a new wrapper can take it.
         loaded = type(model).from_pretrained(model.base_model, str(folder))
         trainer.model = trainer.model_wrapped = loaded.to(model.device)
@@ -54,6 +54,18 @@ def load_weights(trainer: Any, folder: Path) -> None:
         load_saved_model(trainer, str(folder))
     else:
         model.load_state_dict(load_file(folder / SAFE_WEIGHTS_NAME))
+
+
+def complete_checkpoint(model: Any, folder: Path) -> None:
+    """Adds the trained weights where Trainer could not go on from the adapter's files. It prefers these."""
+    is_added = isinstance(model, PreTrainedModel) and (folder / ADAPTER_SAFE_WEIGHTS_NAME).exists()
+    if is_added or _learns_a_prompt(model):
+        trained = {
+            name: each.detach().cpu().contiguous()
+            for name, each in model.named_parameters()
+            if each.requires_grad
+        }
+        save_file(trained, folder / SAFE_WEIGHTS_NAME, metadata={"format": "pt"})
 
 
 def save_custom_model(trainer: Any, folder: Path) -> str | None:
@@ -166,6 +178,10 @@ def _has_from_pretrained(model: Any) -> bool:
 
 def _has_adapters(model: Any) -> bool:
     return hasattr(model, "peft_config") and hasattr(model, "save_pretrained")
+
+
+def _learns_a_prompt(model: Any) -> bool:
+    return _has_adapters(model) and any(each.is_prompt_learning for each in model.peft_config.values())
 
 
 def _brief(error: Exception) -> str:
