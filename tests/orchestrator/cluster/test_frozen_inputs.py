@@ -331,28 +331,33 @@ def test_a_trial_that_overwrites_its_input_stops_the_sweep_and_spares_the_origin
 
 @pytest.mark.usefixtures("nothing_is_small")
 def test_a_change_that_need_not_matter_is_said_and_stops_nothing(sweep):
-    sweep.write({"unrelated.bin": 1, "../far/rows.txt": 1})
-    sweep.script(f"value = number('{sweep.root}/far/rows.txt')")
+    sweep.write({"unrelated.bin": 1})
+    sweep.script("value = 1")
     sweep.start()
     sweep.score()
-    sweep.write({"unrelated.bin": 22, "../far/rows.txt": 2})
-    assert sweep.score() == 2
-    assert sweep.all(Caveat) == [
-        Caveat(f"{sweep.root}/far/rows.txt has changed since earlier trials read it")
-    ]
+    sweep.write({"unrelated.bin": 22})
+    assert sweep.score() == 1
     assert any(
         each.text.startswith(f"{sweep.folder}/unrelated.bin has changed") for each in sweep.all(Notice)
     )
 
 
-def test_a_module_from_elsewhere_that_is_imported_late_gives_a_caveat_if_it_changes(sweep):
-    sweep.script(f"sys.path.append('{sweep.root}/far'); from late import VALUE as value")
+@pytest.mark.parametrize(
+    "code",
+    ["sys.path.append('{}'); from late import VALUE as value", "value = int(open('{}/late.py').read()[8:])"],
+)
+def test_a_file_or_module_from_elsewhere_that_the_build_reads_stops_the_sweep_if_it_changes(sweep, code):
+    far = sweep.root / "far" / "late.py"
+    sweep.script(code.format(far.parent))
     sweep.start()
-    for value in (1, 22):
-        sweep.write({"../far/late.py": f"VALUE = {value}"})
-        py_compile.compile(sweep.root / "far" / "late.py")
-        assert sweep.score() == value
-    assert sweep.all(Caveat) == [Caveat(f"{sweep.root}/far/late.py has changed since earlier trials read it")]
+    sweep.write({far: "VALUE = 1"})
+    py_compile.compile(far)
+    assert sweep.score() == 1
+    sweep.write({far: "VALUE = 22"})
+    py_compile.compile(far)
+    ended = sweep.trial()
+    assert (ended.fault, sweep.all(Evaluated)) == ("setup", [])
+    assert ended.reason.startswith(f"{far}, which the script reads, has changed")
 
 
 def test_the_weights_of_a_local_model_that_a_script_names_itself_are_verified(sweep):

@@ -31,6 +31,9 @@ class FileGuard:
         self._unnamed: dict[str, Stamp | None] = {}
         self._changed: list[str] = []
         self._ignored: tuple[str, ...] = ()
+        self.is_building = (
+            True  # What a script reads before its training starts is an input, wherever it lies.
+        )
         self.reads: dict[str, str] = {}  # the hash of each file that the script has opened by itself
 
     def watch(self, ignored: Sequence[Path]) -> None:
@@ -103,9 +106,9 @@ class FileGuard:
             for weights in Path(path).parent.glob("*.safetensors"):
                 self._on_open(str(weights), is_write=False)
         self.reads[original] = self._hash(real, Stamp.of(real))[:16]
-        # A file elsewhere may be no input at all, so a change to it gets only the head node's caveat.
-        is_near = is_mirrored or original in mirror.manifest.files
-        if real == original and is_near:
+        # A callback may poll a file elsewhere, so a change to that gets only the head node's caveat.
+        is_input = self.is_building or is_mirrored or original in mirror.manifest.files
+        if real == original and is_input:
             self._compare(real)
 
     def _compare(self, path: str) -> None:

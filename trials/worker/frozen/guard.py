@@ -37,6 +37,8 @@ class Guard:
         if isinstance(record, Started | Evaluated):
             record = replace(record, reads=self._new_reads())
         if isinstance(record, Started):
+            if self._files:
+                self._files.is_building = False
             commits = " ".join(f"{key.rpartition('@')[0]}@{each}" for key, each in self._commits.items())
             facts = record.facts | ({"hub_commits": commits} if commits else {})
             return self.failure(facts.get("device")) or replace(record, facts=facts)
