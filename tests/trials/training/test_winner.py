@@ -134,6 +134,29 @@ def test_a_sound_model_passes(trial, build):
     assert reloaded(trial(build).spec) == []
 
 
+@pytest.mark.parametrize("is_wrapped", [True, False], ids=["get_peft_model", "add_adapter"])
+def test_an_adapter_brings_the_random_weights_that_it_was_trained_on(trial, tmp_path, is_wrapped):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    bert(transformers.BertForMaskedLM).save_pretrained(tmp_path / "base")  # It has no pooler.
+    built = []
+
+    def base():
+        return transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base")
+
+    def build(settings):
+        model, config = base(), LoraConfig(task_type="SEQ_CLS", r=2, modules_to_save=["classifier"])
+        built.append(model.bert.pooler.dense.weight)
+        return on_tokens(get_peft_model(model, config) if is_wrapped else model.add_adapter(config) or model)
+
+    spec = trial(build).spec
+    assert reloaded(spec) == []
+    loaded = PeftModel.from_pretrained(base(), spec.model_dir)
+    assert torch.equal(loaded.bert.pooler.dense.weight, built[0])
+    added = [name for name in load_file(spec.model_dir / "adapter_model.safetensors") if "lora_" not in name]
+    assert {name.split(".")[-2] for name in added} == {"dense", "classifier"} and len(added) == 4
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -14,11 +14,12 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 from trials.batching.private_transformers import load_saved_model
 from trials.batching.state_snapshot import Snapshot
 from trials.errors import InputError
-from trials.training.saving.private_trainer import has_own_format, has_own_saving
+from trials.training.saving.private_trainer import has_own_format, has_own_saving, is_from_checkpoint
 
 # This subfolder holds the weights if a script's own files take their place and only it can read them.
 STATE_DICT = "state_dict"
 VALUES_SUMMED = 64
+_PEFT_PREFIX = "base_model.model."
 
 
 def save_weights(model: Any, folder: Path, as_published: bool = False) -> None:
@@ -44,7 +45,7 @@ def load_weights(trainer: Any, folder: Path) -> None:
         from peft import set_peft_model_state_dict  # Trainer cannot load what `add_adapter` has added.
 
         saved = load_file(folder / ADAPTER_SAFE_WEIGHTS_NAME)
-        weights = {name.removeprefix("base_model.model."): each for name, each in saved.items()}
+        weights = {name.removeprefix(_PEFT_PREFIX): each for name, each in saved.items()}
         set_peft_model_state_dict(model, weights, model.active_adapters()[0])
     elif _learns_a_prompt(model):
         # PEFT saves the prompt in place of the network that makes it, so only a new wrapper can take it.
@@ -79,6 +80,8 @@ def save_custom_model(trainer: Any, folder: Path) -> str | None:
     if caveat or not (has_own_format(trainer) or _holds_weights(folder, model)):
         is_taken = any(folder.glob("*.safetensors"))
         save_weights(model, folder / STATE_DICT if is_taken else folder)
+    if _has_adapters(model) and (folder / ADAPTER_SAFE_WEIGHTS_NAME).exists():
+        _add_random_weights(model, folder / ADAPTER_SAFE_WEIGHTS_NAME)
     return caveat
 
 
@@ -109,6 +112,23 @@ def checksum(model: Any) -> float:
     flat = (each.detach().flatten() for each in held if each.is_floating_point())
     spread = (each[:: len(each) // VALUES_SUMMED + 1].cpu().bfloat16() for each in flat)
     return sum(float(each.double().nan_to_num(0, 0, 0).sum()) for each in spread)
+
+
+def _add_random_weights(model: Any, file: Path) -> None:
+    """Adds the frozen weights that the base checkpoint lacks, since each loading would draw them anew."""
+    if not any(map(is_from_checkpoint, model.parameters())) or _learns_a_prompt(model):
+        return
+    prefix = _PEFT_PREFIX if isinstance(model, PreTrainedModel) else ""
+    pefts_own = {*model.peft_config, "original_module"}
+    random = {
+        prefix + name: each.detach().cpu().contiguous()
+        for name, each in model.named_parameters()
+        if type(each) is torch.nn.Parameter and not (each.requires_grad or is_from_checkpoint(each))
+        if pefts_own.isdisjoint(name.split("."))
+    }
+    if random:
+        saved = {name: each.clone() for name, each in load_file(file).items()}
+        save_file(random | saved, file, metadata={"format": "pt"})
 
 
 def _try_saving(trainer: Any, save: Callable[[str], Any], folder: Path) -> str | None:
