@@ -33,7 +33,7 @@ from trials.tasks.models.labels import labels_of
 from trials.tasks.models.load_errors import first_line, needs_own_code
 from trials.tasks.models.positions import max_tokens
 from trials.tasks.models.pretrained import open_tokenizer
-from trials.tasks.special_tokens import AS_TEXT
+from trials.tasks.special_tokens import AS_TEXT, counts_end_tokens
 from trials.units import MB
 
 USUAL_MAX_LENGTH = 512  # This applies where neither the tokenizer nor the model has a bound.
@@ -118,7 +118,7 @@ def _load(folder: Path, task: str) -> tuple[Any, Any]:
             f"{folder}: the model has no weights for {missing[0]}, so its {task} results would be "
             "random. Train it for that task first, or set --task to the one that it has"
         )
-    tokenizer.init_kwargs.setdefault(AS_TEXT, not is_from_a_sweep(folder))
+    tokenizer.init_kwargs.setdefault(AS_TEXT, counts_end_tokens(model) and not is_from_a_sweep(folder))
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     return model, tokenizer

@@ -51,7 +51,6 @@ class Task(ABC):
     ignored_arguments: ClassVar[dict[str, str]] = {}  # Training arguments map to what makes them idle.
     # A loss by token must cover the same tokens, so `retrain` gives two models the shorter `data.max_length`.
     shares_max_length: ClassVar[bool] = False
-    spells_out_special_tokens: ClassVar[bool] = True  # `tokenize` does so.
 
     def __init__(self, settings: Settings, tokenizer: Any, labels: list[str]) -> None:
         self.settings = settings

@@ -31,7 +31,6 @@ class CausalLM(Task):
     auto_class = "AutoModelForCausalLM"
     peft_task = "CAUSAL_LM"
     shares_max_length = True
-    spells_out_special_tokens = False
 
     def encode(self, rows: Columns) -> Columns:
         start, eos = self.start_ids(), self.tokenizer.eos_token_id

@@ -1,4 +1,4 @@
-"""Keeps text such as `</s>` from being read as the token that starts, separates, ends or pads an input."""
+"""Keeps text such as `</s>` from being read as a special token, for the models that would fail on it."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,12 @@ from typing import Any
 # This key of a tokenizer's config is saved with it, so each model reads texts as it did in training.
 AS_TEXT = "special_tokens_as_text"
 _STRUCTURAL = ("bos_token", "eos_token", "pad_token", "cls_token", "sep_token")
+
+
+def counts_end_tokens(model: Any) -> bool:
+    """Returns whether all rows of a batch need as many end tokens, as for BART's and T5's classifiers."""
+    is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+    return is_classifier and getattr(model.config, "is_encoder_decoder", False)
 
 
 def encode_texts(tokenizer: Any, texts: dict[str, list[str]], **options: Any) -> dict[str, list[Any]]:

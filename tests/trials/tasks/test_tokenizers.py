@@ -25,8 +25,7 @@ from trials.errors import SettingError
 from trials.prediction.predictor import Predictor
 from trials.scoring.per_example import per_example_stats
 from trials.spec import Settings
-from trials.tasks import find_task
-from trials.tasks.models.pretrained import load_tokenizer
+from trials.tasks.special_tokens import AS_TEXT, encode_texts
 from trials.training import jobs
 from trials.training.setup.components import built_in_components
 
@@ -172,24 +171,26 @@ def test_an_end_token_in_a_text_stops_neither_training_nor_prediction_with_bart(
         assert [list(result) for result in Predictor(folder).predict(rows)] == [["label", "score"]] * 2
 
 
-def test_special_tokens_are_spelled_out_and_markers_are_kept(tmp_path):
+def test_special_tokens_are_spelled_out_and_markers_are_kept():
     tokenizer = transformers.RobertaTokenizer(IDS | {"<mask>": len(IDS)}, [])
-    spec = make_spec(tmp_path / "trial", "seq2seq", save_as("BartModel", tmp_path / "base", tokenizer))
-    task = find_task("seq2seq")(spec.settings, load_tokenizer(spec.settings), [])
-    encoded = task.encode({"text": ["a</s>", "a<mask>"], "target": ["b", "<s>"]})
-    sources, targets = (
-        [tokenizer.convert_ids_to_tokens(ids[1:-1]) for ids in encoded[name]]
-        for name in ("input_ids", "labels")
-    )
-    assert (sources, targets) == ([list("a</s>"), ["a", "<mask>"]], [["b"], list("<s>")])
+    tokenizer.init_kwargs[AS_TEXT] = True
+    encoded = encode_texts(tokenizer, {"text": ["a</s>", "a<mask>"]})
+    pieces = [tokenizer.convert_ids_to_tokens(ids[1:-1]) for ids in encoded["input_ids"]]
+    assert pieces == [list("a</s>"), ["a", "<mask>"]]
 
 
 @pytest.mark.parametrize(
-    ("overrides", "token"), [([], UNK), (["model.tokenizer.split_special_tokens=false"], EOS)]
+    ("model", "overrides", "token"),
+    [
+        ("BertModel", [], EOS),
+        ("BartModel", [], UNK),
+        ("BartModel", ["model.tokenizer.split_special_tokens=false"], EOS),
+    ],
 )
-def test_a_token_that_cannot_be_spelled_is_unknown_unless_tokens_are_asked_for(spec_for, overrides, token):
+def test_a_special_token_in_a_row_stays_one_unless_the_model_counts_them(tmp_path, model, overrides, token):
     rows = [{"text": "w1", "text_pair": "[EOS]", "label": label} for label in "ab"]
-    spec = spec_for("text-classification", *overrides, train=rows, validation=rows)
+    base = save_as(model, tmp_path / "base")
+    spec = make_spec(tmp_path / "trial", "text-classification", base, *overrides, train=rows, validation=rows)
     parts = built_in_components(spec, for_test=False)
     assert parts.keywords["train_dataset"][0]["input_ids"] == [CLS, VOCABULARY["w1"], EOS, token, EOS]
     assert any(each.startswith("[EOS] in a row is read as plain text") for each in parts.notices) == (

@@ -12,7 +12,6 @@ from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import kept_head_notices, kept_labels, labels_of, listed
 from trials.tasks.models.quantized import dequantize_head, new_layers_unquantized
-from trials.tasks.special_tokens import AS_TEXT
 
 
 def source_options(settings: Settings) -> dict[str, Any]:
@@ -32,7 +31,6 @@ def load_config(settings: Settings, **overrides: Any) -> Any:
 def load_tokenizer(settings: Settings) -> Any:
     options = settings.get("model.tokenizer") or {}
     tokenizer = open_tokenizer(settings["model.name"], **source_options(settings) | options)
-    tokenizer.init_kwargs[AS_TEXT] = options.get("split_special_tokens") is not False
     # The winner saves it, so that `truncation=True` truncates texts as they were for its score.
     tokenizer.model_max_length = settings["data.max_length"]
     return tokenizer

@@ -19,7 +19,7 @@ from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import labels_of
 from trials.tasks.models.lora import with_lora
 from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer
-from trials.tasks.special_tokens import as_text_notices
+from trials.tasks.special_tokens import AS_TEXT, as_text_notices, counts_end_tokens
 from trials.training.setup import arguments
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
@@ -55,7 +55,7 @@ def built_in_components(
         model.train()
     else:
         task, model = _task_to_train(spec, spec.splits.labels, resumed_from)
-        if task.spells_out_special_tokens:
+        if task.tokenizer.init_kwargs[AS_TEXT]:
             columns = open_split(spec.splits, "train")[:ROWS_SEARCHED]
             task.notices += as_text_notices(task.tokenizer, chain(*columns.values()))
     names = {"eval_dataset": "validation"} | (
@@ -80,6 +80,8 @@ def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None
     task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
     _seed(spec)
     model = load_base_model(task, is_resumed=resumed_from is not None)
+    wants_tokens = (settings.get("model.tokenizer") or {}).get("split_special_tokens") is False
+    task.tokenizer.init_kwargs[AS_TEXT] = counts_end_tokens(model) and not wants_tokens
     return task, with_lora(model, task, resumed_from) if settings.get("model.lora") else model
 
 
