@@ -36,3 +36,11 @@ def test_a_gradient_that_is_one_percent_off_differs(monkeypatch):
     reports = []
     architectures.compare(architectures.Case("causal-lm", "llama", "LlamaForCausalLM"), reports.append)
     assert (reports[-1].result, reports[-1].reason) == ("differs", "lm_head.weight is off by 1.0%")
+
+
+def test_sparse_attention_keeps_the_padding_that_breaks_its_ties():
+    reports = []
+    architectures.compare(
+        architectures.Case("text-regression", "axk2", "AXK2ForSequenceClassification"), reports.append
+    )
+    assert reports[-1].result == "exact"

@@ -106,6 +106,13 @@ def methods_for(batch: Batch, loss: Loss) -> list[Method]:
     return [each for each in found if each != "collate" or not batch.collator.is_random]
 
 
+def _reads_width(module: Any) -> bool:
+    """Returns whether the padded width can change a result in ways that a few rows need not show."""
+    # Sparse attention keeps the top scores, and `topk` breaks their ties differently at each width.
+    picks_keys = type(module).__name__.endswith("Indexer") or hasattr(module, "keep_window_size")
+    return picks_keys or getattr(module, "rope_type", None) in _ROPE_BY_WIDTH
+
+
 class Comparison:
     """Runs a batch whole and split, each time from the same state and with the randomness held still."""
 
@@ -119,9 +126,7 @@ class Comparison:
         self._start = start
         self._draws: StillDraws | None = None
         self._distributions: set[Any] = set()
-        self._depends_on_width = any(
-            getattr(module, "rope_type", None) in _ROPE_BY_WIDTH for module in self.trainer.model.modules()
-        )
+        self._depends_on_width = any(map(_reads_width, self.trainer.model.modules()))
 
     @property
     def is_random(self) -> bool:
