@@ -111,7 +111,8 @@ class TrainerSnapshot(Snapshot):
 
     def __init__(self, trainer: Any, with_modules: bool = True) -> None:
         self._owners = [trainer, *(modules_of(trainer) if with_modules else ())]
-        super().__init__(trainer.args.device, self._present())
+        # TRL's online Trainers count their tokens in the state.
+        super().__init__(trainer.args.device, [*self._present(), (trainer.state, "num_input_tokens_seen")])
 
     def changed(self) -> list[Attribute]:
         return super().changed() + self._new()

@@ -109,7 +109,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._evaluation_size = EvalSize(self._max_rows, self._memory_measurements)
         self._evaluation: Evaluation | None = None
         self._size_finder: MicroBatchSizeFinder | None = None
-        self._step: Step | None = None
+        self._batching_step: Step | None = None
         self._split_statuses: frozenset[str] = (
             frozenset()
         )  # These are the verdicts under which batches were split.
@@ -193,7 +193,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return nullcontext() if self._team_sync is None else self._team_sync.together()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._size_finder = self._step = None
+        self._size_finder = self._batching_step = None
         self._memory_measurements.own = {}  # Free memory may have changed since an earlier call.
         self._split_statuses = self._split_dependent = frozenset()
         self._batches_trained = 0
@@ -202,7 +202,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             with self._together(), self._oom_guard.memory.limited():
                 return super().train(*args, **kwargs)
         finally:
-            self._step = None
+            self._batching_step = None
             self._loaders.close()
 
     def _epoch_loader(self, loader: Any) -> Any:
@@ -223,15 +223,15 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         size_finder = self._size_finder or self._find_size(
             Gradients(loss_of, model, super().training_step), batch
         )
-        if self._step is None or self._step.number != self.state.global_step:
-            self._step = self._new_step(size_finder)
+        if self._batching_step is None or self._batching_step.number != self.state.global_step:
+            self._batching_step = self._new_step(size_finder)
         self._batches_trained += 1
         with self._oom_guard.memory.measuring() if self._batches_trained <= MEASURED_STEPS else nullcontext():
-            loss = self._step.add(batch, num_items_in_batch)
+            loss = self._batching_step.add(batch, num_items_in_batch)
         self.last_batch_size = batch.rows
         # An unverified step is judged by the latest check, which may have shown more.
-        self._split_statuses |= self._step.statuses - {"unverified"}
-        self._was_split_unverified |= "unverified" in self._step.statuses
+        self._split_statuses |= self._batching_step.statuses - {"unverified"}
+        self._was_split_unverified |= "unverified" in self._batching_step.statuses
         if self._was_split_unverified and size_finder.exactness.status == "unsplittable":
             self._split_statuses |= {"unsplittable"}
         if self._team_sync is None:
@@ -311,7 +311,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             replaced(self, "_evaluation", evaluation),
             replaced(self, "preprocess_logits_for_metrics", None),
         ):
-            if self._team_sync is not None and self._step is None:  # In training they are equal.
+            if self._team_sync is not None and self._batching_step is None:  # In training they are equal.
                 self._team_sync.share_weights()
             output = super().evaluation_loop(
                 loader, description, prediction_loss_only, ignore_keys, metric_key_prefix

@@ -87,6 +87,25 @@ def dpo(count=TRAINING_EXAMPLES):
     }
 
 
+def ones_in(completions, **_):
+    return [float(each.count("1")) for each in completions]
+
+
+def grpo():
+    """Its loss takes only whole groups of three examples, and it keeps a `_step` and a count of tokens."""
+    import trl
+    from datasets import Dataset
+
+    fields = {"bf16": False, "gradient_checkpointing": False, "max_completion_length": 3}
+    return trl.GRPOTrainer, {
+        "model": build_model("llama", eos_token_id=1, bos_token_id=None),
+        "reward_funcs": ones_in,
+        "args": (trl.GRPOConfig, fields | {"num_generations": 3}),
+        "processing_class": tokenizer(),
+        "train_dataset": Dataset.from_list([{"prompt": text(1, 8)} for _ in range(TRAINING_EXAMPLES)]),
+    }
+
+
 def answering(prompt):
     answer = ids(2, 12)
     tokens = prompt + answer

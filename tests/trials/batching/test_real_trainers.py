@@ -16,7 +16,7 @@ import pytest
 import transformers
 
 from tests.trials.batching import fork_server, ranks
-from tests.trials.batching.real_trainers import BATCH_SIZE, BUILDERS, TRAINING_EXAMPLES, dpo, wav2vec2
+from tests.trials.batching.real_trainers import BATCH_SIZE, BUILDERS, TRAINING_EXAMPLES, dpo, grpo, wav2vec2
 from tests.trials.batching.support import arguments, logged, weight_gap
 from trials.batching import AutoBatchMixin
 from trials.batching.sizing import size_finder
@@ -45,6 +45,10 @@ def run(team, build, is_stock=False, batch_size=BATCH_SIZE, steps=-1, weights=No
     with TemporaryDirectory() as folder:
         trainer = cls(args=arguments(folder, arguments_class, **fields), **keywords | options)
         trainer.remove_callback(transformers.PrinterCallback)
+        if is_stock:
+            vars(trainer).update(
+                dict.fromkeys(("settled_batch_size", "oom_count", "peak_memory_mb", "exactness"))
+            )
         batches = []
         trainer.reporter = SimpleNamespace(
             record_batch=lambda examples, loss: batches.append(examples), record_evaluation=lambda *_: None
@@ -53,6 +57,8 @@ def run(team, build, is_stock=False, batch_size=BATCH_SIZE, steps=-1, weights=No
             trainer.train()
         else:
             trainer.model.load_state_dict(weights)
+        if trainer.eval_dataset is None:
+            return ranks.outcome(trainer)
         transformers.set_seed(1)
         trainer.evaluate()
         transformers.set_seed(2)
@@ -60,9 +66,6 @@ def run(team, build, is_stock=False, batch_size=BATCH_SIZE, steps=-1, weights=No
     logits = predicted.predictions[0] if isinstance(predicted.predictions, tuple) else predicted.predictions
     found = {"logits": logits, "labels": predicted.label_ids, "batches": batches}
     if is_stock:
-        vars(trainer).update(
-            dict.fromkeys(("settled_batch_size", "oom_count", "peak_memory_mb", "exactness"))
-        )
         return ranks.outcome(trainer, **found, is_real=real_positions(trainer, logits.shape[1]))
     return ranks.outcome(trainer, **found, split_dependent_metrics=trainer.split_dependent_metrics)
 
@@ -89,7 +92,7 @@ def on_workers(workers, *args, **kwargs):
 def start_server():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     import huggingface_hub
-    from trl import DPOTrainer, SFTTrainer  # noqa: F401
+    from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each Trainer that it builds.
     size_finder.TRANSIENT_OOM_SECONDS = 0
@@ -222,3 +225,10 @@ def test_specaugment_and_layer_drop_in_micro_batches(trained, stock, workers, mo
         assert logged(ours, "loss") == pytest.approx(logged(stock(AUGMENTED_SPEECH), "loss"), rel=0.1)
         assert weight_gap(outcomes[0], ours) == 0
         assert_same_evaluation(ours, expected)
+
+
+def test_grpo_trains_whole_as_stock_does(trained, stock):
+    (ours,), expected = trained(grpo, batch_size=9, steps=2), stock(grpo, batch_size=9, steps=2)
+    assert min(logged(expected, "grad_norm")) > 0.01
+    assert (ours.exactness, weight_gap(expected, ours)) == ("unsplittable", 0)
+    assert logged(ours, "num_tokens") == logged(expected, "num_tokens")

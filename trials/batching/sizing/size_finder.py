@@ -89,13 +89,10 @@ class MicroBatchSizeFinder:
         """Picks the probe samples, and checks whether splitting is exact."""
         with self._restoring_state():
             self.samples = choose_samples(loader, first)
-            dataset: Any = getattr(loader, "dataset", None)
-            size = self.samples.batch_size
-            has_rest = (
-                has_length(dataset)
-                and len(dataset) % size
-                and not getattr(loader.batch_sampler, "drop_last", False)
-            )
+            batches, size = getattr(loader, "batch_sampler", None), self.samples.batch_size
+            # A sampler may repeat or drop examples, as GRPO's does to make whole groups.
+            epoch: Any = getattr(batches, "sampler", getattr(loader, "dataset", None))
+            has_rest = has_length(epoch) and len(epoch) % size and not getattr(batches, "drop_last", False)
             self._has_only_full_batches = not has_rest  # The loss may then rely on the batch's size.
             if size == 1:
                 self.exactness = replace(guess(self.samples.mixed, self.gradients.loss, ""), status="exact")
@@ -284,7 +281,9 @@ class MicroBatchSizeFinder:
                 snapshot.restore()
                 raise
             running = [
-                (owner, name) for owner, name in snapshot.changed() if owner is trainer or name == BUFFERS
+                (owner, name)
+                for owner, name in snapshot.changed()
+                if owner is trainer or owner is trainer.state or name == BUFFERS
             ]
             self.running_state = running or self.running_state
             snapshot.restore()
