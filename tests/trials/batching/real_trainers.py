@@ -69,7 +69,7 @@ def sft(padding_free=False):
     }
 
 
-def dpo(count=TRAINING_EXAMPLES):
+def dpo(count=TRAINING_EXAMPLES, **fields):
     """Keeps TRL's default of activation checkpointing. Its batch has two rows for each example."""
     import trl
     from datasets import Dataset
@@ -81,9 +81,26 @@ def dpo(count=TRAINING_EXAMPLES):
     return trl.DPOTrainer, {
         "model": model,
         "ref_model": copy.deepcopy(model),
-        "args": (trl.DPOConfig, {"bf16": False, "beta": 0.5}),
+        "args": (trl.DPOConfig, {"bf16": False, "beta": 0.5} | fields),
         "processing_class": tokenizer(),
         **data(pair, Dataset.from_list, count),
+    }
+
+
+def kto():
+    import trl
+    from datasets import Dataset
+
+    def judged():
+        return {"prompt": text(1, 8), "completion": text(1, 14), "label": random.random() < 0.5}
+
+    model = build_model("llama", eos_token_id=1, bos_token_id=None)
+    return trl.KTOTrainer, {
+        "model": model,
+        "ref_model": copy.deepcopy(model),
+        "args": (trl.KTOConfig, {"bf16": False}),
+        "processing_class": tokenizer(),
+        **data(judged, Dataset.from_list),
     }
 
 

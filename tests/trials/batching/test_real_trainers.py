@@ -16,9 +16,17 @@ import pytest
 import transformers
 
 from tests.trials.batching import fork_server, ranks
-from tests.trials.batching.real_trainers import BATCH_SIZE, BUILDERS, TRAINING_EXAMPLES, dpo, grpo, wav2vec2
+from tests.trials.batching.real_trainers import (
+    BATCH_SIZE,
+    BUILDERS,
+    TRAINING_EXAMPLES,
+    dpo,
+    grpo,
+    kto,
+    wav2vec2,
+)
 from tests.trials.batching.support import arguments, logged, weight_gap
-from trials.batching import AutoBatchMixin
+from trials.batching import AutoBatchMixin, CannotSplit
 from trials.batching.sizing import size_finder
 from trials.training.callbacks.reporter import ReportingMixin
 from trials.units import MB
@@ -92,7 +100,7 @@ def on_workers(workers, *args, **kwargs):
 def start_server():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     import huggingface_hub
-    from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401
+    from trl import DPOTrainer, GRPOTrainer, KTOTrainer, SFTTrainer  # noqa: F401
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each Trainer that it builds.
     size_finder.TRANSIENT_OOM_SECONDS = 0
@@ -232,3 +240,9 @@ def test_grpo_trains_whole_as_stock_does(trained, stock):
     assert min(logged(expected, "grad_norm")) > 0.01
     assert (ours.exactness, weight_gap(expected, ours)) == ("unsplittable", 0)
     assert logged(ours, "num_tokens") == logged(expected, "num_tokens")
+
+
+@pytest.mark.parametrize(("build", "cause"), [(kto, "KL"), (partial(dpo, loss_type=["aot"]), "AOT")])
+def test_a_coupling_that_the_first_weights_hide_is_refused(trained, build, cause):
+    with pytest.raises(CannotSplit, match=cause):
+        trained(build, max_micro_batch=3)

@@ -93,6 +93,15 @@ def unsplittable(batch: Batch, loss: Loss, evidence: str, trim: bool = False) ->
     return ExactnessResult("unsplittable", trim, evidence, method, loss.usual_rule(batch.inputs))
 
 
+def hidden_coupling(trainer: Any) -> str:
+    """Names a coupling of TRL's losses that no check shows while the model still equals its reference."""
+    if getattr(trainer, "calculate_KL", False):
+        return "KTO's estimate of the KL divergence is shared by the batch"
+    if {"aot", "aot_unpaired"} & set(getattr(trainer, "loss_types", None) or ()):
+        return "the AOT loss sorts the batch's rewards"
+    return ""
+
+
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 

@@ -16,6 +16,7 @@ from trials.batching.exactness.check import (
     describe,
     fewer_rows,
     guess,
+    hidden_coupling,
     methods_for,
     mixed_rows,
     shorter_rows,
@@ -60,6 +61,8 @@ class EvaluationCheck:
         """Returns the verdict. A sample's error is raised only if the batch cannot run whole either."""
         self._must_split = must_split
         trainer, training = self.loss.trainer, self.training and self.training[0]
+        if coupling := hidden_coupling(trainer):
+            return unsplittable(batch, self.loss, coupling)
         with self.guard.memory.probing(), unlogged(trainer), dropout_zeroed(trainer):
             result = self._compare(mixed_rows(batch, self.loss), methods_for(batch, self.loss), predict)
             if self.training and self.training[0].status == "unsplittable":

@@ -16,6 +16,7 @@ from trials.batching.exactness.check import (
     describe,
     fewer_rows,
     guess,
+    hidden_coupling,
     shorter_rows,
     unsplittable,
 )
@@ -55,6 +56,8 @@ class GradientCheck:
     def run(self, mixed: Batch, has_only_full_batches: bool) -> ExactnessResult:
         """Checks `mixed`, a few examples of different labels and lengths, or less if that does not fit."""
         loss = self.gradients.loss
+        if coupling := hidden_coupling(loss.trainer):
+            return unsplittable(mixed, loss, coupling)
         with dropout_zeroed(loss.trainer):
             self._start = TrainerSnapshot(loss.trainer)
             for sample in fewer_rows(mixed, self.max_rows):
