@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -64,6 +65,7 @@ class Evaluation:
         self._verdict: ExactnessResult | None = None
         self._checks = 0
         self._weighting: str | None = None  # This rule weights the losses of whole batches.
+        self._lone: tuple[Batch, int] | None = None  # From this place on, the weights await that rule.
         self._totals: list[tuple[float, float]] = []
         self.statuses: set[str] = set()  # These are the verdicts under which batches were split.
 
@@ -83,9 +85,8 @@ class Evaluation:
         else:
             loss, predictions, labels = results
         if loss is not None:
-            self._totals.append(
-                (float(loss), self._weight_of(batch, partial(self._run_stock, stock_step, True)))
-            )
+            weight = self._weight_of(batch, partial(self._run_stock, stock_step, True))
+            self._totals.append((float(loss), weight))
         if self._trainer.args.batch_eval_metrics:  # Such metrics expect tensors on the device, and keep none.
             return on_device(self._trainer, (loss, predictions, labels))
         return loss, predictions, labels
@@ -237,13 +238,31 @@ class Evaluation:
         """Returns the batch's label tokens if the loss is a mean over those, and else its examples."""
         rule = self._weighting or self.loss.usual_rule(batch.inputs)
         items = self.loss.count(rule, batch.whole(), batch.rows)
-        if self._weighting is None and is_by_labels(rule) and items != batch.rows and batch.rows > 1:
-            verdict = self._check.training[0] if self._check.training else None
-            if verdict is None or verdict.status == "unverified":
-                verdict = self._verdict or self._agreed(self._check.run(batch, loss_only, must_split=False))
-            self._weighting = verdict.rule if is_by_labels(verdict.rule) else EXAMPLES
-            return self._weight_of(batch, loss_only)
-        return items
+        if self._weighting is not None or not is_by_labels(rule) or (items == batch.rows and not self._lone):
+            return items
+        verdict = self._check.training[0] if self._check.training else None
+        if verdict is None or verdict.status != "exact":
+            if (sample := self._with_two_examples(batch, items)) is None:
+                return items
+            verdict = self._verdict or self._agreed(self._check.run(sample, loss_only, must_split=False))
+        is_by_tokens = verdict.status != "unsplittable" and is_by_labels(verdict.rule)
+        self._weighting = verdict.rule if is_by_tokens else EXAMPLES
+        if self._lone is not None:
+            lone, at = self._lone
+            weight = self._weight_of(lone, loss_only)
+            self._totals[at:] = [(loss, weight) for loss, _ in self._totals[at:]]
+        return self._weight_of(batch, loss_only)
+
+    def _with_two_examples(self, batch: Batch, items: float) -> Batch | None:
+        """Pairs a single example with an earlier one of another label count, since one shows no rule."""
+        if batch.rows > 1:
+            return batch
+        lone, at = self._lone = self._lone or (batch, len(self._totals))
+        if lone is not batch and lone.items and items != self._totals[at][1]:
+            with suppress(Exception):  # The collator need not pad.
+                return batch.of_items([*lone.items, *batch.items])
+            self._weighting = self.loss.usual_rule(batch.inputs)
+        return None
 
     @torch.no_grad()
     def _cached_loss(self, model: Any, batch: Batch, own_rows: list[int]) -> torch.Tensor:

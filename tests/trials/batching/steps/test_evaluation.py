@@ -2,8 +2,10 @@ import numpy
 import pytest
 import torch
 from sklearn.metrics import f1_score
+from torch.nn.functional import cross_entropy
 from transformers import Trainer
 
+from tests.trials.batching.losses import mixed
 from tests.trials.batching.support import (
     OomInjector,
     build_model,
@@ -78,3 +80,42 @@ def test_a_row_that_cannot_be_evaluated_alone_collapses(tmp_path):
     OomInjector(trainer, over(0), "evaluation")
     with pytest.raises(BatchCollapsed, match=r"does not fit even alone \(in evaluation"):
         trainer.evaluate(make_rows("bert", 5))
+
+
+class ByExample(Trainer):
+    """Takes each example's mean first, as CTC does."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = self.reduce(outputs.logits.transpose(1, 2), labels)
+        return (loss, outputs) if return_outputs else loss
+
+    def reduce(self, logits, labels):
+        losses = cross_entropy(logits, labels, reduction="none")
+        return (losses.sum(1) / (labels != -100).sum(1).clamp(min=1)).mean()
+
+
+class ByClass(ByExample):
+    def reduce(self, logits, labels):
+        return cross_entropy(logits, labels, weight=torch.tensor([1.0, 5.0, 9.0]))
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize(("cls", "size"), [(ByExample, 1), (ByClass, 4)])
+def test_a_loss_that_is_no_mean_over_tokens_is_stocks(tmp_path, cls, size, is_trained):
+    rows = make_rows("bert-tokens", 9, 1)
+    options = {"model": build_model("bert-tokens", initializer_range=0.5)}
+    options["args"] = {"per_device_eval_batch_size": size, "max_steps": 1}
+    trainer = make_trainer(tmp_path, "bert-tokens", mixed(cls), **options)
+    if is_trained:
+        trainer.train()
+    expected = make_trainer(tmp_path, "bert-tokens", cls, **options).evaluate(rows[:1] + rows)["eval_loss"]
+    assert trainer.evaluate(rows[:1] + rows)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_single_examples_still_give_the_mean_over_all_tokens(tmp_path):
+    rows = make_rows("t5", 9, 1)
+    trainer = make_trainer(tmp_path, "t5", args={"per_device_eval_batch_size": 1})
+    expected = trainer.model.eval()(**collate(rows)).loss.item()
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, abs=1e-5)
