@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader
+from transformers.trainer_utils import has_length
 
-from trials.batching.microbatch.batch import Source, tensors_in
+from trials.batching.microbatch.batch import Source, count_rows, tensors_in
 from trials.batching.microbatch.examples import Collator, KeepingExamples, WithExamples
 from trials.batching.private_torch import forget_workers, stop_workers
 from trials.batching.private_transformers import forget_evaluation_loaders
@@ -79,8 +80,20 @@ class UnpackingLoader:
     def __init__(self, loader: Any, unpack: Callable[[Any], Any]) -> None:
         self._loader, self._unpack = loader, unpack
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Passes for the loader with subclasses and callbacks that ask `isinstance`."""
+        return self._loader.__class__
+
     def __iter__(self) -> Iterator[Any]:
-        return map(self._unpack, with_examples(self._loader))
+        loader = with_examples(self._loader)
+        is_stream = isinstance(self._loader, DataLoaderShard) and not has_length(self._loader)
+        for delivered in loader:
+            inputs = self._unpack(delivered)
+            if is_stream and loader.end_of_dataloader and isinstance(delivered, WithExamples):
+                # Accelerate tells Trainer the size of a stream's last batch only if it dispatches.
+                loader.remainder = max(delivered.examples.count, count_rows(inputs))
+            yield inputs
 
     def __len__(self) -> int:
         return len(self._loader)

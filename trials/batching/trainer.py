@@ -298,8 +298,18 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         metric_key_prefix: str = "eval",
     ) -> Any:
         exact_only = self._splitting == "exact"
+        # An override ahead of the mixin must see the logits first, and may make its own.
+        is_ahead = type(self).prediction_step is not AutoBatchMixin.prediction_step
+        preprocess = self.preprocess_logits_for_metrics
+        in_step, in_loop = (None, preprocess) if is_ahead else (preprocess, None)
         evaluation = Evaluation(
-            Loss(self), self._oom_guard, self._evaluation_size, self._size_finder, exact_only, self._team
+            Loss(self),
+            self._oom_guard,
+            self._evaluation_size,
+            self._size_finder,
+            exact_only,
+            self._team,
+            in_step,
         )
         batches = LoadedBatches(keeps_last_only=True)
         batches.collate_with(dataloader)
@@ -309,7 +319,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self._oom_guard.memory.limited(),
             replaced(self, "_loaded_batches", batches),
             replaced(self, "_evaluation", evaluation),
-            replaced(self, "preprocess_logits_for_metrics", None),
+            replaced(self, "preprocess_logits_for_metrics", in_loop),
         ):
             if self._team_sync is not None and self._batching_step is None:  # In training they are equal.
                 self._team_sync.share_weights()
@@ -317,8 +327,11 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
                 loader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
             self._split_statuses |= evaluation.statuses
-            if evaluation.mean_loss is not None:
-                output.metrics[f"{metric_key_prefix}_loss"] = evaluation.mean_loss
+            name = f"{metric_key_prefix}_loss"
+            if evaluation.mean_loss is not None and evaluation.is_stock_mean(
+                output.metrics.get(name, math.nan)
+            ):
+                output.metrics[name] = evaluation.mean_loss
             if self._team is not None:  # Metrics may be random, and callbacks act on them.
                 output.metrics.update(self._team.broadcast(output.metrics))
         if evaluation.statuses:

@@ -32,6 +32,7 @@ from trials.batching.steps.train import MAX_TRIES_AT_SMALLEST_SIZE
 from trials.batching.team.group import Team
 
 StockStep = Callable[[Any, bool], Prediction]  # It takes the inputs, and whether only the loss is needed.
+SAME_MEAN = 1e-5  # Trainer takes its mean in float32.
 
 
 class _Result(NamedTuple):
@@ -50,11 +51,11 @@ class Evaluation:
     size_finder: MicroBatchSizeFinder | None
     exact_only: bool
     team: Team | None
+    # This is applied to each micro-batch, so that a whole batch's logits never have to fit at once.
+    shrink_predictions: Callable[[Any, Any], Any] | None
 
     def __post_init__(self) -> None:
         self._trainer, finder = self.loss.trainer, self.size_finder
-        # This is applied to each micro-batch, so that a whole batch's logits never have to fit at once.
-        self._shrink_predictions = self._trainer.preprocess_logits_for_metrics
         self._cost = evaluation_cost(self.loss) if finder and finder.may_bucket else None
         self.own_metrics = OwnMetrics(self._trainer)
         # A training batch of one example is never checked, so it says nothing about the loss.
@@ -74,6 +75,16 @@ class Evaluation:
         items = sum(each for _, each in self._totals)
         mean = sum(loss * each for loss, each in self._totals if each) / items if items else math.nan
         return mean if self._totals else None
+
+    def is_stock_mean(self, reported: float) -> bool:
+        """Returns whether this is Trainer's mean of the batches' losses, so no subclass has changed it."""
+        losses, size = [loss for loss, _ in self._totals], self._trainer.args.eval_batch_size
+        if not all(map(math.isfinite, losses)):  # Trainer may have left those out.
+            return True
+        # Trainer repeats each loss `size` times, but the last one only as often as examples remain.
+        total, count = sum(losses[:-1]) * size, (len(losses) - 1) * size
+        means = ((total + losses[-1] * rest) / (count + rest) for rest in range(1, size + 1))
+        return any(math.isclose(mean, reported, rel_tol=SAME_MEAN) for mean in means)
 
     def predict(self, model: Any, batch: Batch, stock_step: StockStep) -> Prediction:
         step = partial(self._run_stock, stock_step, False)
@@ -96,8 +107,8 @@ class Evaluation:
         items = self.loss.count(rule, inputs, 0) if is_by_labels(rule) else None
         with replaced(self._trainer, "_evaluation_items", items):
             loss, predictions, labels = stock_step(inputs, loss_only)
-        if predictions is not None and self._shrink_predictions is not None:
-            predictions = self._shrink_predictions(predictions, labels)
+        if predictions is not None and self.shrink_predictions is not None:
+            predictions = self.shrink_predictions(predictions, labels)
         return loss, predictions, labels
 
     def _attempt(self, step: Predict, inputs: Callable[[], Any]) -> Any:

@@ -3,6 +3,7 @@ import pytest
 import torch
 from sklearn.metrics import f1_score
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
 from tests.trials.batching.losses import mixed
@@ -119,3 +120,48 @@ def test_single_examples_still_give_the_mean_over_all_tokens(tmp_path):
     trainer = make_trainer(tmp_path, "t5", args={"per_device_eval_batch_size": 1})
     expected = trainer.model.eval()(**collate(rows)).loss.item()
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+class OwnStep:
+    def prediction_step(self, model, inputs, *args, **kwargs):
+        outputs = model(**inputs)
+        return outputs.loss.detach(), outputs.logits.detach(), inputs["labels"]
+
+
+class ChangedStep:
+    def prediction_step(self, *args, **kwargs):
+        loss, logits, labels = super().prediction_step(*args, **kwargs)
+        return loss * 2, logits.softmax(-1), labels
+
+
+class InBits(Trainer):
+    def evaluation_loop(self, dataloader, *args, **kwargs):
+        assert isinstance(dataloader, DataLoader)
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        output.metrics["test_loss"] /= numpy.log(2)
+        return output
+
+
+@pytest.mark.parametrize(
+    ("ahead", "behind"), [((OwnStep,), Trainer), ((ChangedStep,), Trainer), ((), InBits)]
+)
+def test_what_a_subclass_makes_of_the_outputs_is_kept(tmp_path, ahead, behind):
+    options = {"preprocess_logits_for_metrics": lambda logits, _: logits[:, 0]}
+    stock, ours = (
+        make_trainer(tmp_path, cls=type("Mine", (*ahead, base), {}), **options).predict(make_rows("bert", 19))
+        for base in (behind, mixed(behind))
+    )
+    assert ours.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"])
+    numpy.testing.assert_array_equal(ours.predictions, stock.predictions)
+
+
+def test_a_stream_gives_one_loss_for_each_example(tmp_path):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(make_rows("bert", 19))
+
+    options = {
+        "args": {"include_for_metrics": ["loss"]},
+        "compute_metrics": lambda got: {"n": len(got.losses)},
+    }
+    assert make_trainer(tmp_path, **options).evaluate(Stream())["eval_n"] == 19
