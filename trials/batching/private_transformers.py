@@ -37,6 +37,7 @@ def stock_item_count(trainer: Any, inputs: Any) -> Any:
 
 
 def on_device(trainer: Any, inputs: Any) -> Any:
+    """Returns the inputs as a loss gets them. A subclass may change them, so never prepare any twice."""
     return trainer._prepare_inputs(inputs)
 
 

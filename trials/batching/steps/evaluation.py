@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import send_to_device
 
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.exactness.evaluation_check import EvaluationCheck, Predict
@@ -24,7 +25,6 @@ from trials.batching.microbatch.length_buckets import bucket_by_length
 from trials.batching.microbatch.outputs import Part, Prediction, join_outputs
 from trials.batching.microbatch.partition import even_size, partition_rows
 from trials.batching.patching import replaced
-from trials.batching.private_transformers import on_device
 from trials.batching.sizing.cost_model import evaluation_cost
 from trials.batching.sizing.size_finder import MAX_RECHECKS, MicroBatchSizeFinder
 from trials.batching.state_snapshot import TrainerSnapshot
@@ -99,7 +99,7 @@ class Evaluation:
             weight = self._weight_of(batch, partial(self._run_stock, stock_step, True))
             self._totals.append((float(loss), weight))
         if self._trainer.args.batch_eval_metrics:  # Such metrics expect tensors on the device, and keep none.
-            return on_device(self._trainer, (loss, predictions, labels))
+            return send_to_device((loss, predictions, labels), self._trainer.args.device)
         return loss, predictions, labels
 
     def _run_stock(self, stock_step: StockStep, loss_only: bool, inputs: Any) -> Prediction:
@@ -220,7 +220,7 @@ class Evaluation:
                 continue
             inputs = split.take(rows)
             share = share_of(inputs, len(rows))
-            outcome = self._attempt(step, partial(on_device, self._trainer, inputs))
+            outcome = self._attempt(step, partial(send_to_device, inputs, self._trainer.args.device))
             if isinstance(outcome, OomFailure):
                 failures = self._lower(split, failures)
                 continue

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.exactness.result import most_informative
 from trials.batching.gradients.accumulation import Gradients
 from trials.batching.microbatch.batch import Batch, tensors_in, to_host
-from trials.batching.private_transformers import on_device
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.team.group import Team
 from trials.batching.team.stats import BatchingStats, of_team
@@ -51,7 +51,7 @@ class TrainerSync:
             (to_host((batch.inputs, num_items)), source and source.examples) if self.team.rank == 0 else None
         )
         tensors, examples = self.team.broadcast(own)
-        inputs, num_items = on_device(self._trainer, tensors)
+        inputs, num_items = send_to_device(tensors, self._trainer.args.device)
         return Batch(inputs, batch.encoder_decoder, source and source._replace(examples=examples)), num_items
 
     def agree(self, finder: MicroBatchSizeFinder) -> None:

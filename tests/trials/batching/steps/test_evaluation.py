@@ -165,3 +165,18 @@ def test_a_stream_gives_one_loss_for_each_example(tmp_path):
         "compute_metrics": lambda got: {"n": len(got.losses)},
     }
     assert make_trainer(tmp_path, **options).evaluate(Stream())["eval_n"] == 19
+
+
+class Preparing(Trainer):
+    def _prepare_inputs(self, inputs):
+        return super()._prepare_inputs(inputs) | {"labels": (inputs["labels"] + 1) % 3}
+
+
+@pytest.mark.parametrize("by_batch", [False, True])
+def test_a_trainer_prepares_its_inputs_once(tmp_path, by_batch):
+    options = {"args": {"batch_eval_metrics": by_batch}}
+    stock = make_trainer(tmp_path, cls=Preparing, **options).predict(make_rows("bert", 9))
+    ours = make_trainer(tmp_path, cls=mixed(Preparing), max_micro_batch=3, **options).predict(
+        make_rows("bert", 9)
+    )
+    numpy.testing.assert_array_equal(ours.label_ids, stock.label_ids)
