@@ -23,7 +23,7 @@ from trials.batching.exactness.check import (
     unsplittable,
 )
 from trials.batching.exactness.randomness import dropout_zeroed
-from trials.batching.exactness.result import ExactnessResult
+from trials.batching.exactness.result import TOLERANCES, ExactnessResult
 from trials.batching.gradients.loss_items import Loss
 from trials.batching.gradients.own_metrics import OwnMetrics
 from trials.batching.memory import oom
@@ -39,12 +39,22 @@ from trials.batching.microbatch.batch import (
     to_host,
 )
 from trials.batching.microbatch.collated import natural, split_by
-from trials.batching.microbatch.outputs import ALONG_ROWS, ALONG_TOKENS, Part, Prediction, joined, keys_of
+from trials.batching.microbatch.outputs import (
+    ALONG_ROWS,
+    ALONG_TOKENS,
+    AVERAGED,
+    SUMMED,
+    Part,
+    Prediction,
+    joined,
+    keys_of,
+)
 from trials.batching.state_snapshot import TrainerSnapshot, unlogged
 
 Predict = Callable[[Any], Prediction]
 # A trained model's loss may be little more than rounding, so a smaller one is judged as if it were this.
 MIN_LOSS = 0.1
+MAX_FLIPPED = 0.5
 
 
 @dataclass(eq=False)
@@ -227,14 +237,14 @@ class _Comparison(Comparison):
         return joins
 
     def _join(self, split: MicroBatches, expected: torch.Tensor, pieces: list[torch.Tensor]) -> int | None:
-        if expected.ndim == 0:  # It belongs to the batch, as a router's loss does.
-            return ALONG_ROWS
+        if expected.ndim == 0:  # It belongs to the batch, as a count or a router's loss does.
+            is_sum = math.isclose(float(sum(pieces)), float(expected), rel_tol=self.tolerance)
+            return SUMMED if is_sum else AVERAGED
         is_sliced, rows = split.batch.method == "slice", split.batch.rows
         candidates = (ALONG_ROWS, ALONG_TOKENS, max(len(expected) // rows, ALONG_ROWS))
         errors = {each: _error(expected, pieces, each) for each in dict.fromkeys(candidates)}
         join = min(errors, key=errors.__getitem__)
-        # Rounding can flip a label that is an argmax, or a generated token.
-        if errors[join] > (self.tolerance if expected.is_floating_point() else 1):
+        if errors[join] > (self.tolerance if expected.is_floating_point() else self._allowed_flips(split)):
             return None
         # Trimmed slices are regrouped by length, and must be put back in order row by row.
         if split.trim and is_sliced and (join != ALONG_ROWS or len(expected) != rows):
@@ -243,12 +253,19 @@ class _Comparison(Comparison):
         lacks_padding = join != ALONG_TOKENS and any(each.shape[1:] != expected.shape[1:] for each in pieces)
         return None if split.trim and lacks_padding and not self._may_differ_at_padding else join
 
+    def _allowed_flips(self, split: MicroBatches) -> float:
+        """Returns the share of argmax labels or generated tokens that may differ, as rounding flips some."""
+        if split.trim and split.batch.method == "slice" and not self._may_differ_at_padding:
+            return 0  # Keeping the padding costs only time.
+        return MAX_FLIPPED if self.tolerance <= TOLERANCES["tf32"] else 1
+
     def _differs(self, one: Any, other: Any) -> bool:
         pairs = zip(tensors_in(one), tensors_in(other), strict=False)
-        errors = (
-            _error(each[None], [again[None]], ALONG_ROWS) for each, again in pairs if each.is_floating_point()
+        return any(
+            _error(each[None], [again[None]], ALONG_ROWS)
+            > (self.tolerance / 10 if each.is_floating_point() else MAX_FLIPPED)
+            for each, again in pairs
         )
-        return any(error > self.tolerance / 10 for error in errors)
 
 
 def _error(expected: torch.Tensor, pieces: Sequence[torch.Tensor], join: int) -> float:
@@ -264,7 +281,7 @@ def _error(expected: torch.Tensor, pieces: Sequence[torch.Tensor], join: int) ->
     shared = tuple(slice(min(sizes)) for sizes in zip(got.shape, expected.shape, strict=True))
     got, expected = got[shared], expected[shared]
     if not expected.is_floating_point():
-        return float((got != expected).sum()) / max(expected.numel(), 1)
+        return float(((got != expected) & (got != IGNORED_LABEL)).sum()) / max(expected.numel(), 1)
     # Row by row, so that a large batch of logits is not copied.
     squares = torch.zeros(2)
     for row, expected_row in zip(got, expected, strict=True):

@@ -1,5 +1,6 @@
 """Puts the outputs of micro-batches together, as the whole batch would have given them."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import chain
@@ -15,6 +16,7 @@ Prediction = tuple[Any, Any, Any]  # It holds the loss, the predictions and the 
 
 # A join is one of these, or the number of blocks that each hold a row for every example.
 ALONG_TOKENS, ALONG_ROWS = 0, 1
+SUMMED, AVERAGED = -1, -2  # These join an output that is one number for the batch.
 
 
 class Part(NamedTuple):
@@ -37,6 +39,9 @@ def join_outputs(parts: list[Part], joins: Mapping[Path, int]) -> tuple[Any, Any
 
     def join(nodes: Sequence[Any], path: Path) -> Any:
         first = nodes[0]
+        if joins.get(path) in (SUMMED, AVERAGED):
+            shares = (1 if joins[path] == SUMMED else len(part.rows) / len(order) for part in parts)
+            return torch.as_tensor(sum(map(operator.mul, nodes, shares))).to(first.dtype)
         if torch.is_tensor(first):
             whole = joined(nodes, joins.get(path, ALONG_ROWS))
             return whole[order] if len(whole) == len(order) else whole

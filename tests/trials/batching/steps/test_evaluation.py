@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import f1_score
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
 
 from tests.trials.batching.losses import mixed
 from tests.trials.batching.support import (
@@ -15,7 +15,7 @@ from tests.trials.batching.support import (
     make_trainer,
     over,
 )
-from trials.batching import BatchCollapsed
+from trials.batching import BatchCollapsed, CannotSplit
 
 
 def test_only_the_evaluation_size_drops(tmp_path):
@@ -180,3 +180,31 @@ def test_a_trainer_prepares_its_inputs_once(tmp_path, by_batch):
         make_rows("bert", 9)
     )
     numpy.testing.assert_array_equal(ours.label_ids, stock.label_ids)
+
+
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_generated_tokens_and_their_labels_are_stocks(tmp_path, kind):
+    """A decoder goes on from its padding, and Seq2SeqTrainer pads labels further with the pad token."""
+    args = {"arguments_class": Seq2SeqTrainingArguments, "predict_with_generate": True}
+    args["generation_max_length"] = 16
+    rows = make_rows(kind, 5, 1)
+    stock = make_trainer(tmp_path, kind, Seq2SeqTrainer, args=args).predict(rows)
+    ours = make_trainer(tmp_path, kind, mixed(Seq2SeqTrainer), args=args, max_micro_batch=3).predict(rows)
+    numpy.testing.assert_array_equal(ours.predictions, stock.predictions)
+    numpy.testing.assert_array_equal(ours.label_ids, stock.label_ids)
+
+
+def test_integer_predictions_that_depend_on_the_batch_are_refused(tmp_path):
+    def rank_in_batch(logits, labels):
+        return logits[:, 0].argsort().argsort()
+
+    trainer = make_trainer(tmp_path, preprocess_logits_for_metrics=rank_in_batch, max_micro_batch=3)
+    with pytest.raises(CannotSplit, match="predictions change"):
+        trainer.predict(make_rows("bert", 9))
+
+
+def test_a_number_for_the_whole_batch_stays_one_number(tmp_path):
+    options = {"preprocess_logits_for_metrics": lambda logits, _: (logits.sum(), logits.mean())}
+    stock = make_trainer(tmp_path, cls=Trainer, **options).predict(make_rows("bert", 32))
+    ours = make_trainer(tmp_path, max_micro_batch=5, **options).predict(make_rows("bert", 32))
+    numpy.testing.assert_allclose(ours.predictions, stock.predictions, atol=1e-5)
