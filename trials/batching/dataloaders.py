@@ -1,4 +1,4 @@
-"""Makes data loaders deliver each batch's examples, and start their workers only once."""
+"""Makes data loaders deliver each batch's examples, and start their workers as seldom as they can."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +24,14 @@ def with_own_generator(loader: Any, seed: int) -> Any:
     if isinstance(base, DataLoader) and base.persistent_workers and base.generator is None:
         base.generator = torch.Generator().manual_seed(seed)
     return loader
+
+
+def renew_dataset(loader: Any) -> None:
+    """Stops the workers if their copy of the dataset may be stale, as after `set_epoch` or a callback."""
+    dataset = getattr(loader, "dataset", None)
+    is_table = hasattr(dataset, "features") and not hasattr(dataset, "set_epoch")
+    if not (is_table or isinstance(dataset, list | tuple)):
+        _stop(loader)
 
 
 def with_examples(loader: Any) -> Any:

@@ -16,6 +16,7 @@ from trials.batching.dataloaders import (
     LoadedBatches,
     LoaderCache,
     UnpackingLoader,
+    renew_dataset,
     with_examples,
     with_own_generator,
 )
@@ -93,6 +94,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         if self.args.auto_find_batch_size:
             logger.warning("auto_find_batch_size is turned off: it would change the batch, and so the run.")
             self.args.auto_find_batch_size = False
+        self._restarts_workers = not self.args.dataloader_persistent_workers
         if self.args.dataloader_num_workers > 0:
             self.args.dataloader_persistent_workers = True
         # One process has nothing to dispatch, and dispatching slices every tensor of a stream's batch.
@@ -207,6 +209,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
 
     def _epoch_loader(self, loader: Any) -> Any:
         self._loaded_batches.collate_with(loader)
+        if self._restarts_workers:
+            renew_dataset(loader)
         # An override ahead of the mixin would get the batches before they are unpacked.
         is_ahead = type(self).get_batch_samples is not AutoBatchMixin.get_batch_samples
         return loader if is_ahead else with_examples(loader)

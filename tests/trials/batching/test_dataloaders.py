@@ -1,7 +1,9 @@
 import multiprocessing
+import random
 
 import psutil
 import pytest
+from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from tests.trials.batching.support import (
@@ -10,6 +12,8 @@ from tests.trials.batching.support import (
     make_rows,
     make_trainer,
     over,
+    trained_stock,
+    weight_gap,
 )
 from trials.batching import BatchCollapsed
 
@@ -62,3 +66,21 @@ def test_workers_end_with_a_collapse(tmp_path):
     with pytest.raises(BatchCollapsed):
         trainer.train()
     assert workers() == before
+
+
+class Reshuffled(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(make_rows("bert", 32), 32))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_workers_see_a_dataset_that_changes_with_the_epoch(tmp_path):
+    args = {"dataloader_num_workers": 1, "max_steps": 3}
+    trainer = make_trainer(tmp_path, rows=Reshuffled(), args=args)
+    trainer.train()
+    assert weight_gap(trained_stock(tmp_path, rows=Reshuffled(), args=args), trainer) == 0
