@@ -1,8 +1,8 @@
 """Picks the rows that probes and checks run on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -15,6 +15,7 @@ from trials.batching.exactness.check import SAMPLE_ROWS
 from trials.batching.microbatch.batch import Batch
 from trials.batching.microbatch.collated import natural
 from trials.batching.microbatch.examples import size_of
+from trials.batching.state_snapshot import Contents
 
 TYPICAL_PERCENTILE = 0.99
 # Rows may be costly to fetch, as images are. Few are read unless their sizes differ.
@@ -46,7 +47,7 @@ def choose_samples(loader: Any, first: Batch) -> Samples:
     batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or first.rows
     if first.items and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
         # A batch sampler may keep apart the examples that the collator cannot mix.
-        with suppress(Exception):
+        with _undisturbed(dataset), suppress(Exception):
             return _choose(
                 _survey(dataset), lambda rows: first.of_items([dataset[row] for row in rows]), batch_size
             )
@@ -60,6 +61,19 @@ def choose_samples(loader: Any, first: Batch) -> Samples:
     }
     survey = _Survey(range(first.rows), sizes, _classes(columns, first.rows))
     return _choose(survey, partial(first.subset, trim=False), first.rows)
+
+
+@contextmanager
+def _undisturbed(dataset: Any) -> Iterator[None]:
+    """Rewinds the generators and counters of a dataset, of the one that it wraps, and of its transform."""
+    parts = [dataset, *(getattr(dataset, name, None) for name in ("dataset", "transform"))]
+    if isinstance(table_format := getattr(dataset, "format", None), dict):
+        parts += table_format.get("format_kwargs", {}).values()
+    before = Contents(parts, through_functions=True)
+    try:
+        yield
+    finally:
+        before.restore()
 
 
 def _choose(survey: _Survey, fetch: Callable[[list[int]], Batch], batch_size: int) -> Samples:

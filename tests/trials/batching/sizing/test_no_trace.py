@@ -1,7 +1,9 @@
 """Probes, checks and failed steps leave no trace in a Trainer's counters or in its peak memory."""
 
+import random
 from collections import defaultdict
 
+import datasets
 import pytest
 import torch
 from transformers import Trainer
@@ -121,3 +123,30 @@ def test_a_model_that_rejects_some_widths_is_not_trimmed(tmp_path):
     )
     trainer.train()
     assert weight_gap(stock, trainer) < 1e-5
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows, self.generator = make_rows("bert", 32), random.Random(0)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, at):
+        return self.rows[at] | {"labels": self.generator.randrange(3)}
+
+
+def transformed():
+    rows, generator = datasets.Dataset.from_list(make_rows("bert", 32)), random.Random(0)
+    return rows.with_transform(
+        lambda some: some | {"labels": [generator.randrange(3) for _ in some["labels"]]}
+    )
+
+
+@pytest.mark.parametrize("make", [Augmented, transformed])
+def test_a_datasets_own_generator_gives_stocks_draws(tmp_path, make):
+    stock, trainer = (
+        trained_stock(tmp_path, cls=cls, rows=make(), args={"max_steps": 3})
+        for cls in (Trainer, mixed(Trainer))
+    )
+    assert weight_gap(stock, trainer) == 0
