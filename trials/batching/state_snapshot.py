@@ -91,6 +91,12 @@ class Snapshot:
     def changed(self) -> list[Attribute]:
         return [(each.owner, each.name) for each in self._attributes.values() if each.has_changed()]
 
+    def has_counted(self, owner: Any, name: str) -> bool:
+        """Returns whether the attribute is an integer that has gone up by one."""
+        saved, now = self._attributes.get((id(owner), name)), vars(owner).get(name)
+        before = getattr(type(owner), name, 0) if saved is None else saved.value
+        return type(now) is int and type(before) is int and now == before + 1
+
     def restore(self) -> None:
         python, numbers, cpu, *on_device = self._generators
         random.setstate(python)
@@ -132,7 +138,7 @@ class TrainerSnapshot(Snapshot):
 class _SavedAttribute:
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
-        self._value = value = vars(owner).get(name, _ABSENT)
+        self.value = value = vars(owner).get(name, _ABSENT)
         # Most of a module's attributes are empty tables of hooks, which need no copy.
         self._was_empty = isinstance(value, dict | set) and not value
         self._contents = None if self._was_empty or isinstance(value, _SCALARS) else Contents([value])
@@ -141,17 +147,17 @@ class _SavedAttribute:
                 self._contents.add(buffer)
 
     def has_changed(self) -> bool:
-        if not _is_same_item(vars(self.owner).get(self.name, _ABSENT), self._value):
+        if not _is_same_item(vars(self.owner).get(self.name, _ABSENT), self.value):
             return True
-        return self._contents.has_changed() if self._contents else self._was_empty and bool(self._value)
+        return self._contents.has_changed() if self._contents else self._was_empty and bool(self.value)
 
     def restore(self) -> None:
-        if self._value is _ABSENT:
+        if self.value is _ABSENT:
             vars(self.owner).pop(self.name, None)
         else:
-            vars(self.owner)[self.name] = self._value
+            vars(self.owner)[self.name] = self.value
         if self._was_empty:
-            self._value.clear()
+            self.value.clear()
         elif self._contents is not None:
             self._contents.restore()
 

@@ -16,7 +16,7 @@ from trials.batching.microbatch.batch import Batch, Method, MicroBatches, tensor
 from trials.batching.microbatch.collated import natural, split_by
 from trials.batching.microbatch.examples import truncated
 from trials.batching.private_torch import SUBMODULES
-from trials.batching.state_snapshot import GENERATORS, TrainerSnapshot
+from trials.batching.state_snapshot import GENERATORS, Attribute, TrainerSnapshot
 
 Result = TypeVar("Result")
 
@@ -132,6 +132,7 @@ class Comparison:
         self.groups = uneven_split(batch.rows)
         self.failure = ""
         self.own_attributes: set[str] = set()
+        self.pass_counters: list[Attribute] = []
         self._start = start
         self._draws: StillDraws | None = None
         self._distributions: set[Any] = set()
@@ -226,6 +227,7 @@ class Comparison:
         """Notes what a pass has changed, and returns whether a module may have a generator of its own."""
         changed = self._start.changed()
         self.own_attributes |= {name for owner, name in changed if owner is self.trainer}
+        self.pass_counters = [each for each in changed if self._start.has_counted(*each)]
         # BigBird swaps its attention for good once it sees a short batch.
         self._depends_on_width |= any(name == SUBMODULES for _, name in changed)
         return any(isinstance(vars(owner).get(name), GENERATORS) for owner, name in changed)

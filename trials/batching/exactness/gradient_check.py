@@ -39,6 +39,7 @@ NOISE_FLOOR = 0.01
 SCALER_HEADROOM = 2**-6
 # Losses alone settle a rule if they match this much more closely than they differ from each other.
 LOSS_MATCH = 0.01
+LATER_PASSES = 9973  # The loss is tried again as if it had been called this often.
 NO_GRADIENT = "the gradient is zero or not finite"
 NO_MEMORY = "two examples do not fit, so splitting could not be checked"
 
@@ -129,6 +130,8 @@ class _GradientComparison(Comparison):
         # NLLB-MoE's experts fill up over the whole batch, which a few rows need not show.
         if any(hasattr(module, "batch_prioritized_routing") for module in self.trainer.model.modules()):
             return unsplittable(self.batch, self.loss, "the experts' capacity is shared by the batch")
+        if self.pass_counters and self._reads_its_count():
+            return unsplittable(self.batch, self.loss, "the loss depends on a count of its own calls")
         result, least = self._search()
         if result is not None:
             return result
@@ -182,6 +185,10 @@ class _GradientComparison(Comparison):
         alone = [each for row in range(batch.rows) if share_of(each := batch.take([row], trim=True), 1)]
         return not self.loss.is_cached and bool(alone) and all(self._loss(each) == 0 for each in alone)
 
+    def _reads_its_count(self) -> bool:
+        """Finds a slow schedule, which micro-batches would speed up by too little for one step to show."""
+        return self._difference(None, "", LATER_PASSES) > self.tolerance >= self._difference(None, "")
+
     def _search(self) -> tuple[ExactnessResult | None, float]:
         least = math.inf
         for split in self.ways():
@@ -211,7 +218,7 @@ class _GradientComparison(Comparison):
         self._gradients.add_whole(self.batch.whole(), self._num_items, self._weight)
         return self._norms()
 
-    def _difference(self, split: MicroBatches | None, rule: str) -> float:
+    def _difference(self, split: MicroBatches | None, rule: str, passes_later: int = 0) -> float:
         """Returns the relative change from the whole gradient to that of `split`, or of a second run."""
         gradients, own = self._gradients, self._gradients.own_metrics
         sizes = self._prepare(self.run_whole) if self._sizes is None else self._sizes
@@ -221,7 +228,7 @@ class _GradientComparison(Comparison):
             if parameter.grad is not None:
                 parameter.grad.neg_()
         if split is None:
-            work = partial(gradients.add_whole, self.batch.whole(), self._num_items, self._weight)
+            work = partial(self._add_whole_again, passes_later)
         else:
             work = partial(gradients.add_split, split, rule, self._num_items, self._weight)
         if self.run_split(work) is None:
@@ -237,6 +244,11 @@ class _GradientComparison(Comparison):
         if split is not None and difference <= self.tolerance:
             own.compare(self._readings)
         return difference
+
+    def _add_whole_again(self, passes_later: int) -> torch.Tensor:
+        for owner, name in self.pass_counters:
+            setattr(owner, name, getattr(owner, name, 0) + passes_later)
+        return self._gradients.add_whole(self.batch.whole(), self._num_items, self._weight)
 
     def _norms(self) -> torch.Tensor:
         return torch.tensor([_norm(parameter.grad) for parameter in self._gradients.parameters()])

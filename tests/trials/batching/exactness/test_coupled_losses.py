@@ -222,3 +222,17 @@ def test_a_training_step_that_bypasses_the_mixin_is_refused(tmp_path):
     with pytest.raises(TypeError, match="replaces AutoBatchMixin's"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(1e-5, "unsplittable"), (0, "exact")])
+def test_a_slow_schedule_by_the_losss_own_calls_is_caught(tmp_path, slope, expected):
+    class Annealing(Trainer):
+        calls = 0
+
+        def compute_loss(self, *args, **kwargs):
+            self.calls += 1
+            return super().compute_loss(*args, **kwargs) * (1 - slope * self.calls)
+
+    trainer = make_trainer(tmp_path, cls=mixed(Annealing), args={"max_steps": 2})
+    trainer.train()
+    assert (trainer.exactness, trainer.calls) == (expected, 2)
