@@ -31,6 +31,8 @@ from trials.batching.state_snapshot import Attribute, TrainerSnapshot, unlogged
 # A check that has shown nothing is repeated on later batches, this often at most.
 MAX_RECHECKS = 8
 TRANSIENT_OOM_SECONDS = 1.0
+# A batch sampler may still give larger batches, which then need a check.
+ONE_EXAMPLE = "the first batch has one example"
 # Not all of a row's memory shrinks with its length.
 SHORT_ROW_TOKEN_SHARE = 0.9
 _UNMEASURED = Capacity.tight(0, 0)
@@ -95,7 +97,9 @@ class MicroBatchSizeFinder:
             has_rest = has_length(epoch) and len(epoch) % size and not getattr(batches, "drop_last", False)
             self._has_only_full_batches = not has_rest  # The loss may then rely on the batch's size.
             if size == 1:
-                self.exactness = replace(guess(self.samples.mixed, self.gradients.loss, ""), status="exact")
+                self.exactness = replace(
+                    guess(self.samples.mixed, self.gradients.loss, ONE_EXAMPLE), status="exact"
+                )
             else:
                 self._check(self.samples.mixed, self.samples.mixed)
 
@@ -104,14 +108,22 @@ class MicroBatchSizeFinder:
         if batch.rows == 1:
             return False
         may_show_more = self.exactness.evidence == NO_GRADIENT and self._rechecks < MAX_RECHECKS
-        return may_show_more or not self.exactness.covers(batch, self.gradients.loss)
+        return (
+            may_show_more
+            or self.exactness.evidence == ONE_EXAMPLE
+            or not self.exactness.covers(batch, self.gradients.loss)
+        )
 
     def check_again(self, batch: Batch) -> None:
         """Checks on this batch's examples. The gradients must have been dropped."""
         self._rechecks, before = self._rechecks + 1, self.exactness
         with self._restoring_state():
             self._check(mixed_rows(batch, self.gradients.loss), batch)
-        is_no_news = self.exactness.status == "unverified" and before.status == "exact"
+        is_no_news = (
+            self.exactness.status == "unverified"
+            and before.status == "exact"
+            and before.evidence != ONE_EXAMPLE
+        )
         if is_no_news and split_by(batch, before.method).is_splittable and self._rechecks < MAX_RECHECKS:
             self.exactness = before
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from tests.trials.batching.losses import (
@@ -236,3 +237,13 @@ def test_a_slow_schedule_by_the_losss_own_calls_is_caught(tmp_path, slope, expec
     trainer = make_trainer(tmp_path, cls=mixed(Annealing), args={"max_steps": 2})
     trainer.train()
     assert (trainer.exactness, trainer.calls) == (expected, 2)
+
+
+def test_batches_after_a_first_one_of_one_example_are_checked(tmp_path):
+    class ByBudget(Weighted):
+        def get_train_dataloader(self):
+            batches = [[0], list(range(1, 17))]
+            return DataLoader(self.train_dataset, batch_sampler=batches, collate_fn=self.data_collator)
+
+    with pytest.raises(CannotSplit, match="gradient"):
+        make_trainer(tmp_path, cls=mixed(ByBudget), max_micro_batch=8).train()
