@@ -37,7 +37,7 @@ def mixed_rows(batch: Batch, loss: Loss) -> Batch:
         is_sliced = batch.method == "slice"
         alone = batch.take([row], trim=False) if is_sliced else batch.singles and batch.singles[row]
         kinds[row] = (
-            loss.count(rule, alone, 1),
+            (loss.count(rule, alone, 1), *map(sum, loss.row_counts(alone).values())),
             *((each.shape[:1], each.item() if each.numel() == 1 else 0) for each in tensors_in(alone)),
         )
     counts = Counter(kinds.values())
@@ -211,8 +211,10 @@ class Comparison:
         counts = {self.loss.count(rule, batch.take([row], split.trim), 1) for row in range(batch.rows)}
         is_tied = len(counts) == 1 and rule != EXAMPLES and rule == self.loss.usual_rule(batch.inputs)
         result = ExactnessResult("exact", split.trim, "", batch.method, rule, is_random=self.is_random)
+        others = self.loss.row_counts(batch.inputs) if len(counts) == 1 else {}
         return replace(
             result,
+            even_inputs=tuple(name for name, each in others.items() if len(set(each)) == 1),
             items_per_example=counts.pop() if is_tied and not self.loss.has_custom_count else None,
             had_equal_lengths=len(set(batch.lengths(trim=True))) == 1,
         )

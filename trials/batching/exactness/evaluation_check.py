@@ -96,6 +96,7 @@ class EvaluationCheck:
                     trim=training.method == "collate",
                     had_equal_lengths=False,
                     items_per_example=None,
+                    even_inputs=(),
                 )
         return result or guess(batch, self.loss, "two examples do not fit in evaluation")
 

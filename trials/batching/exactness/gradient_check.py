@@ -70,7 +70,7 @@ class GradientCheck:
                 if result is not None:
                     return result
             if (result := self._on_shorter_rows(list(shorter_rows(mixed, self.max_rows)))) is not None:
-                return replace(result, had_equal_lengths=False, items_per_example=None)
+                return replace(result, had_equal_lengths=False, items_per_example=None, even_inputs=())
             if self._attempt("forward", mixed, _GradientComparison.lacks_loss_alone, rows=1) is True:
                 return unsplittable(mixed, loss, "the loss of a single example is always zero")
         return guess(mixed, loss, NO_MEMORY, self.methods)

@@ -25,6 +25,7 @@ class ExactnessResult:
     # The checked examples were alike in these respects, so a batch that is not needs a check of its own.
     items_per_example: float | None = None
     had_equal_lengths: bool = False
+    even_inputs: tuple[str, ...] = ()  # Every row had as many items in these masks and labels.
     is_random: bool = False  # The model samples more than dropout masks.
     # In evaluation, they say how each output's parts are put together. A list that is named is concatenated.
     joins: dict[Path, int] = field(default_factory=dict)
@@ -37,6 +38,9 @@ class ExactnessResult:
         if not batch.is_splittable or (self.method == "collate" and batch.collator.is_random):
             return False
         if self.had_equal_lengths and len(set(batch.lengths(trim=True))) > 1:
+            return False
+        counts = loss.row_counts(batch.inputs) if self.even_inputs else {}
+        if any(len(set(counts.get(name, ()))) > 1 for name in self.even_inputs):
             return False
         if self.items_per_example is None:
             return True

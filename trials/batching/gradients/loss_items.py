@@ -15,6 +15,7 @@ EXAMPLES, TENSOR_ROWS, CUSTOM = "the examples", "the rows of the tensors", "coun
 SUM = "nothing: it is a sum"
 _SHIFTED = "[1:]"  # This suffix leaves out each row's first entry.
 _COUNTED = re.compile("label|target|mask|input_ids")
+_USUAL = ("labels", "shift_labels", "attention_mask", "input_ids")
 
 
 def is_encoder_decoder(model: Any) -> bool:
@@ -64,7 +65,7 @@ class Loss:
             return [self.usual_rule(inputs)]
         rules = [self.usual_rule(inputs), EXAMPLES, SUM, TENSOR_ROWS]
         for name, tensor in inputs.items() if isinstance(inputs, Mapping) else ():
-            if isinstance(name, str) and torch.is_tensor(tensor) and tensor.ndim and _COUNTED.search(name):
+            if _is_counted(name, tensor):
                 rules += [name, name + _SHIFTED] if tensor.ndim == 2 else [name]
         return list(dict.fromkeys(rules))
 
@@ -78,7 +79,17 @@ class Loss:
         if rule in (EXAMPLES, SUM) or not isinstance(inputs, Mapping) or inputs.get(name) is None:
             return examples
         tensor = inputs[name] if name == rule else inputs[name][..., 1:]
-        return int((tensor != (0 if "mask" in name else IGNORED_LABEL)).sum())
+        return int(_is_item(name, tensor).sum())
+
+    def row_counts(self, inputs: Any) -> dict[str, list[int]]:
+        """Returns each row's items in the other masks and label tensors that the loss may be a mean over."""
+        if self.has_custom_count or self.is_cached or not isinstance(inputs, Mapping):
+            return {}
+        return {
+            name: _is_item(name, tensor).reshape(len(tensor), -1).sum(1).tolist()
+            for name, tensor in inputs.items()
+            if _is_counted(name, tensor) and name not in _USUAL and tensor.numel()
+        }
 
     def shares(self, rule: str, batch: Batch) -> Callable[[Any, int], float]:
         """Returns a function that gives a micro-batch's weight from its inputs and its number of examples."""
@@ -90,6 +101,14 @@ class Loss:
 
 def is_by_labels(rule: str) -> bool:
     return "label" in rule
+
+
+def _is_counted(name: Any, value: Any) -> bool:
+    return isinstance(name, str) and torch.is_tensor(value) and value.ndim > 0 and bool(_COUNTED.search(name))
+
+
+def _is_item(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor != (0 if "mask" in name else IGNORED_LABEL)
 
 
 def _is_integer_tensor(value: Any) -> bool:

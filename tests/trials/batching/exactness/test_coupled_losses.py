@@ -247,3 +247,17 @@ def test_batches_after_a_first_one_of_one_example_are_checked(tmp_path):
 
     with pytest.raises(CannotSplit, match="gradient"):
         make_trainer(tmp_path, cls=mixed(ByBudget), max_micro_batch=8).train()
+
+
+def test_a_mask_that_is_uneven_only_in_a_later_batch_becomes_the_rule(tmp_path):
+    class Masked(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            mask = inputs.pop("target_mask")
+            return ((model(**inputs).logits - 1) ** 2 * mask).sum() / mask.sum()
+
+    rows = [row | {"target_mask": [1, at != 20, at != 20]} for at, row in enumerate(make_rows("bert", 32))]
+    args = {"remove_unused_columns": False, "train_sampling_strategy": "sequential", "max_steps": 2}
+    trainer = make_trainer(tmp_path, cls=mixed(Masked), rows=rows, args=args, max_micro_batch=4)
+    trainer.train()
+    stock = trained_stock(tmp_path, cls=Masked, rows=rows, args=args)
+    assert (trainer.exactness, weight_gap(stock, trainer) < 1e-5) == ("exact", True)
