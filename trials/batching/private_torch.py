@@ -22,6 +22,13 @@ def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[st
     return {each.name: value for each, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if not operator._schema.is_mutable:
+        return []
+    given, declared = named_arguments(operator, args, kwargs), operator._schema.arguments
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
 def has_gradient_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

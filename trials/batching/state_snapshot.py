@@ -201,7 +201,11 @@ def is_users_object(value: Any) -> bool:
     is_plain = hasattr(value, "__dict__") and not isinstance(
         value, nn.Module | Trainer | TrainerCallback | type
     )
-    return is_plain and _is_users_module(type(value).__module__)
+    return is_plain and is_users_class(type(value))
+
+
+def is_users_class(cls: type) -> bool:
+    return _is_users_module(cls.__module__)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from trials.batching.exactness.check import (
     shorter_rows,
     unsplittable,
 )
-from trials.batching.exactness.randomness import dropout_zeroed
+from trials.batching.exactness.randomness import dropout_zeroed, second_views_scaled
 from trials.batching.exactness.result import FULL_PRECISION_TOLERANCE, ExactnessResult
 from trials.batching.gradients.accumulation import Gradients
 from trials.batching.gradients.loss_items import SUM
@@ -59,7 +59,7 @@ class GradientCheck:
         loss = self.gradients.loss
         if coupling := hidden_coupling(loss.trainer):
             return unsplittable(mixed, loss, coupling)
-        with dropout_zeroed(loss.trainer):
+        with dropout_zeroed(loss.trainer), second_views_scaled(self.gradients):
             self._start = TrainerSnapshot(loss.trainer)
             for sample in fewer_rows(mixed, self.max_rows):
                 result = self._attempt("check", sample, _GradientComparison.of_gradients)

@@ -14,6 +14,8 @@ import numpy
 import torch
 from torch.nn import functional
 
+from trials.batching.gradients.accumulation import Gradients
+from trials.batching.microbatch.batch import tensors_in
 from trials.batching.patching import replaced
 from trials.batching.private_torch import TorchDispatchMode, named_arguments
 from trials.batching.state_snapshot import GENERATORS, Contents, Snapshot, modules_of
@@ -47,6 +49,43 @@ def dropout_zeroed(trainer: Any) -> Iterator[None]:
                 is_rate = (is_dropout and name == "p") or any(word in name for word in _DROPOUT_WORDS)
                 if is_rate and isinstance(value, float):
                     stack.enter_context(replaced(module, name, 0.0))
+        yield
+
+
+@contextmanager
+def second_views_scaled(gradients: Gradients) -> Iterator[None]:
+    """Makes dropout halve its input when the model gets the same tensor again in one pass.
+
+    Without dropout, a term that compares two such runs, as R-Drop's does, would be zero and go unchecked.
+    """
+    trainer, add_whole = gradients.loss.trainer, gradients.add_whole
+    seen: list[torch.Tensor | None] = []
+    is_repeat = False
+
+    def new_pass(*args: Any, **kwargs: Any) -> torch.Tensor:
+        seen.clear()
+        return add_whole(*args, **kwargs)
+
+    def enter(module: Any, args: Any, kwargs: Any) -> None:
+        nonlocal is_repeat
+        first = next(iter(tensors_in((args, kwargs))), None)
+        is_repeat = first is not None and any(first is each for each in seen)
+        seen.append(first)
+
+    def leave(*_: Any) -> None:
+        nonlocal is_repeat
+        is_repeat = False
+
+    def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        return input / 2 if training and is_repeat else input
+
+    with ExitStack() as stack:
+        # A gradient cache is exact for any term, and a hook would break a compiled graph.
+        if not (gradients.loss.is_cached or trainer.args.torch_compile):
+            stack.enter_context(trainer.model.register_forward_pre_hook(enter, with_kwargs=True))
+            stack.enter_context(trainer.model.register_forward_hook(leave, always_call=True))
+            stack.enter_context(replaced(functional, "dropout", dropout))
+            stack.enter_context(replaced(gradients, "add_whole", new_pass))
         yield
 
 

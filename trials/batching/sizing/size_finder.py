@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 from transformers.trainer_utils import has_length
 
 from trials.batching.errors import BatchCollapsed, CannotSplit
-from trials.batching.exactness.check import guess, methods_for, mixed_rows
+from trials.batching.exactness.check import guess, methods_for, mixed_rows, unsplittable
 from trials.batching.exactness.gradient_check import NO_GRADIENT, NO_MEMORY, GradientCheck
+from trials.batching.exactness.moved_weights import MovedWeights
 from trials.batching.exactness.result import ExactnessResult
 from trials.batching.gradients.accumulation import Gradients
 from trials.batching.memory import oom
@@ -33,6 +34,7 @@ MAX_RECHECKS = 8
 TRANSIENT_OOM_SECONDS = 1.0
 # A batch sampler may still give larger batches, which then need a check.
 ONE_EXAMPLE = "the first batch has one example"
+MOVES_WEIGHTS = "each pass updates weights, as of a moving average. Do that in a callback's on_step_end"
 # Not all of a row's memory shrinks with its length.
 SHORT_ROW_TOKEN_SHARE = 0.9
 _UNMEASURED = Capacity.tight(0, 0)
@@ -131,6 +133,8 @@ class MicroBatchSizeFinder:
         methods = methods_for(batch, self.gradients.loss)
         check = GradientCheck(self.gradients, self.guard, self.measurements, self.max_rows, methods)
         result = check.run(mixed, self._has_only_full_batches)
+        if self._moved_weights.exist:
+            result = unsplittable(mixed, self.gradients.loss, MOVES_WEIGHTS)
         known = self.known
         self.is_borrowed = (
             result.evidence == NO_MEMORY
@@ -285,12 +289,14 @@ class MicroBatchSizeFinder:
     def _restoring_state(self) -> Iterator[None]:
         trainer = self.gradients.loss.trainer
         with unlogged(trainer):
-            snapshot = TrainerSnapshot(trainer)
+            snapshot, moved = TrainerSnapshot(trainer), MovedWeights(self.gradients)
+            self._moved_weights = moved
             try:
-                with self.guard.memory.probing():
+                with self.guard.memory.probing(), moved.watched():
                     yield
             except (BatchCollapsed, CannotSplit):  # After any other error the device may be unusable.
                 snapshot.restore()
+                moved.restore()
                 raise
             running = [
                 (owner, name)
@@ -299,3 +305,4 @@ class MicroBatchSizeFinder:
             ]
             self.running_state = running or self.running_state
             snapshot.restore()
+            moved.restore()

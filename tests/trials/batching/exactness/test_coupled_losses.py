@@ -1,5 +1,7 @@
 """Losses that splitting would change are caught, and each way out works."""
 
+import copy
+
 import datasets
 import pytest
 import torch
@@ -261,3 +263,52 @@ def test_a_mask_that_is_uneven_only_in_a_later_batch_becomes_the_rule(tmp_path):
     trainer.train()
     stock = trained_stock(tmp_path, cls=Masked, rows=rows, args=args)
     assert (trainer.exactness, weight_gap(stock, trainer) < 1e-5) == ("exact", True)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("reduction", "expected"), [("sum", "unsplittable"), ("batchmean", "exact")])
+def test_a_term_that_is_zero_without_dropout_is_checked(tmp_path, reduction, expected, checkpointing):
+    class RDrop(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            first, second = model(**inputs), model(**inputs)
+            views = (each.logits.log_softmax(-1) for each in (first, second))
+            return first.loss + nn.functional.kl_div(*views, reduction=reduction, log_target=True)
+
+    model = build_model("bert", dropout=0.1, initializer_range=0.3)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    trainer = make_trainer(tmp_path, cls=mixed(RDrop), model=model, args={"max_steps": 1})
+    trainer.train()
+    assert trainer.exactness == expected
+
+
+UPDATES = {
+    "in place": lambda ours, theirs: ours.data.lerp_(theirs.data, 0.1),
+    "assigned": lambda ours, theirs: setattr(ours, "data", ours.data * 0.9 + theirs.data * 0.1),
+    "foreach": lambda ours, theirs: torch._foreach_mul_([ours.data], 0.9),
+    "never": lambda ours, theirs: None,
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_a_moving_average_is_not_moved_by_probes_or_micro_batches(tmp_path, update):
+    class MeanTeacher(Trainer):
+        def __init__(self, **parts):
+            super().__init__(**parts)
+            self.teacher = copy.deepcopy(self.model)
+
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            for pair in zip(self.teacher.parameters(), model.parameters(), strict=True):
+                UPDATES[update](*pair)
+            outputs = model(**inputs)
+            return outputs.loss + (outputs.logits - self.teacher(**inputs).logits.detach()).square().mean()
+
+    options = {"args": {"max_steps": 3}}
+    trainer = trained_stock(tmp_path, cls=mixed(MeanTeacher), **options)
+    stock = trained_stock(tmp_path, cls=MeanTeacher, **options)
+    assert trainer.exactness == ("exact" if update == "never" else "unsplittable")
+    for pair in zip(trainer.teacher.parameters(), stock.teacher.parameters(), strict=True):
+        torch.testing.assert_close(*pair, rtol=0, atol=1e-7)
+    if update != "never":
+        with pytest.raises(CannotSplit, match="moving average"):
+            trained_stock(tmp_path, cls=mixed(MeanTeacher), max_micro_batch=4, **options)
