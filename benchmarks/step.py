@@ -27,13 +27,14 @@ import torch
 import transformers
 from transformers import Trainer, TrainerCallback
 
-from trials.batching import AutoBatchTrainer
+from trials.batching import AutoBatchTrainer, BatchCollapsed
 from trials.units import MB
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 LABEL_COLUMNS = {"banking77": "category", "mts_dialog": "label"}
 UNTIMED_STEPS = 2
 AMPLE_LIMIT = "1000GB"
+LIMIT_PRECISION = 0.005
 M_ARENA_MAX = -8
 
 
@@ -124,11 +125,22 @@ class Bench:
         return self._trainer(AutoBatchTrainer, steps, memory_limit=limit)
 
     def _limit_for_a_quarter(self) -> int:
-        """Returns the peak of a run whose micro-batches are held to a quarter of the batch."""
-        quarter = self._case.batch_size // 4
-        trainer = self._trainer(AutoBatchTrainer, 1, memory_limit=AMPLE_LIMIT, max_micro_batch=quarter)
-        trainer.train()
-        return int(trainer.peak_memory_mb * MB) + 1000
+        """Searches for the least limit that fits a quarter of the batch, as a run's peak omits the probes."""
+        low, high = 0, 64 * MB
+        while not self._fits_a_quarter(high):
+            low, high = high, 2 * high
+        while high - low > high * LIMIT_PRECISION:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._fits_a_quarter(middle) else (middle, high)
+        return high
+
+    def _fits_a_quarter(self, limit: int) -> bool:
+        sizes = dict.fromkeys(("min_batch_size", "max_micro_batch"), self._case.batch_size // 4)
+        try:
+            self._trainer(AutoBatchTrainer, 1, memory_limit=limit, **sizes).train()
+        except BatchCollapsed:
+            return False
+        return True
 
     def _trainer(self, cls: type[Trainer], steps: int, sampling: str = "random", **options: Any) -> Any:
         torch.manual_seed(0)
