@@ -21,6 +21,13 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(autouse=True)
+def earlier_objects_are_frozen():
+    """Every OOM collects garbage, which need not walk what earlier tests have left alive."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def restored_environment():
     """Keeps a file from leaving a variable to the next one, which changes from run to run."""

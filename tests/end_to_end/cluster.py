@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import psutil
@@ -118,16 +119,17 @@ def bucket():
         wait_for(lambda: is_listening(port), "the S3 server")
         keys = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing"}
         client = boto3.client("s3", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}", **keys)
-        client.create_bucket(Bucket="sweeps")
+        name = f"sweeps-{uuid.uuid4().hex}"  # All servers of a process share their buckets.
+        client.create_bucket(Bucket=name)
         options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1&allow_delayed_open=true"
 
         def stored():
             return [
                 each["Key"]
-                for each in client.list_objects_v2(Bucket="sweeps").get("Contents", [])
+                for each in client.list_objects_v2(Bucket=name).get("Contents", [])
                 if each["Size"]
             ]
 
-        yield f"s3://sweeps/team?{options}", stored
+        yield f"s3://{name}/team?{options}", stored
     finally:
         server.stop()

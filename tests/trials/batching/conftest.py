@@ -1,4 +1,3 @@
-import gc
 
 import pytest
 
@@ -17,10 +16,3 @@ def pytest_ignore_collect(collection_path, config):
 def no_pause_after_an_oom(monkeypatch):
     """Injected errors do not depend on time."""
     monkeypatch.setattr(size_finder, "TRANSIENT_OOM_SECONDS", 0)
-
-
-@pytest.fixture(autouse=True)
-def quick_garbage_collection():
-    """Every OOM collects garbage, which need not walk what earlier tests have left alive."""
-    gc.collect()
-    gc.freeze()

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import sys
 from functools import cache
@@ -18,13 +17,6 @@ def scripts_leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     sys.modules.pop("my_module", None)
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    # Every OOM collects garbage, which need not walk what earlier tests have imported.
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -72,9 +72,12 @@ def test_types_count_anywhere_in_the_chain(cause):
     assert classify(cause) is classify(wrapper) is ErrorKind.OUT_OF_MEMORY
 
 
-def test_the_mps_message_shrinks_the_micro_batch(tmp_path):
+@pytest.mark.parametrize(
+    "message", ["MPS backend out of memory", "Triton Error [CUDA]: out of memory", "HIP error: out of memory"]
+)
+def test_another_backends_message_shrinks_the_micro_batch(tmp_path, message):
     trainer = make_trainer(tmp_path)
-    OomInjector(trainer, first_times(1), message="MPS backend out of memory", from_step=3)
+    OomInjector(trainer, first_times(1), message=message, from_step=3)
     trainer.train()
     assert trainer.settled_batch_size < 16
     assert trainer.state.global_step == 10
