@@ -1,4 +1,3 @@
-
 import pytest
 
 from trials.batching.sizing import size_finder
