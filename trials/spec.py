@@ -180,6 +180,9 @@ class Assignment:
     job: Job
     spec: TrialSpec
     rank_info: RankInfo | None = None
+    # With `resources.gpus: auto` the sweep chooses the GPU, and these variables select it.
+    environment: dict[str, str] = field(default_factory=dict)
+    share: float | None = None  # of that GPU, at first
 
 
 def is_better(score: float, best: float | None, goal: Goal) -> bool:

@@ -42,6 +42,7 @@ def train(
     is_interrupted: Callable[[], bool] = bool,
     rank_info: RankInfo | None = None,
     is_dry_run: bool = False,
+    share: Callable[[], float | None] = lambda: None,
 ) -> Ended:
     training = _Training(spec, send, is_interrupted, rank_info, is_dry_run)
     with default_use_kernels(asks_for_kernels(spec.settings)):

@@ -18,6 +18,7 @@ from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
 from trials.storage import StorageFailed
 from trials.worker import input_staging
+from trials.worker.commands import Commands
 
 
 def serve(connection: Connection, interrupt_pipe: Connection) -> None:
@@ -29,6 +30,7 @@ def serve(connection: Connection, interrupt_pipe: Connection) -> None:
 
     with contextlib.suppress(EOFError, ConnectionError):
         assignment = connection.recv()
+        os.environ.update(assignment.environment)
         connection.send(_run(assignment, connection, interrupt_pipe))
         if assignment.rank_info is not None:
             connection.recv()  # Wait, so that no other rank loses its connection.
@@ -90,7 +92,8 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
         return smoke_test(spec, send)
     if assignment.job == "score":
         return jobs.score(spec, send)
-    return jobs.train(spec, send, interrupt_pipe.poll, assignment.rank_info, assignment.job == "dry_run")
+    commands, is_dry_run = Commands(interrupt_pipe, assignment.share), assignment.job == "dry_run"
+    return jobs.train(spec, send, commands.is_interrupted, assignment.rank_info, is_dry_run, commands.share)
 
 
 def _die_with_parent() -> None:

@@ -41,6 +41,11 @@ class TrialProcess:
         """Asks the trial to save a checkpoint and end."""
         self._interrupt_pipe.close()
 
+    def resize(self, share: float) -> None:
+        """Gives the trial another share of its GPU, from its next step on."""
+        with contextlib.suppress(OSError):  # It has ended, or has been interrupted.
+            self._interrupt_pipe.send(share)
+
     def next_records(self, timeout: float) -> list[Record]:
         """Returns the records that have arrived, up to one after which the trial waits for the next call."""
         records: list[Record] = []
@@ -80,6 +85,9 @@ class Launcher:
 
     def launch(self, assignment: Assignment) -> TrialProcess:
         uses_gpu = assignment.spec.gpus > 0
+        if not assignment.environment.items() <= os.environ.items():
+            self.close()  # The spare's imports may have started CUDA on another GPU.
+            os.environ.update(assignment.environment)
         process = self._spare or TrialProcess(uses_gpu)
         process.begin(assignment)
         self._spare = None if can_fork(uses_gpu) else TrialProcess(uses_gpu)
