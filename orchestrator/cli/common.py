@@ -13,6 +13,7 @@ import typer
 from orchestrator.signals import Interrupted, Signals
 from trials.errors import InputError, SettingError
 from trials.storage import StorageFailed
+from trials.worker import private_cuda
 
 if TYPE_CHECKING:
     from orchestrator.config.loader import LoadedConfig
@@ -72,7 +73,8 @@ def open_config(path: Path, overrides: Overrides, locations_only: bool = False) 
     """Loads the config, and adds its file and line to any `SettingError` that the block raises."""
     from orchestrator.config.loader import load_config
 
-    loaded = load_config(path, overrides or (), locations_only)
+    with private_cuda.left_unstarted():  # It imports torch and transformers, which trials are forked from.
+        loaded = load_config(path, overrides or (), locations_only)
     try:
         yield loaded
     except SettingError as error:

@@ -9,34 +9,48 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
 from trials.storage import StorageFailed
-from trials.worker import input_staging
+from trials.worker import input_staging, private_cuda
 from trials.worker.commands import Commands
 
 
-def serve(connection: Connection, interrupt_pipe: Connection) -> None:
+@dataclass(frozen=True)
+class Launch:
+    """Hands a process its job."""
+
+    assignment: Assignment
+    needs_proof: bool = False  # The process first answers with what keeps it from using a GPU, or None.
+    note: str = ""  # for the job's log
+
+
+def serve(connection: Connection, interrupt_pipe: Connection, environment: Mapping[str, str]) -> None:
     os.setpgid(0, 0)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     multiprocessing.set_start_method(None, force=True)  # Data loaders then start as they do in a script.
+    os.environ.update(environment)  # A spare's imports may start CUDA.
 
     import trials.worker.preload  # noqa: F401
 
     with contextlib.suppress(EOFError, ConnectionError):
-        assignment = connection.recv()
-        os.environ.update(assignment.environment)
-        connection.send(_run(assignment, connection, interrupt_pipe))
-        if assignment.rank_info is not None:
+        launch: Launch = connection.recv()
+        if launch.needs_proof:
+            connection.send(obstacle := private_cuda.obstacle())
+            if obstacle:
+                return
+        os.environ.update(launch.assignment.environment)
+        connection.send(_run(launch.assignment, launch.note, connection, interrupt_pipe))
+        if launch.assignment.rank_info is not None:
             connection.recv()  # Wait, so that no other rank loses its connection.
 
 
-def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connection) -> Ended:
+def _run(assignment: Assignment, note: str, connection: Connection, interrupt_pipe: Connection) -> Ended:
     from trials.worker.frozen.guard import Guard
 
     def send(record: Record) -> None:
@@ -60,6 +74,8 @@ def _run(assignment: Assignment, connection: Connection, interrupt_pipe: Connect
                 return Ended("failed", f"the node {node} cannot see the sweep's storage", "storage")
             spec.storage.receive(log_file)
             _write_output_to(log_file)
+            if note:
+                print(note)
             guard = Guard(input_staging.with_inputs(spec, head), input_staging.node_folder(head))
             spec = guard.spec
             # A node need not see the config's folder if no code of the user's runs.

@@ -1,4 +1,4 @@
-"""Forks the trials' processes from the driver's own imports, for embedded Ray on a host without GPUs.
+"""Forks the trials' processes from the driver's own imports, for embedded Ray.
 
 Each Ray actor would otherwise import the libraries again, which takes longer than a small trial.
 """
@@ -18,6 +18,7 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
+from trials.worker import private_cuda
 from trials.worker.entrypoint import serve
 
 ADDRESS = "TRIALS_FORK_SERVER"  # in the environment, which only embedded Ray passes on
@@ -27,12 +28,12 @@ _USUAL_GC_THRESHOLD = 700
 @contextlib.contextmanager
 def opened() -> Iterator[None]:
     """Runs the server. Enter it before any lock, thread or import of user code, which a fork inherits."""
-    import trials.worker.preload  # noqa: F401, I001
-    import torch
+    import trials.worker.preload  # noqa: F401
 
-    if sys.platform != "linux" or torch.accelerator.is_available():  # CUDA does not survive a fork.
+    if sys.platform != "linux":
         yield
         return
+    private_cuda.check_imports()  # More may have run since the preload.
     name = f"trials-{uuid.uuid4().hex}"
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{name}")
@@ -51,14 +52,16 @@ def opened() -> Iterator[None]:
 class ForkedProcess:
     """Controls a trial's process in the fork server, with the methods of a `multiprocessing.Process`."""
 
-    def __init__(self, connection: Connection, interrupt_pipe: Connection) -> None:
+    def __init__(
+        self, connection: Connection, interrupt_pipe: Connection, environment: dict[str, str]
+    ) -> None:
         """Raises OSError or EOFError if the fork server has died."""
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(f"\0{os.environ[ADDRESS]}")
             if _peer(client)[1] != os.getuid():
                 raise PermissionError
             self._control = Connection(client.detach())
-        self._control.send(dict(os.environ))
+        self._control.send(environment)
         for end in (connection, interrupt_pipe):
             send_handle(self._control, end.fileno(), None)
         self.pid: int = self._control.recv()
@@ -142,12 +145,10 @@ def _begin(
 
     for each in inherited:
         each.close()
-    os.environ.clear()
-    os.environ.update(environment)
     # Ray sets it to the trial's CPUs, but the libraries have read the driver's.
     if (threads := environment.get("OMP_NUM_THREADS", "")).isdecimal():
         threadpool_limits(int(threads))
-    serve(connection, interrupt_pipe)
+    serve(connection, interrupt_pipe, environment)
 
 
 def _peer(end: socket.socket) -> tuple[int, int]:

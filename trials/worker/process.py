@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from importlib.metadata import version
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -14,28 +14,43 @@ from typing import Any
 from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
 from trials.worker import fork_server
-from trials.worker.entrypoint import serve
+from trials.worker.entrypoint import Launch, serve
 
 SECONDS_TO_UNWIND = 3
+CAN_FORK = sys.platform == "linux"
 
 
 class TrialProcess:
-    """Starts a process that does its imports at once, and then waits for its job."""
+    """Starts a process that does its imports at once, and then waits for its job.
 
-    def __init__(self, uses_gpu: bool) -> None:
+    It is forked where the system allows, unless it is a spare. A spare's imports see `environment`.
+    """
+
+    def __init__(self, is_spare: bool = False, environment: Mapping[str, str] | None = None) -> None:
+        self.environment = dict(environment or {})
         self._connection, theirs = multiprocessing.Pipe()
         their_pipe, self._interrupt_pipe = multiprocessing.Pipe(duplex=False)
-        self._process = _start(uses_gpu, theirs, their_pipe)
+        self._process = _start(is_spare or not CAN_FORK, theirs, their_pipe, self.environment)
         self.pid: int = self._process.pid
         theirs.close()
         their_pipe.close()
         self._is_waiting = False
         self._kernel_kills = 0
 
-    def begin(self, assignment: Assignment) -> None:
+    def begin(self, assignment: Assignment, note: str = "") -> None:
+        self._send(Launch(assignment, note=note))
+
+    def begin_on_gpu(self, assignment: Assignment) -> str | None:
+        """Begins if the imports that it was forked from have left CUDA alone, and else returns why not."""
+        self._send(Launch(assignment, needs_proof=True))
+        with contextlib.suppress(EOFError, OSError):
+            return self._connection.recv()
+        return None
+
+    def _send(self, launch: Launch) -> None:
         self._kernel_kills = count_kernel_kills()
         with contextlib.suppress(OSError):  # A dead process is reported by `next_records`.
-            self._connection.send(assignment)
+            self._connection.send(launch)
 
     def interrupt(self) -> None:
         """Asks the trial to save a checkpoint and end."""
@@ -67,10 +82,10 @@ class TrialProcess:
             records.append(outcome_of_exit(self._process.exitcode or 0, kernel_has_killed))
         return records
 
-    def close(self) -> None:
+    def close(self, seconds: float = SECONDS_TO_UNWIND) -> None:
         self._connection.close()  # The trial exits when it next reports.
         self._interrupt_pipe.close()
-        self._process.join(SECONDS_TO_UNWIND)
+        self._process.join(seconds)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()  # It may have had no process group of its own yet.
@@ -82,37 +97,45 @@ class Launcher:
 
     def __init__(self) -> None:
         self._spare: TrialProcess | None = None
+        self._obstacle = None if CAN_FORK else "this system cannot fork safely"
 
     def launch(self, assignment: Assignment) -> TrialProcess:
-        uses_gpu = assignment.spec.gpus > 0
-        if not assignment.environment.items() <= os.environ.items():
-            self.close()  # The spare's imports may have started CUDA on another GPU.
-            os.environ.update(assignment.environment)
-        process = self._spare or TrialProcess(uses_gpu)
-        process.begin(assignment)
-        self._spare = None if can_fork(uses_gpu) else TrialProcess(uses_gpu)
-        return process
+        if CAN_FORK and not assignment.spec.gpus and not assignment.environment:
+            process = TrialProcess()
+            process.begin(assignment)
+            return process
+        if self._obstacle is None:
+            process = TrialProcess()
+            self._obstacle = process.begin_on_gpu(assignment)
+            if self._obstacle is None:
+                return process
+            process.close()
+        return self._launch_spare(assignment)
 
     def close(self) -> None:
         if self._spare is not None:
-            self._spare.close()
+            self._spare.close(seconds=0)  # It has no job to unwind.
             self._spare = None
 
+    def _launch_spare(self, assignment: Assignment) -> TrialProcess:
+        if self._spare is not None and self._spare.environment != assignment.environment:
+            self.close()  # Its imports may have started CUDA on another GPU.
+        process = self._spare or TrialProcess(True, assignment.environment)
+        process.begin(assignment, f"This job runs in a spare process, and not a fork: {self._obstacle}.")
+        self._spare = TrialProcess(True, assignment.environment)
+        return process
 
-def _start(uses_gpu: bool, connection: Connection, interrupt_pipe: Connection) -> Any:
-    if fork_server.ADDRESS in os.environ and can_fork(uses_gpu):
+
+def _start(is_spare: bool, connection: Connection, pipe: Connection, environment: dict[str, str]) -> Any:
+    if fork_server.ADDRESS in os.environ and not is_spare:
         with contextlib.suppress(EOFError, OSError):
-            return fork_server.ForkedProcess(connection, interrupt_pipe)
-    context: Any = multiprocessing.get_context("forkserver" if can_fork(uses_gpu) else "spawn")
-    context.set_forkserver_preload(["trials.worker.preload", "trials.worker.entrypoint", "ray"])
-    process = context.Process(target=serve, args=(connection, interrupt_pipe))
+            return fork_server.ForkedProcess(connection, pipe, dict(os.environ) | environment)
+    context: Any = multiprocessing.get_context("spawn" if is_spare else "forkserver")
+    # The preload comes last, since it ends by checking that nothing has started CUDA.
+    context.set_forkserver_preload(["trials.worker.entrypoint", "ray", "trials.worker.preload"])
+    process = context.Process(target=serve, args=(connection, pipe, environment))
     process.start()
     return process
-
-
-def can_fork(uses_gpu: bool) -> bool:
-    """Returns whether forking is safe. The imports may start CUDA, which does not survive a fork."""
-    return sys.platform == "linux" and (not uses_gpu or version("torch").endswith("+cpu"))
 
 
 def outcome_of_exit(exit_code: int, kernel_has_killed: bool) -> Ended:

@@ -52,7 +52,7 @@ class HeadNode:
         with self._storage() as storage:
             while attempt := controller.next_attempt():
                 spec = self._spec(attempt.trial, changes, storage)
-                with contextlib.closing(TrialProcess(uses_gpu=False)) as process:
+                with contextlib.closing(TrialProcess()) as process:
                     self._follow(process, controller, attempt, spec)
         return controller.results
 

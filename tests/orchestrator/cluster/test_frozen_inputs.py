@@ -124,7 +124,7 @@ class Sweep:
         self.records = assignment = self.session.assign(attempt)
         if not isinstance(assignment, list):
             self.records = []
-            with contextlib.closing(TrialProcess(False)) as process:
+            with contextlib.closing(TrialProcess()) as process:
                 process.begin(assignment)
                 while not self.all(Ended):
                     self.records += self.session.record(attempt, process.next_records(1))
