@@ -12,10 +12,12 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy
 
@@ -25,6 +27,11 @@ from trials.records import Progress
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 RATES = {"min": 3e-5, "max": 3e-3, "log": True}
+LOGICAL_GPUS = {
+    "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 16, "GPU": 2}),
+    "CUDA_VISIBLE_DEVICES": "98,99",  # Devices that do not exist keep them logical on any machine.
+    "TRIALS_LOGICAL_GPUS": "1",
+}
 _DATA = {"mts_dialog": ("validation.csv", "label", 512), "banking77": ("test.csv", "category", 128)}
 
 
@@ -41,10 +48,11 @@ def classification(data: str, epochs: int, parameters: dict[str, Any], **more: A
     } | more
 
 
-def grid(data: str) -> Iterator[str]:
+def grid(data: str, max_length: int | None = None) -> Iterator[str]:
     config = classification(
         data, 2, {"training.learning_rate": [3e-4, 1e-3], "training.batch_size": [32, 128]}
     )
+    config["data"]["max_length"] = max_length or config["data"]["max_length"]
     runs = {"ours": ours(config), "stock": stock(config), "grouped": stock(config, "--group-by-length")}
     for name, run in runs.items():
         speed = runs["stock"].seconds / run.seconds
@@ -155,14 +163,37 @@ def scale() -> Iterator[str]:
         )
 
 
+def sharing(busy: float, steps: int) -> Iterator[str]:
+    """Runs 16 trials on two logical GPUs, whose stand-in each trial keeps `busy` for that part of a step."""
+    seconds = {}
+    with tempfile.TemporaryDirectory() as locks, mock.patch.dict(os.environ, LOGICAL_GPUS):
+        for gpus in (1, "auto"):
+            run = ours(
+                {
+                    "task": "benchmarks.stand_in:build",
+                    "model": {"locks": locks, "busy": busy, "steps": steps},
+                    "training": {"batch_size": 1, "num_train_epochs": 1},
+                    "parameters": {"training.seed": list(range(16))},
+                    "search": {"max_trials": 16},
+                    "resources": {"gpus": gpus},
+                }
+            )
+            seconds[gpus], cost = run.seconds, run.summary["device_seconds"]
+            speed = seconds[1] / run.seconds
+            yield f"gpus {gpus}: {run.seconds:.0f} s, {speed:.2f} times as fast, {cost:.0f} device-seconds"
+
+
 MEASURES: dict[str, Callable[[], Iterator[str]]] = {
     "grid-mts": partial(grid, "mts_dialog"),
     "grid-banking": partial(grid, "banking77"),
+    "grid-short": partial(grid, "banking77", max_length=16),
     "accuracy": accuracy,
     "steps": steps,
     "memory-cache": memory_cache,
     "search": search,
     "scale": scale,
+    "sharing-idle": partial(sharing, busy=0.25, steps=600),
+    "sharing-busy": partial(sharing, busy=1.0, steps=200),
 }
 
 

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
 # A fault is a failure from outside the trial: a lost process, a kill for memory, unusable storage, or a
-# setup that the sweep did not begin with, such as a changed input or a GPU that cannot be used.
-Fault = Literal["crash", "memory", "storage", "setup"]
+# setup that the sweep did not begin with, such as a changed input or a GPU that cannot be used. With
+# `resources.gpus: auto`, it may also be the trial's share of a GPU.
+Fault = Literal["crash", "memory", "storage", "setup", "share"]
 # No restart mends these, so they interrupt the sweep.
 SWEEP_FAULTS = ("storage", "setup")
 
@@ -97,6 +98,31 @@ class Timed:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Says what a trial needs of its GPU, and times its steps since the last one. The ledger omits it."""
+
+    share: float  # that the trial now keeps to
+    device_bytes: int
+    needed_bytes: int  # with headroom and the CUDA context
+    host_bytes: int
+    steps: int
+    examples: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class DeviceUsed:
+    """Adds to a trial's cost. The head node makes it."""
+
+    seconds: float  # times the devices that the trial had, or its share of one
+    needed_share: float | None = None  # of its GPU's memory
+
+    def __add__(self, other: "DeviceUsed") -> "DeviceUsed":
+        needed = [each.needed_share for each in (self, other) if each.needed_share is not None]
+        return DeviceUsed(self.seconds + other.seconds, max(needed, default=None))
+
+
+@dataclass(frozen=True)
 class Ended:
     """Says how an attempt ended. The ledger stores only the outcome and the reason."""
 
@@ -137,6 +163,8 @@ Record = (
     | Saving
     | Measured
     | Timed
+    | Usage
+    | DeviceUsed
     | Ended
     | Tested
     | Scored

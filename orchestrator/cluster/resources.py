@@ -13,6 +13,7 @@ Node = Mapping[str, float]  # Ray's resources
 # Ray marks a node's type of GPU with one unit of a resource, of which each request takes a small share.
 ACCELERATOR_SHARE = 0.001
 ROUNDING = 1e-6
+NODE_ID_LABEL = "ray.io/node-id"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Tier:
 
 
 def resolve_tiers(resources: ResourcesConfig, limit_bytes: int | None, nodes: Sequence[Node]) -> list[Tier]:
-    gpus = float(any(node.get("GPU") for node in nodes)) if resources.gpus is None else resources.gpus
+    gpus = resources.gpus
+    if gpus is None or isinstance(gpus, str):  # Under `auto` too, a trial runs as it would on a whole GPU.
+        gpus = float(any(node.get("GPU") for node in nodes))
     tiers = [Tier("resources", resources.cpus, gpus, resources.accelerator, limit_bytes)]
     for index, each in enumerate(resources.tiers):
         cpus = each.cpus or tiers[-1].cpus

@@ -31,10 +31,14 @@ class ClusterSession:
         config, output_dir = loaded.config, loaded.config.output_dir
         self._resources = config.resources
         nodes = cluster.nodes()
-        self._nodes, self._counted_at = list(nodes.values()), time.monotonic()
-        self._tiers = resolve_tiers(config.resources, loaded.memory().limit_bytes, self._possible_nodes())
-        refuse_impossible(self._tiers, config.resources.workers, self._possible_nodes())
-        able = [key for key, node in nodes.items() if any(tier.workers_on(node) for tier in self._tiers)]
+        self._nodes, self._counted_at = nodes, time.monotonic()
+        self.tiers = resolve_tiers(config.resources, loaded.memory().limit_bytes, self._possible_nodes())
+        refuse_impossible(self.tiers, config.resources.workers, self._possible_nodes())
+        self.max_concurrent = config.resources.max_concurrent
+        # NCCL refuses two ranks on one device, and the ranks of a trial keep one pace.
+        may_share = config.resources.gpus == "auto" and config.resources.workers == 1
+        self.shares_gpus = may_share and self.tiers[0].gpus > 0
+        able = [key for key, node in nodes.items() if any(tier.workers_on(node) for tier in self.tiers)]
         self._stager = FileStager(store, able if cluster.address else [], has_unseen_nodes=not able)
         self._stager.clean_nodes()  # A killed driver leaves its copy of the code there.
         self._stager.check_storage()
@@ -42,20 +46,20 @@ class ClusterSession:
         snapshot = self._stager.snapshot(inputs.snapshot, script_folder)
         self.first_reads = FirstReads(inputs.snapshot.uncopied())
         commits = self.first_reads.hub_commits
-        self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self._tiers, snapshot, commits)
+        self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self.tiers, snapshot, commits)
         self._memory = MemoryLookup(output_dir, self._has_one_kind_of_device)
 
     def slots(self) -> int:
-        """Returns how many trials can run at once. Sampling no more lets each sample use every result."""
-        if time.monotonic() - self._counted_at > RECOUNT_SECONDS:
-            self._nodes, self._counted_at = list(self._cluster.nodes().values()), time.monotonic()
-        capacity = trials_at_once(self._tiers[0], self._resources.workers, self._nodes)
+        """Returns how many trials can run at once, without the sharing of `resources.gpus: auto`."""
+        capacity = trials_at_once(self.tiers[0], self._resources.workers, list(self.nodes().values()))
         if self._cluster.on_demand:  # An autoscaler adds nodes only for requests that wait.
-            capacity = self._resources.max_concurrent or capacity + 1
-        return max(1, min(capacity, self._resources.max_concurrent or capacity))
+            capacity = self.max_concurrent or capacity + 1
+        return max(1, min(capacity, self.max_concurrent or capacity))
 
-    def bundles(self, attempt: Attempt) -> list[dict[str, float]]:
-        return [self._tiers[attempt.trial.tier].bundle] * self._resources.workers
+    def nodes(self, recount: bool = False) -> dict[str, Node]:
+        if recount or time.monotonic() - self._counted_at > RECOUNT_SECONDS:
+            self._nodes, self._counted_at = self._cluster.nodes(), time.monotonic()
+        return self._nodes
 
     def assign(self, attempt: Attempt) -> Assignment | list[Record]:
         """Returns the attempt's assignment, or its final records if it need not run."""
@@ -82,12 +86,12 @@ class ClusterSession:
         self._stager.clean_nodes(seconds=3)
 
     def _possible_nodes(self) -> list[Node]:
-        return [*self._nodes, *self._cluster.on_demand]
+        return [*self._nodes.values(), *self._cluster.on_demand]
 
     def _has_one_kind_of_device(self, tier: int) -> bool:
-        able = filter(self._tiers[tier].workers_on, self._possible_nodes())
+        able = filter(self.tiers[tier].workers_on, self._possible_nodes())
         kinds = {frozenset(name for name in node if name.startswith("accelerator_type:")) for node in able}
-        return len(kinds) == 1 or not self._tiers[tier].gpus
+        return len(kinds) == 1 or not self.tiers[tier].gpus
 
 
 @contextmanager

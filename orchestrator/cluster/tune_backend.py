@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, Protocol
 
 from ray import tune
@@ -12,10 +13,13 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from orchestrator.cluster import private_ray
+from orchestrator.cluster.placement.base import Launch, Placement
+from orchestrator.cluster.placement.shared import SharedPlacement
+from orchestrator.cluster.resources import NODE_ID_LABEL
 from orchestrator.cluster.session import ClusterSession
 from orchestrator.ledger.state import Attempt
 from orchestrator.signals import Signals
-from trials.records import Record
+from trials.records import Ended, Record
 from trials.spec import Assignment
 from trials.worker.rank_actors import worker_lost
 from trials.worker.trainable import TrialTrainable
@@ -31,6 +35,7 @@ _TUNE_SETTINGS = {
 }
 WAIT_TIMEOUT = 60
 MAX_SECONDS_AWAY = 1  # from Tune's loop, while trials end without running
+POLL_SECONDS = 0.05
 
 
 class Controller(Protocol):
@@ -48,39 +53,54 @@ class Controller(Protocol):
 class _SharedState:
     """Holds what the searcher, the scheduler and the stopper share."""
 
-    def __init__(self, controller: Controller, session: ClusterSession) -> None:
+    def __init__(self, controller: Controller, session: ClusterSession, placement: Placement) -> None:
         self.controller = controller
         self.session = session
-        self.attempts: dict[str, Attempt] = {}  # by Tune's id
+        self.placement = placement
+        self.launches: dict[str, Launch] = {}  # by Tune's id
         self.reporting: set[str] = set()
         self.lost_to: dict[str, Exception] = {}
         self.error: Exception | None = None
 
-    def forget(self, tune_id: str) -> None:
-        del self.attempts[tune_id]
+    def forget(self, tune_id: str, actor: Any = None) -> None:
+        self.placement.on_end(self.launches.pop(tune_id), actor)
         self.reporting.discard(tune_id)
+
+    def lose(self, tune_id: str, ended: Ended) -> None:
+        launch = self.launches[tune_id]
+        self.controller.on_records(launch.attempt, self.placement.on_records(launch, [ended], 0))
+        self.forget(tune_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object, ()  # Tune pickles its searcher and scheduler for snapshots that are never read
 
 
 class _TuneSearcher(Searcher):
-    def __init__(self, shared: _SharedState) -> None:
+    def __init__(self, shared: _SharedState, should_stop: Callable[[], bool]) -> None:
         super().__init__()
         self._shared = shared
+        self._should_stop = should_stop
 
     def suggest(self, trial_id: str) -> Any:
-        shared, session = self._shared, self._shared.session
-        began = time.monotonic()
-        while len(shared.attempts) < session.slots() and (attempt := shared.controller.next_attempt()):
-            assignment = session.assign(attempt)
-            if isinstance(assignment, Assignment):
-                shared.attempts[trial_id] = attempt
-                return {"assignment": assignment, "bundles": session.bundles(attempt)}
-            shared.controller.on_records(attempt, assignment)
-            if time.monotonic() - began > MAX_SECONDS_AWAY:
-                return None  # Tune sees to signals and running trials, and asks again
-        return None if shared.attempts else Searcher.FINISHED
+        shared = self._shared
+        controller, placement, began = shared.controller, shared.placement, time.monotonic()
+        while controller.stopping or (launch := placement.next_launch()) is None:
+            if placement.has_room() and (attempt := controller.next_attempt()):
+                assignment = shared.session.assign(attempt)
+                if isinstance(assignment, Assignment):
+                    placement.submit(attempt, assignment)
+                    continue
+                controller.on_records(attempt, assignment)
+                if time.monotonic() - began > MAX_SECONDS_AWAY:
+                    return None  # Tune sees to signals and running trials, and asks again
+            elif shared.launches:
+                return None
+            elif not placement.count or self._should_stop():
+                return Searcher.FINISHED
+            else:  # With no trial of its own, Tune would ask once a second, and never consult the stopper.
+                time.sleep(POLL_SECONDS)
+        shared.launches[trial_id] = launch
+        return {"assignment": launch.assignment, "bundles": launch.bundles, "node_id": launch.node_id}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -99,26 +119,37 @@ class _TuneScheduler(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         shared = self._shared
         shared.reporting.add(trial.trial_id)
+        launch, actor = shared.launches[trial.trial_id], private_ray.actor_of(trial)
         try:
-            attempt = shared.attempts[trial.trial_id]
-            goes_on = shared.controller.on_records(attempt, shared.session.record(attempt, result["records"]))
+            records = shared.placement.on_records(launch, result["records"], result["seconds"])
+            goes_on = shared.controller.on_records(
+                launch.attempt, shared.session.record(launch.attempt, records)
+            )
         except Exception as error:  # Tune would bury it in the text of an error of its own
             shared.error, goes_on = error, False
         if not goes_on:
-            shared.forget(trial.trial_id)
+            has_exited = any(isinstance(each, Ended) for each in result["records"])
+            shared.forget(trial.trial_id, None if has_exited else actor)
             return TrialScheduler.STOP
         if shared.controller.stopping:
-            private_ray.actor_of(trial).interrupt.remote()
+            actor.interrupt.remote()
+        else:
+            shared.placement.instruct(launch, actor)
         return TrialScheduler.CONTINUE
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         shared = self._shared
-        if trial.trial_id in shared.attempts:
+        if trial.trial_id in shared.launches:
             error = shared.lost_to.pop(trial.trial_id, None) or trial.get_error()
-            shared.controller.on_records(shared.attempts[trial.trial_id], [worker_lost(error)])
-            shared.forget(trial.trial_id)
+            shared.lose(trial.trial_id, worker_lost(error))
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        shared = self._shared
+        for trial in list(tune_controller.get_live_trials()):  # Ray would wait for a lost node for ever.
+            launch = shared.launches.get(trial.trial_id)
+            if launch and trial.status == trial.PENDING and shared.placement.is_stranded(launch):
+                tune_controller.stop_trial(trial)
+                shared.lose(trial.trial_id, Ended("failed", "its node was lost before it began", "crash"))
         return None  # Tune then starts pending trials in their order, without a walk over all finished ones
 
 
@@ -153,20 +184,28 @@ class _TuneStopper(tune.Stopper):
         return object, ()
 
 
+def _resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    selector = [{NODE_ID_LABEL: config["node_id"]}] if config["node_id"] else None
+    return tune.PlacementGroupFactory(config["bundles"], bundle_label_selector=selector)
+
+
 def run_attempts(
     controller: Controller, session: ClusterSession, signals: Signals, warn: Callable[[str], None]
 ) -> None:
     os.environ.update(_TUNE_SETTINGS)
-    shared = _SharedState(controller, session)
-    trainable = tune.with_resources(
-        TrialTrainable, lambda config: tune.PlacementGroupFactory(config["bundles"])
-    )
-    with tempfile.TemporaryDirectory() as unused, private_ray.surviving_lost_workers(shared.lost_to):
+    placement = SharedPlacement(session) if session.shares_gpus else Placement(session)
+    shared = _SharedState(controller, session, placement)
+    stopper = _TuneStopper(shared, signals, warn)
+    with (
+        closing(placement),
+        tempfile.TemporaryDirectory() as unused,
+        private_ray.surviving_lost_workers(shared.lost_to),
+    ):
         tune.run(
-            trainable,
-            search_alg=_TuneSearcher(shared),
+            tune.with_resources(TrialTrainable, _resources),
+            search_alg=_TuneSearcher(shared, stopper.stop_all),
             scheduler=_TuneScheduler(shared),
-            stop=_TuneStopper(shared, signals, warn),
+            stop=stopper,
             num_samples=-1,
             reuse_actors=True,
             storage_path=unused,

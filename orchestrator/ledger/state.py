@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.ledger import events
-from trials.records import Caveat, Evaluated, Outcome, Progress, Rejected, Started, Tested, Unread
+from trials.records import Caveat, DeviceUsed, Evaluated, Outcome, Progress, Rejected, Started, Tested, Unread
 from trials.spec import Goal, Job
 
 RANKED_OUTCOMES = ("completed", "stopped_early")
@@ -50,6 +50,8 @@ class Trial:
     caveats: list[str] = field(default_factory=list)
     unread: dict[str, str] = field(default_factory=dict)  # the settings that it never read, with advice
     codes: list[str] = field(default_factory=list)  # the hashes of the code that it has trained with
+    device_seconds: float | None = None  # None until it has run, and if an earlier release ran it
+    needed_gpu_share: float | None = None
 
     @property
     def is_unverified(self) -> bool:
@@ -104,6 +106,14 @@ class SweepState:
     @property
     def goal(self) -> Goal:
         return self.config["metric"]["goal"]
+
+    @property
+    def device_seconds(self) -> float | None:
+        """Returns the sum over the trials, or None if an earlier release has run one without counting."""
+        trials = list(self.trials.values())
+        if any(each.is_finished and each.optimizer_steps and each.device_seconds is None for each in trials):
+            return None
+        return round(sum(each.device_seconds or 0 for each in trials), 3)
 
     def by_own_score(self) -> list[Trial]:
         """Returns the trials that can win, best first and unverified last. The earlier trial wins a tie."""
@@ -191,6 +201,9 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> Non
                 trial.was_split = progress.was_split or is_short
         case events.Reported(record=Evaluated() as evaluated):
             trial.score, trial.last_score = evaluated.best, evaluated.score
+        case events.Reported(record=DeviceUsed() as used):
+            total = DeviceUsed(trial.device_seconds or 0, trial.needed_gpu_share) + used
+            trial.device_seconds, trial.needed_gpu_share = round(total.seconds, 3), total.needed_share
         case events.Reported(record=Tested() as tested):
             trial.test_metrics = tested.metrics
         case events.Reported(record=Caveat() as caveat) if caveat.text not in trial.caveats:

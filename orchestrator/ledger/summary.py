@@ -12,7 +12,7 @@ from trials.storage import write_atomically
 FORMAT = 1
 _TRIAL_FIELDS = (
     "run_id params outcome reason score batch_size settled_batch_size oom_count optimizer_steps "
-    "examples_seen exactness was_split restarts tier repeat_of mean_score"
+    "examples_seen exactness was_split restarts tier repeat_of mean_score device_seconds needed_gpu_share"
 )
 
 
@@ -27,6 +27,8 @@ def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
         "reason": state.reason,
         "metric": state.config["metric"],
         "inputs": state.inputs,
+        "gpus": state.config["resources"]["gpus"],
+        "device_seconds": state.device_seconds,
         "mlflow": {
             "tracking_uri": mlflow["tracking_uri"],
             "experiment_id": state.experiment_id,

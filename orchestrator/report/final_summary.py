@@ -1,17 +1,19 @@
 """Formats the lines that end a sweep, and that `status` prints."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.config.uris import without_secrets
 from orchestrator.report import formatting
-from orchestrator.report.formatting import Summary, experiment_url, is_server, number, short_params
+from orchestrator.report.formatting import Summary, duration, experiment_url, is_server, number, short_params
 from trials.spec import LOG
 
 MAX_ROWS = 20
 LEGEND = "batch: examples per optimizer step. settled: rows per micro-batch that fit on one device."
 PROGRAM = "python -m orchestrator"
+MOSTLY_EMPTY = 1 / 3  # of a GPU's memory
 
 
 def closing_lines(
@@ -33,6 +35,19 @@ def _without_secret(override: str) -> str:
     return f"{key}={without_secrets(value, key)}"
 
 
+def _cost(summary: Summary) -> list[tuple[str, str]]:
+    if not (total := summary["device_seconds"]):
+        return []
+    lines = [("Cost", f"{duration(total)} of device time")]
+    small = [each for each in summary["trials"] if (each["needed_gpu_share"] or 1) <= MOSTLY_EMPTY]
+    spent = sum(each["device_seconds"] for each in small)
+    if summary["gpus"] != "auto" and len(small) > 1 and spent > total / 2:
+        most = math.ceil(100 * max(each["needed_gpu_share"] for each in small))
+        found = f"{len(small)} trials needed at most {most}% of their GPU's memory"
+        lines.append(("Tip", f"{found}. With resources.gpus: auto they share it, if that is faster"))
+    return lines
+
+
 def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
     best, is_over = summary["best"], summary["status"] in ("completed", "failed")
     if best is None:
@@ -47,6 +62,7 @@ def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
         pointers += [("Model", best["model_dir"])] if is_over else []
     if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
         pointers.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
+    pointers += _cost(summary)
     uri, experiment_id = summary["mlflow"]["tracking_uri"], summary["mlflow"]["experiment_id"]
     pointers += [
         ("Folder", summary["directory"]),

@@ -105,3 +105,11 @@ def experiment_url(server: str, experiment_id: str | None) -> str:
     # Without the tab and the workflow, MLflow opens its page for tracing, which shows no run.
     page = f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
     return server + page if experiment_id else server
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -14,6 +14,8 @@ def retry_or_end(trial: Trial, ended: Ended, tiers: int, max_restarts: int) -> T
     """Returns how to retry the trial, or else its final outcome."""
     if ended.fault in SWEEP_FAULTS:
         return Ended("interrupted", ended.reason, ended.fault)
+    if ended.fault == "share":  # Each leads to less sharing, so these do not use up the restarts.
+        return TrialRequeued(trial.id, str(ended.reason), trial.tier, trial.restarts, trial.max_micro_batch)
     if ended.fault == "memory":
         # Halving bounds these retries, so they do not use up the restarts.
         sizes = (trial.max_micro_batch, trial.settled_batch_size, trial.batch_size)

@@ -25,6 +25,7 @@ from trials.errors import InputError
 from trials.records import (
     SWEEP_FAULTS,
     Caveat,
+    DeviceUsed,
     Ended,
     Evaluated,
     Notice,
@@ -34,6 +35,9 @@ from trials.records import (
     Tested,
     Unread,
 )
+
+# A trial's cost goes into the ledger in amounts of this size, so a killed driver loses no more of it.
+DEVICE_SECONDS_A_LINE = 30
 
 
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
@@ -62,6 +66,7 @@ class SweepController:
         self._running = 0
         self._test_restarts = 0
         self._rejections = 0
+        self._unwritten: dict[str, DeviceUsed] = {}  # by trial
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
         reached = (target_reached(config.metric.target, state, each) for each in state.trials.values())
         self._reached = next(filter(None, reached), None)
@@ -100,6 +105,7 @@ class SweepController:
             ended = Ended("stopped_early", reason)
         if ended:
             self._running -= 1
+            self._write_cost(trial.id)
             (self._end_training if attempt.job == "train" else self._end_test)(trial, ended)
         return ended is None
 
@@ -107,6 +113,8 @@ class SweepController:
         self.stopping = self.stopping or (status, reason)
 
     def close(self) -> None:
+        for trial_id in list(self._unwritten):
+            self._write_cost(trial_id)
         has_stopped_one = any(each.reason == self._stop_reason() for each in self._state.trials.values())
         is_short = has_stopped_one or len(self._state.trials) < self._config.search.max_trials
         reason = self._searcher.end_reason or (self._stop_reason() if is_short else None)
@@ -171,6 +179,11 @@ class SweepController:
         return self._observe(self._state, event)
 
     def _write(self, trial: Trial, record: Record) -> Ended | None:
+        if isinstance(record, DeviceUsed):
+            used = self._unwritten[trial.id] = self._unwritten.get(trial.id, DeviceUsed(0)) + record
+            if used.seconds >= DEVICE_SECONDS_A_LINE:
+                self._write_cost(trial.id)
+            return None
         if isinstance(record, Unread):
             record = self._check_swept_keys(trial, record)
             if not record.advice:
@@ -185,6 +198,10 @@ class SweepController:
         stop = self._append(events.Reported(trial.id, record))
         self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
         return None if stop is None else Ended("stopped_early", stop)
+
+    def _write_cost(self, trial_id: str) -> None:
+        if used := self._unwritten.pop(trial_id, None):
+            self._append(events.Reported(trial_id, used))
 
     def _check_swept_keys(self, trial: Trial, unread: Unread) -> Unread:
         """Narrows the record to the swept keys, and fails the sweep if no trial can read one of them."""

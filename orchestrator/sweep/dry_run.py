@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from orchestrator.cluster.placement.pool import most_trials_per_gpu
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
@@ -20,7 +21,7 @@ from orchestrator.schedulers.retry_policy import retry_or_end
 from orchestrator.signals import Signals
 from orchestrator.sweep.controller import sampler_and_scheduler
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
-from trials.records import Ended, Progress, Record, Started, Timed
+from trials.records import DeviceUsed, Ended, Progress, Record, Started, Timed
 from trials.spec import Affects
 
 FORMAT = 1
@@ -57,6 +58,8 @@ class Finding:
     peak_memory_mb: float | None = None
     examples_per_second: float | None = None
     seconds: float | None = None  # of a whole trial's steps
+    needed_gpu_share: float | None = None
+    trials_per_gpu: int | None = None  # at most, under `resources.gpus: auto`
 
 
 class DryRunController:
@@ -97,6 +100,8 @@ class DryRunController:
             elif isinstance(record, Progress):
                 finding.settled_batch_size = trial.settled_batch_size = record.settled_batch_size
                 finding.peak_memory_mb = record.metrics.get("peak_memory_mb", finding.peak_memory_mb)
+            elif isinstance(record, DeviceUsed):
+                finding.needed_gpu_share = record.needed_share or finding.needed_gpu_share
             elif isinstance(record, Timed):
                 finding.examples_per_second, finding.seconds = record.examples_per_second, record.seconds
             elif isinstance(record, Ended):
@@ -131,6 +136,11 @@ def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dic
         terminal.say(f"Probing {len(controller.findings)} settings")
         run_to_the_end(controller, session, signals, terminal)
         slots = session.slots()
+        for each in controller.findings.values():
+            if session.shares_gpus and each.needed_gpu_share and each.seconds is not None:
+                need = 1 if each.tier else each.needed_gpu_share
+                fit = most_trials_per_gpu(need, session.tiers[0], session.nodes().values())
+                each.trials_per_gpu = min(fit, session.max_concurrent or fit)
     findings, trials = list(controller.findings.values()), trial_limit(search, config.parameters)
     return {
         "format": FORMAT,

@@ -13,7 +13,7 @@ from orchestrator.ledger import events
 from orchestrator.ledger.caveats import caveats, trial_caveats
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.tracking.names import Keys
-from trials.records import Caveat, Evaluated, Notice, Progress, Rejected, Saving, Started, Tested
+from trials.records import Caveat, DeviceUsed, Evaluated, Notice, Progress, Rejected, Saving, Started, Tested
 from trials.spec import Affects
 
 PARENT = ""  # in place of a trial's id
@@ -76,14 +76,15 @@ class RunUpdateBuilder:
         elif isinstance(event, events.SweepEnded):
             change.tags |= {"outcome": state.status, "reason": _text(state.reason or "")}
             change.status = _STATUS.get(state.status, "KILLED")
+            step = sum(trial.examples_seen for trial in state.trials.values())
+            step = self._steps[PARENT].reached = max(step, self._steps[PARENT].reached)
+            self._log(change, {"device_seconds": state.device_seconds}, step)
             if winner := state.winner():
                 change.tags |= {"best_trial": winner.id, "caveats": _text("; ".join(caveats(state)))}
                 for finalist in state.finalists():
                     theirs = self.pending.setdefault(finalist.id, RunChange())
                     theirs.time = change.time
                     self._log(theirs, {"mean_score": finalist.mean_score}, self._steps[finalist.id].reached)
-                step = sum(trial.examples_seen for trial in state.trials.values())
-                step = self._steps[PARENT].reached = max(step, self._steps[PARENT].reached)
                 self._log(change, {"best_score": winner.score, **_test_metrics(winner.test_metrics)}, step)
 
     def _take_for_trial(self, event: events.TrialEvent, change: RunChange) -> None:
@@ -124,6 +125,8 @@ class RunUpdateBuilder:
                 steps.logged |= dict.fromkeys(fresh, steps.reached)
                 self._log(change, fresh, steps.reached)
                 change.tags["exactness"] = progress.exactness
+            case events.Reported(record=DeviceUsed()):
+                self._log(change, {"device_seconds": trial.device_seconds}, steps.reached)
             case events.Reported(record=Notice() as notice):
                 change.tags["notice"] = _text(notice.text)
             case events.TrialRequeued():

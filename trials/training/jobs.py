@@ -11,6 +11,7 @@ from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
+from trials.batching.memory.share import SHARE, ShareOutgrown
 from trials.errors import InputError
 from trials.records import Caveat, Ended, Notice, Progress, Record, Rejected, Scored, Started, Tested
 from trials.spec import RankInfo, Settings, TrialSpec
@@ -27,7 +28,8 @@ from trials.training.callbacks.dry_run import DryRunCallback, DryRunOver
 from trials.training.callbacks.reporter import Counters, Reporter, Send, real_metrics
 from trials.training.callbacks.run_metadata import run_metadata
 from trials.training.callbacks.tensorboard import TensorBoardLogger
-from trials.training.outcomes import outcome_of_error
+from trials.training.callbacks.usage import UsageReporter
+from trials.training.outcomes import outcome_of_error, outgrown
 from trials.training.saving.verification import Reference, verify
 from trials.training.saving.weights import load_custom_model, load_weights
 from trials.training.setup.access_tracking import TrackedSettings
@@ -44,7 +46,7 @@ def train(
     is_dry_run: bool = False,
     share: Callable[[], float | None] = lambda: None,
 ) -> Ended:
-    training = _Training(spec, send, is_interrupted, rank_info, is_dry_run)
+    training = _Training(spec, send, is_interrupted, rank_info, is_dry_run, share)
     with default_use_kernels(asks_for_kernels(spec.settings)):
         while (ended := training.attempt()) is None:
             gc.collect()  # The last model and optimizer must be freed before the next are built.
@@ -145,7 +147,10 @@ class _Training:
         is_interrupted: Callable[[], bool],
         rank_info: RankInfo | None,
         is_dry_run: bool,
+        share: Callable[[], float | None],
     ):
+        self._share = share
+        self._reports_usage = spec.gpus == 1 and spec.workers == 1
         self._is_dry_run = is_dry_run
         self._spec = spec
         self._rank_info = rank_info
@@ -186,9 +191,13 @@ class _Training:
             ended = Ended("completed")
         except TrialPaused:
             ended = Ended("interrupted")
+        except ShareOutgrown:
+            return outgrown()
         except (Exception, SystemExit) as error:
             if self._is_disconnected:
                 raise
+            if oom.classify(error) in oom.RETRYABLE and SHARE.confines():
+                return outgrown()
             if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
                 self._shrink(error, trainer)
                 return None
@@ -217,6 +226,8 @@ class _Training:
 
     def _prepare(self) -> tuple[Any, Checkpoint | None]:
         send = self._send
+        if self._reports_usage:
+            SHARE.start(self._share() or 1.0, self._spec.memory.limit_bytes)
         if self._rank_info is not None and self._team is None:
             from trials.training.rendezvous import join_team
 
@@ -238,6 +249,8 @@ class _Training:
         saves = self._is_first_rank and not self._is_dry_run
         trainer.reporter = Reporter(trainer, spec, send, saves, start.tally, best)
         trainer.add_callback(trainer.reporter)
+        if self._reports_usage:
+            trainer.add_callback(UsageReporter(trainer, send, self._share))
         if self._is_first_rank and self._is_dry_run:
             trainer.add_callback(DryRunCallback(trainer.reporter, send))
         elif saves:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
+from trials.batching.memory.share import SHARE
 from trials.errors import InputError
 from trials.records import Ended
 from trials.spec import TrialSpec
@@ -41,6 +42,11 @@ def outcome_of_error(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
         text = f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
         return Ended("failed", text)
     return Ended("failed", text + _place(error, spec))
+
+
+def outgrown() -> Ended:
+    cause = f"it has outgrown its {SHARE.fraction:.0%} of the GPU"
+    return Ended("failed", cause, "share", "It goes on with a larger share")
 
 
 def _place(error: BaseException, spec: TrialSpec) -> str:

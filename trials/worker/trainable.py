@@ -1,5 +1,6 @@
 """Defines a trial's Ray actor. It stays light and is reused, and the job runs in a process of its own."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -22,31 +23,44 @@ class TrialTrainable(tune.Trainable):
         self._launcher = Launcher()
         self._others = RankActors()
         self._process: TrialProcess | None = None
+        self._reported_at = 0.0
 
     def step(self) -> dict[str, Any]:
         assignment = self._assignment
         has_others = assignment.spec.workers > 1 and assignment.job in TRAINING_JOBS
         if self._process is None:
+            self._reported_at = time.monotonic()
             rank_info = self._others.begin(assignment) if has_others else None
             self._process = self._launcher.launch(replace(assignment, rank_info=rank_info))
         records = self._process.next_records(MAX_WAIT_SECONDS)
         if has_others:
             records = self._with_failure_of_others(records)
         if records and isinstance(records[-1], Ended):
-            self._end_job()
-        return {"records": records}
+            self.end_job()
+        before, self._reported_at = self._reported_at, time.monotonic()
+        return {"records": records, "seconds": self._reported_at - before}
 
     def interrupt(self) -> None:
         if self._process is not None:
             self._process.interrupt()
 
+    def resize(self, share: float) -> None:
+        if self._process is not None:
+            self._process.resize(share)
+
+    def end_job(self) -> None:
+        if self._process is not None:
+            self._process.close()
+            self._others.stop()
+            self._process = None
+
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._end_job()
+        self.end_job()
         self._assignment = new_config["assignment"]
         return True
 
     def cleanup(self) -> None:
-        self._end_job()
+        self.end_job()
         self._launcher.close()
 
     def _with_failure_of_others(self, records: list[Record]) -> list[Record]:
@@ -61,9 +75,3 @@ class TrialTrainable(tune.Trainable):
             if failure is not None and failure.fault:
                 return [*records[:-1], failure]
         return records
-
-    def _end_job(self) -> None:
-        if self._process is not None:
-            self._process.close()
-            self._others.stop()
-            self._process = None

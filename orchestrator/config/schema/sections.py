@@ -188,8 +188,11 @@ class TierConfig(Section):
 
 class ResourcesConfig(Section):
     cpus: float = declare(1.0, "CPUs for each worker.", gt=0)
-    gpus: field_types.GpuShare | None = declare(
-        None, "A GPU, or a share of one, for each worker. By default 1 if the cluster has any.", ge=0
+    gpus: field_types.GpuShare | Literal["auto"] | None = declare(
+        None,
+        "A GPU, or a share of one, for each worker. By default 1 if the cluster has any. "
+        "auto shares each GPU among as many trials as gain from it.",
+        ge=0,
     )
     accelerator: str | None = declare(None, "Ray's name for a type of GPU, such as T4. By default any.")
     workers: int = declare(1, "Devices over which each trial's batch is spread.", ge=1, le=1024)

@@ -112,7 +112,7 @@ def _check_precision(training: TrainingConfig, parameters: Space, errors: Config
 
 def _check_whole_gpus(resources: ResourcesConfig, errors: ConfigErrors) -> None:
     shares = [each.gpus for each in (resources, *(resources.tiers or ())) if each is not None]
-    if (resources.workers or 1) > 1 and any(gpus and gpus < 1 for gpus in shares):
+    if (resources.workers or 1) > 1 and any(isinstance(gpus, float) and 0 < gpus < 1 for gpus in shares):
         errors.add(
             "resources.workers",
             "several workers cannot run on fractions of a GPU, as NCCL refuses two ranks on one device. "

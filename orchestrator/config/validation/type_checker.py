@@ -77,6 +77,8 @@ class Checker:
             return [self.check(item, value, f"{place}[{index}]") for index, value in enumerate(node)]
         if isinstance(node, Scalar) and free_form:
             return scalars.as_yaml_value(node)
+        if isinstance(node, Scalar) and node.text in setting.arguments_of(Literal):
+            return node.text  # A number's bounds do not apply to it.
         if isinstance(node, Scalar):
             return self._validate(setting, _typed(setting, node), node)
         raise ValueError(_mismatch(setting, node))
@@ -96,9 +98,10 @@ class Checker:
 def _typed(setting: Setting, node: Scalar) -> Any:
     kinds = setting.kinds
     if choices := setting.arguments_of(Literal):
-        if node.text not in choices:
+        if float not in kinds:
             raise ValueError(f"{shown(node)} is not a choice. {suggestion(node.text, choices)}")
-        return node.text
+        if node.text[:1].isalpha():
+            raise ValueError(_mismatch(setting, node))
     if bool in kinds and (str not in kinds or node.text.lower() in scalars.BOOLEANS):
         return scalars.as_boolean(node)
     if int in kinds:

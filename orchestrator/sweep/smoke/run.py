@@ -138,7 +138,7 @@ class SmokeTest:
 
     def _on_the_cpu(self, settings: Settings) -> Changes:
         changes, gpus = without_gpu(settings), self._loaded.config.resources.gpus
-        return changes if changes and (gpus or (gpus is None and self._has_other_devices)) else {}
+        return changes if changes and (self._has_other_devices if gpus in (None, "auto") else gpus) else {}
 
     def _needs_a_worker(self, finding: Finding) -> bool:
         is_settled = finding.runs and not self._on_the_cpu(self._loaded.settings(finding.params))

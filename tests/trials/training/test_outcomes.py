@@ -7,9 +7,10 @@ import torch
 from transformers import TrainerCallback
 
 from tests.trials.training.support import CUDA_OOM, OwnLoss, Pairs, make_rows, parts, run
+from trials.batching.memory.share import CUDA_CONTEXT_BYTES
 from trials.errors import InputError
 from trials.spec import MemorySpec
-from trials.training.setup.trainer import CUDA_CONTEXT_BYTES, limit_for_share
+from trials.training.setup.trainer import limit_for_share
 
 GB = 10**9
 

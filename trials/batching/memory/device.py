@@ -9,6 +9,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from trials.batching.memory.cpu_tracker import LiveTensors
 from trials.batching.memory.host_ram import free_ram, has_process_limit
+from trials.batching.memory.share import SHARE
 from trials.batching.patching import replaced
 from trials.units import parse_bytes
 
@@ -85,6 +86,7 @@ class CudaMemory(DeviceMemory):
         self.peak_bytes()
         yield
         # Failed probes fill the device, and would hide the run's own peak from us and from Trainer.
+        SHARE.observe(torch.cuda.max_memory_reserved(self._index))
         self.release()
         torch.cuda.reset_peak_memory_stats(self._index)
 
@@ -117,8 +119,9 @@ class CpuMemory(DeviceMemory):
         tensors.hold(self._residents())
         tensors.peak = tensors.largest = 0
         self._live_before = tensors.live
-        with tensors:
+        with tensors, replaced(tensors, "limit", SHARE.within(tensors.limit)):
             yield
+        SHARE.observe(tensors.peak)
         if self._is_recording:
             self._peak = max(self._peak, tensors.peak)
 

@@ -14,6 +14,7 @@ class ErrorKind(Enum):
     POISONED = auto()  # The device's context is lost.
 
 
+RETRYABLE = ErrorKind.OUT_OF_MEMORY, ErrorKind.SUSPECTED
 # These libraries raise a plain RuntimeError, so only the text tells. An earlier kind takes precedence.
 _PATTERNS = {
     ErrorKind.POISONED: [

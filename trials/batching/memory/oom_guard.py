@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from trials.batching.memory import oom
 from trials.batching.memory.device import DeviceMemory
+from trials.batching.memory.share import SHARE
 
 Result = TypeVar("Result")
 MAX_CAUSE_LENGTH = 240
@@ -44,7 +45,7 @@ class OomGuard:
                 if link.__context__ is being_handled:
                     link.__context__ = None
             kind = oom.classify(error)
-            if kind not in (oom.ErrorKind.OUT_OF_MEMORY, oom.ErrorKind.SUSPECTED):
+            if kind not in oom.RETRYABLE:
                 raise
             # The frames of the traceback hold the failed work's tensors.
             for link in oom.causes(error):
@@ -53,6 +54,7 @@ class OomGuard:
         self.memory.release()
         if not failure.certain and not oom.device_works(self.memory.device):
             raise failure.error
+        SHARE.on_oom(failure.error)
         # A stored traceback would also keep its callers' frames, with their batches and predictions.
         for link in oom.causes(failure.error):
             link.add_note("First raised at:\n" + "".join(traceback.format_tb(link.__traceback__)))

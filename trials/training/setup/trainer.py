@@ -8,6 +8,7 @@ from transformers import EarlyStoppingCallback
 from transformers.trainer_utils import has_length
 
 from trials.batching import AutoBatchMixin
+from trials.batching.memory.share import CUDA_CONTEXT_BYTES
 from trials.batching.private_transformers import ResumePositionMixin
 from trials.errors import InputError
 from trials.spec import TRAINER_OUTPUT, TrialSpec
@@ -19,9 +20,6 @@ from trials.training.setup.components import TrainerComponents
 from trials.training.setup.ignored_settings import IgnoredSettingsMixin
 from trials.training.setup.optimizers import choose_optimizer, configure_ready_made, find_optimizer
 from trials.units import MB
-
-# A process's CUDA context and library workspaces lie outside torch's allocator.
-CUDA_CONTEXT_BYTES = 700 * MB
 
 
 def build_trainer(
