@@ -98,10 +98,13 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
     import torch
 
     from trials.training import jobs
+    from trials.training.cpu.kernels import use_faster_kernels
     from trials.training.smoke.job import smoke_test
 
     spec = assignment.spec
     torch.set_num_threads(max(1, math.floor(spec.cpus)))
+    if not spec.gpus:
+        use_faster_kernels()
     if assignment.job == "test":
         return jobs.test(replace(spec, workers=1), send)
     if assignment.job == "smoke":
