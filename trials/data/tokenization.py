@@ -10,6 +10,7 @@ from datasets import Dataset
 from filelock import FileLock
 
 from trials.data.loading import open_split
+from trials.data.tokenized_rows import TokenizedRows
 from trials.spec import Splits
 from trials.tasks.base import Task
 
@@ -35,7 +36,7 @@ def tokenized_split(splits: Splits, name: str, task: Task) -> Dataset:
                 cache_file_name=str(path),
                 new_fingerprint=digest,
             )
-    return Dataset.from_file(str(path))
+    return TokenizedRows.from_file(str(path))
 
 
 def _sample(rows: Any, max_rows: int | None, seed: int) -> Any:

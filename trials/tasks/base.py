@@ -6,6 +6,7 @@ The config loader imports the tasks, so they import torch and transformers only 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy
@@ -104,14 +105,13 @@ class Task(ABC):
 
         They may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
         """
-        from transformers import DataCollatorWithPadding
-
+        from trials.tasks.padding import pad_rows
         from trials.tasks.task_trainer import TaskTrainer
 
         return {
             "trainer_class": TaskTrainer,
             "args": {"label_names": ["labels"]},  # Some models take them only through **kwargs.
-            "data_collator": DataCollatorWithPadding(self.tokenizer),
+            "data_collator": partial(pad_rows, self.tokenizer),
             "preprocess_logits_for_metrics": lambda outputs, labels: logits_of(outputs).argmax(-1),
         }
 
