@@ -13,7 +13,6 @@ Node = Mapping[str, float]  # Ray's resources
 # Ray marks a node's type of GPU with one unit of a resource, of which each request takes a small share.
 ACCELERATOR_SHARE = 0.001
 ROUNDING = 1e-6
-NODE_ID_LABEL = "ray.io/node-id"
 
 
 @dataclass(frozen=True)

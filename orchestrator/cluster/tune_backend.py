@@ -15,7 +15,6 @@ from ray.tune.search import Searcher
 from orchestrator.cluster import private_ray
 from orchestrator.cluster.placement.base import Launch, Placement
 from orchestrator.cluster.placement.shared import SharedPlacement
-from orchestrator.cluster.resources import NODE_ID_LABEL
 from orchestrator.cluster.session import ClusterSession
 from orchestrator.ledger.state import Attempt
 from orchestrator.signals import Signals
@@ -184,11 +183,6 @@ class _TuneStopper(tune.Stopper):
         return object, ()
 
 
-def _resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-    selector = [{NODE_ID_LABEL: config["node_id"]}] if config["node_id"] else None
-    return tune.PlacementGroupFactory(config["bundles"], bundle_label_selector=selector)
-
-
 def run_attempts(
     controller: Controller, session: ClusterSession, signals: Signals, warn: Callable[[str], None]
 ) -> None:
@@ -202,7 +196,7 @@ def run_attempts(
         private_ray.surviving_lost_workers(shared.lost_to),
     ):
         tune.run(
-            tune.with_resources(TrialTrainable, _resources),
+            TrialTrainable,
             search_alg=_TuneSearcher(shared, stopper.stop_all),
             scheduler=_TuneScheduler(shared),
             stop=stopper,

@@ -18,8 +18,8 @@ WORKERS = {
 }
 # A lost node is noticed in seconds.
 QUICK = LEAN_RAY | {"RAY_health_check_initial_delay_ms": "1000", "RAY_health_check_period_ms": "500"}
-# Ray retitles an actor's process. During a call, Tune's actor is named after the wrapper that sets resources.
-TUNE_ACTOR_TITLES = ("ray::TrialTrainable", "ray::ResourceTrainable")
+# Ray retitles an actor's process.
+TUNE_ACTOR_TITLES = ("ray::TrialTrainable",)
 ACTOR_TITLES = (*TUNE_ACTOR_TITLES, "ray::Rank")
 # An actor's fork server, and each trial that it forks, has this module on its command line.
 PRELOADED_MODULE = "trials.worker.preload"

@@ -5,6 +5,7 @@ import threading
 
 import ray
 
+NODE_ID_LABEL = "ray.io/node-id"
 # Ray selects a GPU through a variable whose name ends like this, whoever makes the GPU.
 _SELECTORS = ("_VISIBLE_DEVICES", "_DEVICE_SELECTOR")
 

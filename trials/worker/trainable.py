@@ -8,6 +8,7 @@ from ray import tune
 
 from trials.records import Ended, Record
 from trials.spec import TRAINING_JOBS, Assignment
+from trials.worker.gpu_holder import NODE_ID_LABEL
 from trials.worker.process import SECONDS_TO_UNWIND, Launcher, TrialProcess
 from trials.worker.rank_actors import RankActors
 
@@ -17,6 +18,12 @@ MAX_WAIT_SECONDS = 1.0
 
 class TrialTrainable(tune.Trainable):
     """Relays a job's records. No result is marked `done`, since Tune would hide it from the scheduler."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        # A function of the head node's would travel with the class, and bring all its imports to the actor.
+        selector = [{NODE_ID_LABEL: config["node_id"]}] if config["node_id"] else None
+        return tune.PlacementGroupFactory(config["bundles"], bundle_label_selector=selector)
 
     def setup(self, config: dict[str, Any]) -> None:
         self._assignment: Assignment = config["assignment"]

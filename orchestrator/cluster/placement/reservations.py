@@ -13,8 +13,8 @@ from ray.exceptions import RayError
 
 from orchestrator.cluster.placement.gpu import Gpu
 from orchestrator.cluster.placement.pool import GpuPool
-from orchestrator.cluster.resources import NODE_ID_LABEL, Tier
-from trials.worker.gpu_holder import GpuHolder
+from orchestrator.cluster.resources import Tier
+from trials.worker.gpu_holder import NODE_ID_LABEL, GpuHolder
 
 IDLE_SECONDS = 10
 
