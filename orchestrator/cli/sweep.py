@@ -22,10 +22,11 @@ def sweep(
     config: Config, overrides: Overrides = None, resume: Resume = False, as_json: AsJson = False
 ) -> None:
     """Run a sweep."""
-    with command() as (terminal, signals), open_config(config, overrides) as loaded:
-        from trials.worker import fork_server
+    with command() as (terminal, signals):
+        from orchestrator.sweep.services import started
 
-        with fork_server.opened():
+        with started(config, overrides or ()) as services, open_config(config, overrides) as loaded:
+            services.start_fork_server()
             from orchestrator.report.final_summary import closing_lines
             from orchestrator.sweep.driver import run_sweep
             from orchestrator.sweep.resume import sweep_to_resume
@@ -33,8 +34,8 @@ def sweep(
             resumed = sweep_to_resume(loaded) if resume else None
             if resume and resumed is None:
                 terminal.say("There is no sweep to resume, so a new one starts.")
-            summary = run_sweep(loaded, terminal, signals, resumed)
-        show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
+            summary = run_sweep(loaded, terminal, signals, resumed, services=services)
+            show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
     if summary["status"] == "interrupted":
         raise typer.Exit(128 + signals.received if signals.received else Status.FAILURE)
     if summary["best"] is None:

@@ -3,10 +3,9 @@
 import json
 import logging
 import os
-import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,12 @@ import ray
 
 import trials
 from orchestrator.cluster import private_ray
+from orchestrator.cluster.embedded.node import EmbeddedNode
+from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.cluster.resources import Node
 from trials.errors import SettingError
 
 CONNECT_SECONDS = 3
-# Only small records pass through the object store, of which Ray would reserve 30% of the RAM.
-OBJECT_STORE_BYTES = 100 * 2**20
 
 
 @dataclass(frozen=True)
@@ -35,25 +34,30 @@ class Cluster:
 
 @contextmanager
 def connected(
-    address: str | None, job: str = "the sweep", opt_out: str = "unset ray.address and RAY_ADDRESS"
+    address: str | None,
+    job: str = "the sweep",
+    opt_out: str = "unset ray.address and RAY_ADDRESS",
+    node: EmbeddedNode | None = None,
 ) -> Iterator[Cluster]:
-    """Connects to Ray for the block. Errors name the `job`, and `opt_out` as the way to run locally."""
+    """Connects to Ray for the block. Errors name the `job`, and `opt_out` as the way to run locally.
+
+    `node` is an embedded Ray that was started ahead.
+    """
     from_environment = os.environ.pop("RAY_ADDRESS", None)  # Ray would prefer it to the config.
-    address = address or from_environment or private_ray.cluster_on_this_node() or "local"
+    embedded = node.address() if node and (address or from_environment or "local") == "local" else None
+    address = "local" if embedded else address or from_environment or cluster_on_this_node() or "local"
     quiet: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
-    try:
-        if address == "local":
-            os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-            # Ray would keep a token in the home folder, which a scheduled job may not have.
-            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-            with private_ray.starting_on_loopback():
-                ray.init("local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **quiet)
+    with ExitStack() as stack:
+        if address == "local" and not embedded:
+            embedded = stack.enter_context(closing(EmbeddedNode())).address()
+        stack.callback(ray.shutdown)
+        if embedded:
+            ray.init(embedded, **quiet)
+            stack.enter_context(private_ray.using_started_workers())
             yield Cluster(None, [])
         else:
             _attach(address, quiet, job, opt_out)
             yield Cluster(address, list(private_ray.nodes_on_demand()))
-    finally:
-        ray.shutdown()
 
 
 def job_environment() -> dict[str, Any]:

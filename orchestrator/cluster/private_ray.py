@@ -1,15 +1,15 @@
 """Holds every private name of Ray that the project uses."""
 
-import os
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ray._private import ray_constants, services
-from ray._private.node import Node
+import ray
 from ray._private.state import state
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
+from ray.tune.execution.class_cache import _ActorClassCache
 from ray.tune.experiment import Trial
 
 from trials.batching.patching import replaced
@@ -17,18 +17,14 @@ from trials.batching.patching import replaced
 MAX_NODES_OF_A_TYPE = 1024
 
 
-def cluster_on_this_node() -> str | None:
-    """Returns the address of a cluster that `ray start` runs here, but not of another embedded Ray."""
-    address = services.find_bootstrap_address(None)
-    return address if address and address in services.find_gcs_addresses() else None
-
-
 @contextmanager
-def starting_on_loopback() -> Iterator[None]:
-    """Keeps Ray from probing 8.8.8.8 for its address, and its dashboard from asking metadata servers."""
-    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    with replaced(Node, "start_api_server", lambda *args, **kwargs: None):
+def using_started_workers() -> Iterator[None]:
+    """Lets Tune's actors take the workers that embedded Ray has started ahead.
+
+    Tune asks for a runtime environment, which takes a new worker, only to pass on variables that these have.
+    """
+    plain = functools.cache(ray.remote)
+    with replaced(_ActorClassCache, "get", lambda cache, trainable: plain(trainable)):
         yield
 
 

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.connection import Cluster, connected, job_environment
+from orchestrator.cluster.embedded.node import EmbeddedNode
 from orchestrator.cluster.file_staging import FileStager
 from orchestrator.cluster.first_reads import FirstReads
 from orchestrator.cluster.memory_lookup import MemoryLookup
@@ -95,11 +96,13 @@ class ClusterSession:
 
 
 @contextmanager
-def open_session(loaded: LoadedConfig, inputs: Inputs, store: ArtifactStore) -> Iterator[ClusterSession]:
+def open_session(
+    loaded: LoadedConfig, inputs: Inputs, store: ArtifactStore, node: EmbeddedNode | None = None
+) -> Iterator[ClusterSession]:
     if job_environment().get("working_dir"):  # A second node on this host deletes and unpacks it again.
         os.chdir(loaded.config.output_dir)
     with (
-        connected(loaded.config.ray.address) as cluster,
+        connected(loaded.config.ray.address, node=node) as cluster,
         closing(ClusterSession(loaded, cluster, inputs, store)) as session,
     ):
         yield session

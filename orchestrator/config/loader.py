@@ -111,6 +111,14 @@ def load_config(path: Path, overrides: Sequence[str] = (), locations_only: bool 
     )
 
 
+def peek(path: Path, overrides: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
+    """Returns the unchecked text of those keys that are set, without the imports that checking takes."""
+    tree, errors = _read_tree(path)
+    apply_overrides(tree, overrides, errors)
+    nodes = {key: node for key in keys if isinstance(node := find(tree, key), Scalar) and not node.is_null}
+    return {key: substitute(node, key, errors).text for key, node in nodes.items()}
+
+
 def _read_tree(path: Path) -> tuple[dict[str, Any], ConfigErrors]:
     warnings: list[str] = []
     try:

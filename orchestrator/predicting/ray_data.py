@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from orchestrator.cluster import private_ray
 from orchestrator.cluster.connection import connected
+from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.cluster.resources import Node
 from trials.errors import InputError, SettingError
 from trials.prediction.model_info import model_files
@@ -25,7 +25,7 @@ class ClusterFailed(Exception):
 
 
 def cluster_address(given: str | None) -> str | None:
-    address = given or os.environ.get("RAY_ADDRESS") or private_ray.cluster_on_this_node()
+    address = given or os.environ.get("RAY_ADDRESS") or cluster_on_this_node()
     return None if address == "local" else address
 
 

@@ -21,6 +21,7 @@ from orchestrator.search.warm_start import first_settings
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
 from orchestrator.sweep.controller import SweepController, sampler_and_scheduler
+from orchestrator.sweep.services import Services
 from orchestrator.sweep.smoke.run import SmokeTest
 from orchestrator.tracking.writer import Writer
 from trials.errors import SettingError
@@ -34,6 +35,7 @@ def run_sweep(
     resumed: SweepFolder | None = None,
     start_with: Sequence[Params] = (),
     inputs: Inputs | None = None,
+    services: Services | None = None,
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns its summary, also if it was interrupted.
 
@@ -46,7 +48,7 @@ def run_sweep(
         raise SettingError("output_dir", f"cannot write to {config.output_dir}: {error.strerror}") from None
     with folder.locked(), closing(Ledger(folder.ledger)) as ledger:
         try:
-            _run(loaded, folder, ledger, terminal, signals, start_with, inputs)
+            _run(loaded, folder, ledger, terminal, signals, start_with, inputs, services or Services())
         finally:
             if not ledger.state.config:  # The sweep was refused before it began.
                 shutil.rmtree(folder.path, ignore_errors=True)
@@ -61,10 +63,12 @@ def _run(
     signals: Signals,
     start_with: Sequence[Params],
     inputs: Inputs | None,
+    services: Services,
 ) -> None:
     config, state = loaded.config, ledger.state
     sampler_and_scheduler(loaded)
-    writer = Writer(config.mlflow, folder, ledger, terminal.warn, loaded.path)
+    mlflow = services.store(config.mlflow.tracking_uri)
+    writer = Writer(config.mlflow, folder, ledger, terminal.warn, loaded.path, mlflow)
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
     with closing(store), ExitStack() as stack:
         store.open()
@@ -88,7 +92,7 @@ def _run(
             store.restore_paths(state)
             writer.finish()
             return
-        session = stack.enter_context(open_session(loaded, inputs, store))
+        session = stack.enter_context(open_session(loaded, inputs, store, services.ray_node))
         session.first_reads.replay(folder.ledger)
         smoke.run_on_workers(session, store, signals)
         stack.enter_context(signals.deferred())

@@ -1,17 +1,19 @@
 """Opens an MLflow store quietly, without outside calls, and with its password kept out of messages."""
 
+import functools
 import logging
 import os
+import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
-from orchestrator.config.uris import database_file, redact_text, redact_uri, sqlite_uri
+from orchestrator.config.uris import database_file, redact_text, redact_uri
 from trials.errors import SettingError
 
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
@@ -25,13 +27,19 @@ _DEFAULTS = {
 }
 
 
-def open_client(uri: str) -> Any:
+def import_mlflow() -> None:
     for name, value in (QUIET_ENVIRONMENT | _DEFAULTS).items():
         os.environ.setdefault(name, value)
-    from mlflow import MlflowClient
+    import mlflow  # noqa: F401
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def open_client(uri: str) -> Any:
+    import_mlflow()
+    from mlflow import MlflowClient
+
     if (database := database_file(uri)) is not None and not database.exists():
         _create_database(database)
     uri = _with_credentials_moved(uri)
@@ -79,14 +87,25 @@ def moving_weights(client: Any) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _create_database(path: Path) -> None:
-    """Migrates a temporary file, since concurrent or killed migrations leave a database unusable."""
+@functools.cache
+def blank_database() -> sqlite3.Connection:
+    """Returns a new store. It is migrated in memory, since on a disk each step would wait for a sync."""
+    import_mlflow()
     from mlflow import MlflowClient
 
+    name = "file::memory:?cache=shared"
+    database, uri = sqlite3.connect(name, uri=True, check_same_thread=False), f"sqlite:///{name}&uri=true"
+    MlflowClient(uri, registry_uri=uri).search_experiments()
+    return database
+
+
+def _create_database(path: Path) -> None:
+    """Writes a temporary file, since concurrent or killed writers would leave a database unusable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        MlflowClient(sqlite_uri(temporary), registry_uri=sqlite_uri(temporary)).search_experiments()
+        with closing(sqlite3.connect(temporary)) as copy:
+            blank_database().backup(copy)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
                 temporary.rename(path)

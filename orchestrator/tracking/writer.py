@@ -15,6 +15,7 @@ from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.tracking.connection import described, unusable_store
 from orchestrator.tracking.run_updates import PARENT, RunUpdateBuilder
 from orchestrator.tracking.runs import Runs
+from orchestrator.tracking.store import UNSUPPORTED, Store
 from trials.errors import InputError
 
 Warn = Callable[[str], None]
@@ -23,19 +24,25 @@ PAUSE_SECONDS = 2
 CONNECT_SECONDS = 5
 # The last delivery continues for as long as records keep arriving, unless a signal has come.
 STALL_SECONDS, HURRIED_SECONDS = 25, 6
-_REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
+_REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED", UNSUPPORTED)
 _REJECTIONS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 
 
 class Writer:
     def __init__(
-        self, mlflow: MlflowConfig, folder: SweepFolder, ledger: Ledger, warn: Warn, config_path: Path
+        self,
+        mlflow: MlflowConfig,
+        folder: SweepFolder,
+        ledger: Ledger,
+        warn: Warn,
+        config_path: Path,
+        store: Store | None = None,
     ):
         self._sync_command = shlex.join(["python", "-m", "orchestrator", "sync", str(config_path)])
         self._uri = mlflow.tracking_uri
         self._folder = folder
         self._warn = warn
-        self._runs = Runs(mlflow, folder, ledger)
+        self._runs = Runs(mlflow, folder, ledger, store or Store(self._uri))
         self._updates = RunUpdateBuilder()
         self._offset = 0
         self._is_down = False
@@ -63,10 +70,7 @@ class Writer:
         for error in errors:
             if isinstance(error, InputError):
                 raise error
-            from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
-
-            is_unsupported = isinstance(error, ImportError | UnsupportedModelRegistryStoreURIException)
-            if database or is_unsupported or getattr(error, "error_code", None) in _REFUSALS:
+            if database or isinstance(error, ImportError) or getattr(error, "error_code", None) in _REFUSALS:
                 raise unusable_store(error, self._uri)
 
     def start(self) -> None:

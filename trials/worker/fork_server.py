@@ -25,8 +25,12 @@ ADDRESS = "TRIALS_FORK_SERVER"  # in the environment, which only embedded Ray pa
 _USUAL_GC_THRESHOLD = 700
 
 
+def new_address() -> str:
+    return f"trials-{uuid.uuid4().hex}"
+
+
 @contextlib.contextmanager
-def opened() -> Iterator[None]:
+def opened(address: str | None = None) -> Iterator[None]:
     """Runs the server. Enter it before any lock, thread or import of user code, which a fork inherits."""
     import trials.worker.preload  # noqa: F401
 
@@ -34,7 +38,7 @@ def opened() -> Iterator[None]:
         yield
         return
     private_cuda.check_imports()  # More may have run since the preload.
-    name = f"trials-{uuid.uuid4().hex}"
+    name = address or new_address()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{name}")
         listener.listen()

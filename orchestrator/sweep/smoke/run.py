@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import SearchConfig
@@ -127,8 +128,6 @@ class SmokeTest:
             return True
         if address := config.ray.address or os.environ.get("RAY_ADDRESS"):
             return address != "local"
-        from orchestrator.cluster.private_ray import cluster_on_this_node
-
         return cluster_on_this_node() is not None
 
     def _is_small(self, params: Params) -> bool:

@@ -10,10 +10,15 @@ from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment.trial import _TemporaryTrialState
 
 from orchestrator.cluster import private_ray
+from orchestrator.cluster.embedded import private_node
 
 
 def test_what_is_patched_is_still_what_ray_calls():
+    for name in private_node.UNUSED_SERVICES:
+        assert f"self.{name}(" in inspect.getsource(ray._private.node.Node)
     assert "self.start_api_server(" in inspect.getsource(ray._private.node.Node.start_head_processes)
+    assert "ray._private.utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    assert "self._class_cache.get(" in inspect.getsource(TuneController)
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services)
     failed = private_ray.RayActorManager._actor_task_failed
     assert list(inspect.signature(failed).parameters) == ["self", "tracked_actor_task", "exception"]

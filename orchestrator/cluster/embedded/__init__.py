@@ -1,0 +1,1 @@
+"""Starts Ray on this machine, for a sweep that has no cluster."""

@@ -1,0 +1,65 @@
+"""Starts the processes that a sweep needs, so that they get ready while the driver imports and checks."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.cluster.embedded.node import EmbeddedNode
+from orchestrator.config.loader import load_config, peek
+from orchestrator.tracking.store import Store
+from orchestrator.tracking.store_process import StoreProcess
+from trials.errors import InputError
+from trials.worker import fork_server
+
+MAX_FIRST_WORKERS = 4  # Ray starts more as trials ask for them.
+_ADDRESS, _CPUS, _LIMITS = "ray.address", "resources.cpus", ("search.max_trials", "resources.max_concurrent")
+
+
+class Services(ExitStack):
+    """Ends each process at the block's end. Whatever is not started here starts when it is first needed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ray_node: EmbeddedNode | None = None
+        self._mlflow: StoreProcess | None = None
+        self._fork_server = fork_server.new_address()
+
+    def start(self, config: Path, overrides: Sequence[str]) -> None:
+        """Starts MLflow and embedded Ray. Call it before the config is loaded, which imports transformers."""
+        try:
+            written = peek(config, overrides, (_ADDRESS, _CPUS, *_LIMITS))
+            uri = load_config(config, overrides, locations_only=True).config.mlflow.tracking_uri
+        except InputError:  # Loading the whole config reports it, with any other errors.
+            return
+        if sys.platform == "linux":
+            self._mlflow = self.enter_context(closing(StoreProcess(uri)))
+        address = written.get(_ADDRESS) or os.environ.get("RAY_ADDRESS")
+        if not address or address == "local":
+            environment = {fork_server.ADDRESS: self._fork_server}
+            node = EmbeddedNode(first_workers(written), gives_way=not address, environment=environment)
+            self.ray_node = self.enter_context(closing(node))
+
+    def start_fork_server(self) -> None:
+        self.enter_context(fork_server.opened(self._fork_server))
+
+    def store(self, uri: str) -> Store:
+        return self._mlflow.store() if self._mlflow and self._mlflow.uri == uri else Store(uri)
+
+
+@contextmanager
+def started(config: Path, overrides: Sequence[str]) -> Iterator[Services]:
+    with Services() as services:
+        services.start(config, overrides)
+        yield services
+
+
+def first_workers(written: Mapping[str, str]) -> int:
+    """Estimates how many trials start at once. Each worker costs a second of CPU, used or not."""
+    limits: list[float] = [MAX_FIRST_WORKERS]
+    with suppress(ValueError, ZeroDivisionError):
+        limits.append((os.cpu_count() or 1) / float(written.get(_CPUS, 1)))
+        limits += [float(written[key]) for key in _LIMITS if key in written]
+    return math.floor(max(1, min(limits)))
