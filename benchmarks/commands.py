@@ -52,7 +52,7 @@ def ours(config: dict[str, Any]) -> Run:
 
 def stock(config: dict[str, Any], *options: str) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        run, output = _run(["benchmarks.stock", *options], config, Path(folder))
+        run, output = _run(["orchestrator.selftest.stock_sweep", *options], config, Path(folder))
     run.evaluations = json.loads(output.splitlines()[-1])
     return run
 

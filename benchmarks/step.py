@@ -10,32 +10,26 @@ time on the CPU, with one thread, and the wall on a GPU. The first step, with th
 import argparse
 import contextlib
 import csv
-import ctypes
 import json
 import os
-import platform
 import sys
 import tempfile
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 from trials.batching import AutoBatchTrainer, BatchCollapsed
+from trials.selftest.timings.turns import UNTIMED_STEPS, step_seconds
 from trials.units import MB
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 LABEL_COLUMNS = {"banking77": "category", "mts_dialog": "label"}
-UNTIMED_STEPS = 2
 AMPLE_LIMIT = "1000GB"
 LIMIT_PRECISION = 0.005
-M_ARENA_MAX = -8
 
 
 @dataclass(frozen=True)
@@ -58,46 +52,6 @@ CASES = {
     "limit-banking-32": Case("banking77", 128, 32, _LIMITS),
     "limit-banking-128": Case("banking77", 128, 128, _LIMITS),
 }
-
-
-class Turn(TrainerCallback):
-    """Lets one contender's thread run only while it holds the turn, and hands that on after each step."""
-
-    def __init__(self, ring: list["Turn"], device: str) -> None:
-        self.seconds: list[float] = []
-        self.rows: list[int] = []
-        self.signal = threading.Semaphore(0 if ring else 1)
-        self._ring, self._device = ring, device
-        ring.append(self)
-
-    def train(self, trainer: Trainer) -> None:
-        self._wait()
-        try:
-            trainer.train()
-        finally:
-            following = self._following()
-            self._ring.remove(self)
-            following.signal.release()
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds.append(self._now() - self._began)
-        random_state = torch.get_rng_state()
-        self._following().signal.release()
-        self._wait()
-        torch.set_rng_state(random_state)
-
-    def _following(self) -> "Turn":
-        return self._ring[(self._ring.index(self) + 1) % len(self._ring)]
-
-    def _wait(self) -> None:
-        self.signal.acquire()
-        self._began = self._now()
-
-    def _now(self) -> float:
-        if self._device == "cpu":
-            return time.process_time()
-        torch.cuda.synchronize()
-        return time.perf_counter()
 
 
 class Bench:
@@ -165,28 +119,21 @@ class Bench:
 
 def measure(case: Case, steps: int = 12, device: str = "cpu", model: str = MODEL) -> dict[str, Any]:
     """Returns each contender's time a step, speed over the baseline's, first step's time and sizes."""
-    ring: list[Turn] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         torch.set_num_threads(1)
-        if platform.libc_ver()[0] == "glibc":  # Threads would get heaps that behave unlike a script's.
-            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
         bench = Bench(case, device, model, folder)
         trainers = [bench.contender(name, UNTIMED_STEPS + steps) for name in case.contenders]
-        turns = [Turn(ring, device) for _ in trainers]
-        for trainer, turn in zip(trainers, turns, strict=True):
-            trainer.add_callback(turn)
-        with ThreadPoolExecutor(len(turns)) as threads:
-            list(threads.map(Turn.train, turns, trainers))
-    totals = [sum(turn.seconds[UNTIMED_STEPS:]) for turn in turns]
+        times = step_seconds(trainers, device)
+    totals = [sum(seconds[UNTIMED_STEPS:]) for seconds in times]
     return {
         name: {
             "step_ms": 1000 * total / steps,
             "speed": totals[0] / total,
-            "first_step_ms": 1000 * turn.seconds[0],
+            "first_step_ms": 1000 * seconds[0],
             "settled_batch_size": getattr(trainer, "settled_batch_size", None),
             "late_ooms": len(getattr(trainer, "findings", {}).get("training", ())),
         }
-        for name, trainer, turn, total in zip(case.contenders, trainers, turns, totals, strict=True)
+        for name, trainer, seconds, total in zip(case.contenders, trainers, times, totals, strict=True)
     }
 
 

@@ -30,7 +30,8 @@ def test_no_folder_holds_more_than_twelve_modules():
 
 def test_ray_tune_stays_behind_its_backend(imports):
     importers = {path.name for path, name in imports if name.startswith("ray.tune")}
-    assert importers == {"tune_backend.py", "private_ray.py", "trainable.py"}
+    # The stock sweep is the baseline of the timings, and so must use Tune directly.
+    assert importers == {"tune_backend.py", "private_ray.py", "trainable.py", "stock_sweep.py"}
 
 
 def test_the_product_imports_no_mocks(imports):

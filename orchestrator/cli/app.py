@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import predict, report, retrain, sweep, validate
+from orchestrator.cli import predict, report, retrain, selftest, sweep, validate
 
 app = typer.Typer(
     help="Hyperparameter sweeps in which running out of memory never changes the experiment.",
@@ -23,5 +23,6 @@ for command in (
     retrain.rollback,
     predict.predict,
     validate.schema,
+    selftest.selftest,
 ):
     app.command()(command)

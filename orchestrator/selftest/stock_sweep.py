@@ -3,9 +3,10 @@
 That is Ray Tune with actor reuse and ASHA, `Trainer(auto_find_batch_size=True)` with dynamic padding, and
 Ray's MLflow callback on SQLite. It tokenizes once, and saves no model.
 
-    python -m benchmarks.stock CONFIG.json [--group-by-length]
+    python -m orchestrator.selftest.stock_sweep CONFIG.json [--group-by-length] [--offline]
 
-It reads the subset of a sweep's config that `benchmarks.sweeps` writes, and prints every evaluation as JSON.
+It reads the subset of a sweep's config that the benchmarks and `selftest` write, and prints every evaluation
+as JSON. Run it only as a program: Ray then sends the workers `train` itself, without this module's imports.
 """
 
 import argparse
@@ -34,6 +35,8 @@ from transformers import (
     set_seed,
 )
 
+from orchestrator.selftest.private_ray import never_start_the_dashboard
+
 
 class ReportToTune(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
@@ -56,7 +59,7 @@ def train(values: dict[str, Any], settings: dict[str, Any], data: Any, classes: 
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        use_cpu=True,
+        use_cpu=not settings["resources"]["gpus"],
         **training,
     )
     name, overrides = settings["model"]["name"], settings["model"]["config"]
@@ -93,9 +96,13 @@ def sweep(config: dict[str, Any], sampling: str) -> list[dict[str, Any]]:
         for key, each in config["parameters"].items()
     }
     epochs, folder = config["training"]["num_train_epochs"], Path(config["output_dir"])
-    ray.init("local", include_dashboard=False, log_to_driver=False)
-    results = tune.Tuner(
-        tune.with_parameters(train, settings=config, data=data, classes=classes, sampling=sampling),
+    address = config.get("ray", {}).get("address", "local")
+    ray.init(address, include_dashboard=False, log_to_driver=False)
+    trainable = tune.with_parameters(train, settings=config, data=data, classes=classes, sampling=sampling)
+    if gpus := config["resources"]["gpus"]:
+        trainable = tune.with_resources(trainable, {"cpu": 1, "gpu": gpus})
+    results: Any = tune.Tuner(
+        trainable,
         param_space=space,
         tune_config=tune.TuneConfig(
             metric="accuracy",
@@ -106,7 +113,7 @@ def sweep(config: dict[str, Any], sampling: str) -> list[dict[str, Any]]:
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(
-            storage_path=str(folder),
+            storage_path=config.get("storage", str(folder)),
             callbacks=[MLflowLoggerCallback(f"sqlite:///{folder}/mlflow.db", experiment_name="stock")],
             verbose=0,
         ),
@@ -124,7 +131,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("config", type=Path)
     parser.add_argument("--group-by-length", action="store_true")
+    parser.add_argument("--offline", action="store_true", help="start Ray without its dashboard's process")
     options = parser.parse_args()
+    if options.offline:
+        never_start_the_dashboard()
     config = json.loads(options.config.read_text())
     Path(config["output_dir"]).mkdir(parents=True)
     os.chdir(config["output_dir"])  # MLflow puts its artifacts there.

@@ -1,0 +1,1 @@
+"""Checks and times this machine or a cluster."""

@@ -1,0 +1,94 @@
+"""Sizes and judges the timed sweeps, whose commands are scripted here."""
+
+import json
+import math
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.selftest import sweeps
+from orchestrator.selftest.output import as_data, table_lines
+from trials.selftest.results import Result, Row
+from trials.selftest.suite import DRIVER, SHORT_STEPS
+
+ON_A_GPU = [
+    Row(DRIVER, "a", "T4", 1, Result("passed", "")),
+    Row(SHORT_STEPS, "a", "T4", 1, Result("measured", "", figures={"stock_ms": 40})),
+]
+
+
+@pytest.fixture
+def timed(tmp_path, monkeypatch):
+    def timed(rows=ON_A_GPU, deadline=math.inf, outcome="completed", stock_problem=""):
+        configs, written = [], []
+
+        def run(command, environment, out, log):
+            configs.append(config := json.loads((tmp_path / "sweep.json").read_text()))
+            score = 0.75 if config["resources"]["gpus"] == "auto" else 0.5
+            trial = {"trial_id": "001", "outcome": outcome, "reason": "no memory", "score": score}
+            is_ours = "sweep" in command
+            out.write_text(json.dumps({"trials": [trial], "device_seconds": 9} if is_ours else [trial]))
+            log.write_text("its last words")
+            return "" if is_ours else stock_problem
+
+        monkeypatch.setattr(sweeps, "_run", run)
+        isolation = SimpleNamespace(run=lambda *args, **_: written.extend(args[2:]), close=bool)
+        place = sweeps.Place("here", "local", tmp_path, gpus=2)
+        results = {
+            row.check: row.result for row in sweeps.time_sweeps(place, tmp_path, isolation, rows, deadline)
+        }
+        return results, configs, written
+
+    return timed
+
+
+def test_on_gpus_all_four_run_one_grid_that_is_sized_by_the_steps(timed):
+    results, configs, (workload, steps) = timed()
+    assert [each["resources"]["gpus"] for each in configs] == [1, 1, "auto", 0.25]
+    assert {len(each["parameters"]["training.learning_rate"]) for each in configs} == {12}
+    assert (workload.name, steps) == ("BERT-base", 100)
+    assert configs[0]["model"]["config"] == {"use_kernels": False}
+    assert results[sweeps.OURS_SHARED].figures["score_gap"] == 0.25
+
+
+def test_with_a_gpu_that_torch_cannot_use_they_run_tiny_on_the_cpu(timed):
+    results, configs, (workload, _) = timed([*ON_A_GPU, Row(DRIVER, "b", "CPU", 1, Result("failed", ""))])
+    assert ([each["resources"]["gpus"] for each in configs], workload.name) == ([0, 0], "tiny BERT")
+    assert results[sweeps.OURS_SHARED].status == "skipped"
+
+
+def test_only_the_last_gives_way_to_the_time_budget(timed):
+    assert [each.status for each in timed(deadline=0)[0].values()] == ["measured"] * 3 + ["skipped"]
+
+
+def test_a_failed_sweep_stops_no_other(timed):
+    results = timed(stock_problem="it did not end")[0]
+    assert [each.status for each in results.values()] == ["failed", "measured", "measured", "failed"]
+    assert "speed" not in results[sweeps.OURS].figures
+
+
+def test_a_trial_that_does_not_complete_fails_its_sweep(timed):
+    result = timed(outcome="collapsed")[0][sweeps.OURS]
+    assert (result.status, result.detail) == ("failed", "trial 001 collapsed: no memory")
+    assert "    its last words" in table_lines([Row("sweep", "a", "T4", 1, result)], 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "problem"),
+    [
+        ("exit(3)", 60, "the command exited with status 3"),
+        ("import time; time.sleep(600)", 1, "it did not end within 1 s"),
+    ],
+)
+def test_a_command_that_fails_or_hangs_is_reported(tmp_path, monkeypatch, code, seconds, problem):
+    monkeypatch.setattr(sweeps, "SWEEP_SECONDS", seconds)
+    assert (
+        sweeps._run([sys.executable, "-c", code], os.environ, tmp_path / "out", tmp_path / "log") == problem
+    )
+
+
+def test_the_json_holds_no_infinity():
+    data = as_data([Row("recovery", "a", "T4", 1, Result("failed", "", figures={"gap": math.inf}))], 1)
+    assert (data["passed"], data["rows"][0]["figures"]) == (False, {"gap": None})

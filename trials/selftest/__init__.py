@@ -1,0 +1,1 @@
+"""Checks and times one machine. It needs only torch, transformers and accelerate."""

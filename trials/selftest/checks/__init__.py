@@ -1,0 +1,1 @@
+"""Holds the checks, each of which passes or fails."""

@@ -1,0 +1,1 @@
+"""Holds the measurements of time and memory."""
