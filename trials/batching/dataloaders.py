@@ -1,7 +1,8 @@
 """Makes data loaders deliver each batch's examples, and start their workers as seldom as they can."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.data_loader import DataLoaderShard
@@ -9,13 +10,41 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
 from trials.batching.microbatch.batch import Source, count_rows, tensors_in
-from trials.batching.microbatch.examples import Collator, KeepingExamples, WithExamples
+from trials.batching.microbatch.examples import Collate, Collator, Examples, copied
 from trials.batching.private_torch import forget_workers, stop_workers
 from trials.batching.private_transformers import forget_evaluation_loaders
+from trials.batching.transfers import note_host_copy
 
 # This is on top of `eval_dataset`. A caller may pass a new dataset each time, and workers must not pile up.
 MAX_OTHER_DATASETS = 4
 _COPY = "copy_with_examples"
+
+
+@dataclass(frozen=True)
+class _HostTensors:
+    """Holds a batch's tensors as they were collated. A loader sends no such object to the device."""
+
+    tensors: list[torch.Tensor]
+
+
+class WithExamples(NamedTuple):
+    inputs: Any
+    examples: Examples
+    on_host: _HostTensors
+
+
+@dataclass(frozen=True)
+class KeepingExamples:
+    """Wraps a loader's collator, so that each batch arrives with its examples."""
+
+    collate: Collate
+
+    def __call__(self, examples: Any) -> Any:
+        if not isinstance(examples, list):  # The dataset has made the batch itself.
+            return self.collate(examples)
+        kept = Examples(copied(examples))
+        inputs = self.collate(examples)
+        return WithExamples(inputs, kept, _HostTensors(list(tensors_in(inputs))))
 
 
 def with_own_generator(loader: Any, seed: int) -> Any:
@@ -66,6 +95,10 @@ class LoadedBatches:
         if not isinstance(delivered, WithExamples):
             return delivered
         self._delivered = [delivered] if self._keeps_last_only else [*self._delivered, delivered]
+        sent, collated = list(tensors_in(delivered.inputs)), delivered.on_host.tensors
+        if len(sent) == len(collated):  # A batch's class may pin or send itself in any way.
+            for tensor, copy in zip(sent, collated, strict=True):
+                note_host_copy(tensor, copy)
         return delivered.inputs
 
     def source_of(self, inputs: Any) -> Source | None:

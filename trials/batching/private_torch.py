@@ -33,6 +33,11 @@ def has_gradient_hooks(tensor: Any) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def write_count(tensor: Any) -> int:
+    """Returns a number that each in-place change of the tensor raises."""
+    return tensor._version
+
+
 def is_hook_registry(optimizer_attribute: str) -> bool:
     return optimizer_attribute.endswith("_hooks")
 

@@ -18,7 +18,7 @@ class PrivateTrainerNames:
         counted = super()._get_num_items_in_batch(batch_samples, device)  # type: ignore[misc]
         if counted is None or self._evaluation_items is None:
             return counted
-        return torch.tensor(self._evaluation_items, device=device)
+        return torch.full((), self._evaluation_items, device=device)  # `torch.tensor` would wait for it.
 
 
 class ResumePositionMixin:

@@ -18,6 +18,7 @@ from transformers import Trainer, TrainerCallback
 
 from trials.batching.patching import replaced
 from trials.batching.private_torch import BUFFERS, without_dispatch_modes
+from trials.batching.transfers import begin_copy_to_host
 
 # An attribute is found by its owner and name, because a forward pass may assign a new value.
 Attribute = tuple[Any, str]
@@ -41,8 +42,11 @@ class Contents:
             self._visit(root, MAX_DEPTH)
 
     def add(self, value: Any) -> None:
-        if not torch.is_tensor(value) or (value.layout is torch.strided and not value.is_meta):
+        if not torch.is_tensor(value):
             self._saved[id(value)] = value, _read(value)
+        elif value.layout is torch.strided and not value.is_meta:
+            with without_dispatch_modes():  # Every use of the copy comes after a `_read`, which waits.
+                self._saved[id(value)] = value, begin_copy_to_host(value.detach())
 
     def has_changed(self) -> bool:
         return not all(_is_same(_read(value), saved) for value, saved in self._saved.values())

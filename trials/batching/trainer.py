@@ -39,6 +39,7 @@ from trials.batching.steps.train import Step
 from trials.batching.team.group import Team
 from trials.batching.team.stats import BatchingStats
 from trials.batching.team.trainer_sync import TrainerSync
+from trials.batching.transfers import copies_in_order
 from trials.units import MB
 
 logger = logging.get_logger("transformers.auto_batch")
@@ -99,6 +100,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self.args.dataloader_persistent_workers = True
         # One process has nothing to dispatch, and dispatching slices every tensor of a stream's batch.
         self.accelerator.dataloader_config.dispatch_batches = False
+        self.accelerator.dataloader_config.non_blocking |= copies_in_order(self.args.device)
         self.min_batch_size = min_batch_size
         self._splitting = splitting
         self._max_rows = max_micro_batch or sys.maxsize

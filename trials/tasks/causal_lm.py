@@ -8,7 +8,13 @@ from trials.tasks.base import Task, logits_of
 from trials.tasks.heads.base import Columns
 from trials.tasks.heads.generation import GenerationHead
 from trials.tasks.metrics.base import Metric, paired
-from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS, PERPLEXITY, cross_entropies
+from trials.tasks.metrics.losses import (
+    IGNORED_LABEL,
+    LOSS,
+    PERPLEXITY,
+    cross_entropies,
+    summed_cross_entropies,
+)
 
 # Each token has a logit for the whole vocabulary, and a CPU without a limit is killed, not refused.
 EVALUATION_BATCH_SIZE = 8
@@ -111,7 +117,4 @@ def _truncate(prompt: list[int], target: list[int], max_length: int) -> tuple[li
 
 def _summed_losses(outputs: Any, labels: Any) -> Any:
     """Reduces each example's logits to its loss, which is free of label smoothing, so that none are kept."""
-    import torch
-
-    losses = cross_entropies(logits_of(outputs)[:, :-1], labels[:, 1:])
-    return torch.tensor([total for total, _ in losses], device=labels.device)
+    return summed_cross_entropies(logits_of(outputs)[:, :-1], labels[:, 1:])

@@ -11,7 +11,7 @@ from trials.errors import InputError
 from trials.records import Ended
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed
-from trials.training.callbacks.reporter import Diverged
+from trials.training.callbacks.divergence import Diverged
 from trials.training.setup.user_script import is_users_file
 
 MAX_ERROR_LENGTH = 600

@@ -36,7 +36,6 @@ from trials.batching.microbatch.batch import (
     MicroBatches,
     Path,
     tensors_in,
-    to_host,
 )
 from trials.batching.microbatch.collated import natural, split_by
 from trials.batching.microbatch.outputs import (
@@ -50,6 +49,7 @@ from trials.batching.microbatch.outputs import (
     keys_of,
 )
 from trials.batching.state_snapshot import TrainerSnapshot, unlogged
+from trials.batching.transfers import to_host
 
 Predict = Callable[[Any], Prediction]
 # A trained model's loss may be little more than rounding, so a smaller one is judged as if it were this.

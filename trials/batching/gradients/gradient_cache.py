@@ -12,6 +12,7 @@ import torch
 from trials.batching.microbatch.batch import MicroBatches
 from trials.batching.private_transformers import on_device
 from trials.batching.state_snapshot import Snapshot
+from trials.batching.transfers import take_rows
 
 Encodings = tuple[torch.Tensor, ...]
 EncodedChunk = tuple[Sequence[int], Encodings]  # It holds a micro-batch's rows and their encodings.
@@ -71,9 +72,9 @@ def encode(trainer: Any, model: Any, inputs: Any) -> Encodings:
 
 def join_chunks(trainer: Any, chunks: list[EncodedChunk]) -> Encodings:
     """Returns the encodings of the whole batch, in the order of its rows."""
-    positions = torch.tensor([row for rows, _ in chunks for row in rows]).argsort()
+    positions = torch.tensor([row for rows, _ in chunks for row in rows]).argsort().tolist()
     by_output = zip(*(encodings for _, encodings in chunks), strict=True)
-    return tuple(torch.cat(each)[positions].to(trainer.args.device) for each in by_output)
+    return tuple(take_rows(torch.cat(each), positions).to(trainer.args.device) for each in by_output)
 
 
 def loss_of(trainer: Any, model: Any, encodings: Encodings, inputs: Any) -> torch.Tensor:
@@ -84,7 +85,7 @@ def loss_of(trainer: Any, model: Any, encodings: Encodings, inputs: Any) -> torc
 
 def _backpropagate(encodings: Encodings, cache: Encodings, rows: list[int]) -> None:
     pairs = [
-        (encoding, cached.grad[rows])
+        (encoding, take_rows(cached.grad, rows))
         for encoding, cached in zip(encodings, cache, strict=True)
         if encoding.requires_grad and cached.grad is not None  # One tower may be frozen.
     ]

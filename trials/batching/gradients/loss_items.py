@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from trials.batching.microbatch.batch import IGNORED_LABEL, Batch, Source, count_rows
 from trials.batching.private_transformers import on_device
+from trials.batching.transfers import host_copy
 
 # A rule says what the loss is a mean over. Any other rule is the name of an input whose entries are counted.
 EXAMPLES, TENSOR_ROWS, CUSTOM = "the examples", "the rows of the tensors", "count_loss_items"
@@ -78,8 +79,8 @@ class Loss:
         name = rule.removesuffix(_SHIFTED)
         if rule in (EXAMPLES, SUM) or not isinstance(inputs, Mapping) or inputs.get(name) is None:
             return examples
-        tensor = inputs[name] if name == rule else inputs[name][..., 1:]
-        return int(_is_item(name, tensor).sum())
+        items = _is_item(name, inputs[name])
+        return int((items if name == rule else items[..., 1:]).sum())
 
     def row_counts(self, inputs: Any) -> dict[str, list[int]]:
         """Returns each row's items in the other masks and label tensors that the loss may be a mean over."""
@@ -108,7 +109,9 @@ def _is_counted(name: Any, value: Any) -> bool:
 
 
 def _is_item(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor != (0 if "mask" in name else IGNORED_LABEL)
+    return (host_copy(tensor) if torch.is_tensor(tensor) else tensor) != (
+        0 if "mask" in name else IGNORED_LABEL
+    )
 
 
 def _is_integer_tensor(value: Any) -> bool:

@@ -11,6 +11,7 @@ from accelerate.utils import honor_type, recursively_apply
 
 from trials.batching.microbatch.examples import Collator, Examples
 from trials.batching.microbatch.partition import RowLengths, padded_length, shard_rows
+from trials.batching.transfers import host_copy, take_rows
 
 IGNORED_LABEL = -100
 _MASK = "attention_mask"
@@ -32,11 +33,13 @@ class _Sequences:
     def ends(self) -> list[int]:
         """Returns where each row's right padding starts. Removing left padding would shift positions."""
         marks = [
-            tensor != (IGNORED_LABEL if path[-1] in _LABELS else 0)
+            host_copy(tensor) != (IGNORED_LABEL if path[-1] in _LABELS else 0)
             for path, tensor in self.tensors.items()
             if path[-1] in _LABELS or path[-1].endswith(_MASK)
         ]
-        used = torch.stack(marks).any(dim=0)
+        # A subclass may have replaced a tensor, whose values only the device then has.
+        device = next((each.device for each in marks if not each.is_cpu), marks[0].device)
+        used = torch.stack([each.to(device) for each in marks]).any(dim=0)
         positions = torch.arange(1, self.width + 1, device=used.device)
         return (used * positions).amax(dim=1).clamp(min=1).tolist()
 
@@ -159,7 +162,7 @@ class Batch:
             )
         if tuple(getattr(node, "shape", ())[:1]) != (self.tensor_rows,):
             return node
-        return node[rows, : widths[path]] if path in widths else node[rows]
+        return take_rows(node, rows, widths.get(path)) if torch.is_tensor(node) else node[rows]
 
 
 class MicroBatches:
@@ -187,11 +190,6 @@ def tensors_in(node: Any) -> Iterator[torch.Tensor]:
     elif isinstance(node, Mapping | list | tuple):
         for child in node.values() if isinstance(node, Mapping) else node:
             yield from tensors_in(child)
-
-
-def to_host(node: Any) -> Any:
-    """Copies all nested tensors to the CPU. CPU tensors are copied too, so that the limit ignores them."""
-    return recursively_apply(lambda tensor: tensor.to("cpu", copy=True), node)
 
 
 def count_rows(inputs: Any) -> int:

@@ -13,6 +13,7 @@ from trials.batching.microbatch.examples import length_of
 from trials.batching.microbatch.partition import RowLengths
 from trials.batching.private_torch import without_dispatch_modes
 from trials.batching.state_snapshot import is_equal_tensor
+from trials.batching.transfers import host_copy
 
 
 class CollatedBatch(Batch):
@@ -57,7 +58,7 @@ class _Parts:
     """
 
     def __init__(self, whole: torch.Tensor, axis: int, alone: list[Any], in_blocks: bool) -> None:
-        self._whole, self._axis, self._alone = whole, axis, alone
+        self._whole, self._axis, self._alone = host_copy(whole), axis, alone
         self._sizes = [0 if each is None else each.shape[axis] for each in alone]
         self._starts = [0, *accumulate(self._sizes)]
         self._in_blocks = in_blocks and len(set(self._sizes)) == 1
@@ -179,7 +180,7 @@ class StackedBatch(Batch):
         if self.collator.is_random or not torch.is_tensor(node) or node.ndim > 1 or node.is_floating_point():
             return True
         # An index into the batch would point outside a slice, which on CUDA ends the process.
-        return sorted(node.tolist()) == sorted(each.item() for each in singles)
+        return sorted(host_copy(node).tolist()) == sorted(each.item() for each in singles)
 
 
 class RowBatch(Batch):
@@ -248,6 +249,7 @@ def _is_equal(one: Any, other: Any) -> bool:
         return isinstance(other, list | tuple) and len(one) == len(other) and all(map(_is_equal, one, other))
     if torch.is_tensor(one) and torch.is_tensor(other):
         with without_dispatch_modes():
+            one = host_copy(one)
             return is_equal_tensor(one.to_dense(), other.to_dense().to(one.device))
     if isinstance(one, numpy.ndarray):
         return numpy.array_equal(one, other)

@@ -5,9 +5,8 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -77,24 +76,6 @@ class _CompactPickler(pickle.Pickler):
             is_view = value.untyped_storage().nbytes() > value.nbytes
             return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL) if is_view else NotImplemented
         return NotImplemented
-
-
-class WithExamples(NamedTuple):
-    inputs: Any
-    examples: Examples
-
-
-@dataclass(frozen=True)
-class KeepingExamples:
-    """Wraps a loader's collator, so that each batch arrives with its examples."""
-
-    collate: Collate
-
-    def __call__(self, examples: Any) -> Any:
-        if not isinstance(examples, list):  # The dataset has made the batch itself.
-            return self.collate(examples)
-        kept = Examples(copied(examples))
-        return WithExamples(self.collate(examples), kept)
 
 
 def copied(node: Any) -> Any:

@@ -33,7 +33,7 @@ class CostModel:
         return total * (self.splitting_factor if len(groups) > 1 else 1)
 
     def may_gain(self, rows: int, length: int) -> bool:
-        """Returns False for a batch under the fixed cost, whose lengths are not worth a GPU sync to read."""
+        """Returns False for a batch under the fixed cost, whose lengths are not worth reading."""
         return rows * self.of_row((length,)) > self.fixed
 
 

@@ -9,12 +9,13 @@ import torch
 
 from trials.batching.gradients.gradient_cache import EncodedChunk, GradientCache, enter_training_mode
 from trials.batching.memory.oom_guard import OomFailure
-from trials.batching.microbatch.batch import Batch, to_host
+from trials.batching.microbatch.batch import Batch
 from trials.batching.microbatch.collated import split_by
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.state_snapshot import seeded
 from trials.batching.steps.train import Step
 from trials.batching.team.trainer_sync import TrainerSync
+from trials.batching.transfers import to_host
 
 
 class TeamStep(Step):

@@ -19,7 +19,7 @@ from trials.batching.gradients.loss_items import EXAMPLES, SUM, Loss, is_by_labe
 from trials.batching.gradients.own_metrics import Change, OwnMetrics
 from trials.batching.memory.eval_size import EvalSize
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
-from trials.batching.microbatch.batch import Batch, MicroBatches, to_host
+from trials.batching.microbatch.batch import Batch, MicroBatches
 from trials.batching.microbatch.collated import split_by
 from trials.batching.microbatch.length_buckets import bucket_by_length
 from trials.batching.microbatch.outputs import Part, Prediction, join_outputs
@@ -30,6 +30,7 @@ from trials.batching.sizing.size_finder import MAX_RECHECKS, MicroBatchSizeFinde
 from trials.batching.state_snapshot import TrainerSnapshot
 from trials.batching.steps.train import MAX_TRIES_AT_SMALLEST_SIZE
 from trials.batching.team.group import Team
+from trials.batching.transfers import to_host
 
 StockStep = Callable[[Any, bool], Prediction]  # It takes the inputs, and whether only the loss is needed.
 SAME_MEAN = 1e-5  # Trainer takes its mean in float32.

@@ -11,10 +11,11 @@ from accelerate.utils import send_to_device
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.exactness.result import most_informative
 from trials.batching.gradients.accumulation import Gradients
-from trials.batching.microbatch.batch import Batch, tensors_in, to_host
+from trials.batching.microbatch.batch import Batch, tensors_in
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.team.group import Team
 from trials.batching.team.stats import BatchingStats, of_team
+from trials.batching.transfers import host_copy, to_host
 
 
 class TrainerSync:
@@ -81,7 +82,7 @@ class TrainerSync:
         self.stats = of_team(stats)
         if any(changes):
             self.team.copy_from_first("the buffers", list(gradients.model.buffers()))
-        return torch.tensor(sum(losses), device=self._trainer.args.device)
+        return torch.full((), sum(losses), device=self._trainer.args.device)
 
     def _exchange_stats(self) -> None:
         self.stats = of_team(self.team.exchange("the sizes", self._local_stats()))
@@ -96,6 +97,6 @@ def _fingerprint(inputs: Any) -> int:
     checksum = 0
     for tensor in tensors_in(inputs):
         checksum = zlib.crc32(str(tensor.shape).encode(), checksum)
-        flat = tensor.detach().to_dense().cpu().contiguous().view(-1)
+        flat = host_copy(tensor).detach().to_dense().cpu().contiguous().view(-1)
         checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
     return checksum

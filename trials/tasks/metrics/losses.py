@@ -14,16 +14,21 @@ UNKNOWN_LABEL, UNKNOWN_LABEL_LOSS = -1, -math.log(1e-6)
 
 def cross_entropies(logits: Any, labels: Any) -> list[tuple[float, int]]:
     """Returns each example's sum and count. An example has one label, or one for each token."""
+    counts = (labels != IGNORED_LABEL).reshape(len(labels), -1).sum(dim=1)
+    return list(zip(summed_cross_entropies(logits, labels).tolist(), counts.tolist(), strict=True))
+
+
+def summed_cross_entropies(logits: Any, labels: Any) -> Any:
+    """Returns each example's sum, on the device. Row by row, the logits need no copy in float32."""
+    import torch
     from torch.nn.functional import cross_entropy
 
-    losses = []
+    sums = []
     for row_logits, row in zip(logits, labels, strict=True):
         is_unknown = row == UNKNOWN_LABEL
         total = cross_entropy(row_logits.float(), row.masked_fill(is_unknown, IGNORED_LABEL), reduction="sum")
-        losses.append(
-            (float(total + is_unknown.sum() * UNKNOWN_LABEL_LOSS), int((row != IGNORED_LABEL).sum()))
-        )
-    return losses
+        sums.append(total + is_unknown.sum() * UNKNOWN_LABEL_LOSS)
+    return torch.stack(sums)
 
 
 def _mean_loss(losses: numpy.ndarray) -> float:

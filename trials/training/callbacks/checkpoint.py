@@ -131,6 +131,7 @@ class Checkpointer(TrainerCallback):
         is_interrupted = is_paused or self._is_interrupted()
         is_due = is_interrupted or time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
         if is_due and self._can_save and step > self._last.step:
+            self._trainer.reporter.catch_up()
             self._send(Saving(step))
             try:
                 self._save(step)

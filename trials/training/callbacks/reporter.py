@@ -15,6 +15,7 @@ from trials.errors import InputError, suggestion
 from trials.records import Evaluated, Measured, Notice, Progress, Record
 from trials.spec import TrialSpec, is_better
 from trials.training.callbacks.best_model import save_best
+from trials.training.callbacks.divergence import Diverged, LossMonitor
 from trials.training.callbacks.run_metadata import device_name
 from trials.training.saving.private_trainer import has_own_format
 from trials.training.saving.verification import Reference, loss_names, sample_of
@@ -22,9 +23,6 @@ from trials.training.saving.weights import checksum, save_custom_model, save_wei
 
 Send = Callable[[Record], None]
 
-# One such loss may come from a batch without labels. Under fp16, the scaler skips the step and recovers.
-STEPS_TO_DIVERGE = 3
-STEPS_TO_DIVERGE_WITH_SCALER = 20
 # The heartbeat interval is this share of the time so far, within bounds.
 HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS = 0.01, 1, 30
 _BOOKKEEPING = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
@@ -32,10 +30,6 @@ _NO_METRICS = (
     "Trainer gives no metrics without labels: name their inputs with label_names in the script's "
     "TrainingArguments, or give the model's forward a return_loss=True argument"
 )
-
-
-class Diverged(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class ReportingMixin:
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         if self.reporter is not None:
-            self.reporter.record_batch(self.last_batch_size, float(loss))
+            self.reporter.record_batch(self.last_batch_size, loss)
         return loss
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,15 +118,15 @@ class Reporter(TrainerCallback):
         self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
         self._findings: dict[str, Any] = {}
         self._sent_once: set[Record] = set()
-        self._is_timed = False
+        self._has_stepped = False
         self._rows_in_step = 0
-        self._bad_steps = 0
+        self._losses = LossMonitor(has_scaler=trainer.accelerator.scaler is not None)
         self._best = best
         self._evaluated_step: int | None = None
         self._evaluated_weights: dict[int, float] = {}  # a checksum, by the step
         self._reported_sizes: tuple[int | None, int] | None = None
-        self._began = self._reported_at = self._step_began = time.monotonic()
-        self._timed_seconds, self._timed_examples = 0.0, 0
+        self._began = self._reported_at = time.monotonic()
+        self._timed_from: tuple[float, int] | None = None  # the time, and the examples seen by then
 
     @property
     def counters(self) -> Counters:
@@ -187,20 +181,20 @@ class Reporter(TrainerCallback):
             Progress(*position, settled, counters.oom_count, exactness, metrics or {}, counters.was_split)
         )
 
-    def record_batch(self, rows: int, loss: float) -> None:
+    def record_batch(self, rows: int, loss: Any) -> None:
         self._rows_in_step = rows
         if self._reported_sizes != (self._trainer.settled_batch_size, self._trainer.oom_count):
             self.report({})
-        self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1
-        has_scaler = self._trainer.accelerator.scaler is not None
-        if self._bad_steps == (STEPS_TO_DIVERGE_WITH_SCALER if has_scaler else STEPS_TO_DIVERGE):
-            step = self._trainer.state.global_step + 1
-            raise Diverged(
-                f"the training loss was {loss} for {self._bad_steps} steps in a row, up to step {step}"
-            )
+        self._losses.add(self._trainer.state.global_step + 1, loss)
+
+    def catch_up(self) -> None:
+        """Raises what the steps so far have left unnoticed. Call it before storing anything of them."""
+        self._losses.check()
 
     def record_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
         trainer, spec = self._trainer, self._spec
+        self.catch_up()
+        self._timed_from = None
         self.report(metrics)
         if not is_validation:  # A callback has evaluated other data.
             return
@@ -247,14 +241,12 @@ class Reporter(TrainerCallback):
         return max((point for point in points if before < point <= self.examples_seen), default=None)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._step_began = time.monotonic()
+        if self._has_stepped:  # The first step's time includes the probes.
+            self._timed_from = self._timed_from or (time.monotonic(), self.examples_seen)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         now = time.monotonic()
-        if self._is_timed:  # The first step's time includes the probes.
-            self._timed_seconds += now - self._step_began
-            self._timed_examples += self._rows_in_step
-        self._is_timed = True
+        self._has_stepped = True
         self.examples_seen += self._rows_in_step
         control.should_evaluate |= self._rung_just_passed() is not None
         control.should_log |= control.should_evaluate
@@ -280,8 +272,10 @@ class Reporter(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if "loss" not in logs:
             return
+        self._losses.check_mean(logs["loss"])
         metrics = {"train_loss": logs["loss"], "learning_rate": logs.get("learning_rate")}
-        if self._timed_seconds:
-            metrics["examples_per_second"] = self._timed_examples / self._timed_seconds
-            self._timed_seconds, self._timed_examples = 0.0, 0
+        # A GPU lags behind the steps, and has caught up only now that Trainer has read the loss.
+        if self._timed_from is not None and self.examples_seen > self._timed_from[1]:
+            (began, before), self._timed_from = self._timed_from, None
+            metrics["examples_per_second"] = (self.examples_seen - before) / (time.monotonic() - began)
         self.report(real_metrics(metrics))

@@ -13,6 +13,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAM
 
 from trials.batching.private_transformers import load_saved_model
 from trials.batching.state_snapshot import Snapshot
+from trials.batching.transfers import to_host
 from trials.errors import InputError
 from trials.training.saving.private_trainer import has_own_format, has_own_saving, is_from_checkpoint
 
@@ -110,8 +111,8 @@ def checksum(model: Any) -> float:
     """Sums a few values of each parameter. They are rounded, since a loader may choose 16 bits."""
     held = (each for each in model.parameters() if not each.is_meta)  # A teacher may be offloaded.
     flat = (each.detach().flatten() for each in held if each.is_floating_point())
-    spread = (each[:: len(each) // VALUES_SUMMED + 1].cpu().bfloat16() for each in flat)
-    return sum(float(each.double().nan_to_num(0, 0, 0).sum()) for each in spread)
+    spread = to_host([each[:: len(each) // VALUES_SUMMED + 1].contiguous() for each in flat])
+    return sum(float(each.bfloat16().double().nan_to_num(0, 0, 0).sum()) for each in spread)
 
 
 def _add_random_weights(model: Any, file: Path) -> None:
