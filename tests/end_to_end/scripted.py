@@ -34,6 +34,8 @@ class Model(nn.Module):
                 time.sleep(0.2)
         if self.behaviour == "needs_memory" and self.training:
             x = x[:, :, None].expand(-1, -1, 2**18).clone().mean(-1)  # 4 MB a row
+        if self.behaviour == "grows" and self.epochs_done >= 20:
+            torch.zeros(30_000_000, dtype=torch.uint8)
         logits = self.layers(x)
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
@@ -54,6 +56,10 @@ class Script(TrainerCallback):
             time.sleep(2)
         if (self.signs / "slow").exists():
             time.sleep(0.5)
+        if self.behaviour == "grows" and model.epochs_done == 19:
+            (self.signs / "neighbour").touch()
+        if self.behaviour == "waits_for_a_neighbour" and not (self.signs / "neighbour").exists():
+            time.sleep(0.3)
         if state.global_step == FAULT_STEP:
             self._misbehave(model)
 

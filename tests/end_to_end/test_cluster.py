@@ -139,3 +139,33 @@ def test_a_collapsed_trial_moves_up_a_tier_and_two_workers_equal_one(project, cl
         assert together[name]["score"] == pytest.approx(alone["fine"]["score"], abs=1e-5)
         assert together[name]["examples_seen"] == alone["fine"]["examples_seen"]
     assert wait_for(lambda: not cluster.trial_processes(), "the workers to be freed")
+
+
+HOLD_THE_SMALL_NODES_CPUS = """
+import ray, time
+ray.init("auto")
+ray.get(ray.util.placement_group([{"CPU": 2, "accelerator_type:T4": 0.001}]).ready())
+print("held", flush=True)
+time.sleep(1000)
+"""
+
+
+def test_shared_gpus_serve_a_higher_tier_and_a_trial_leaves_a_node_that_is_lost_before_it_began(project, cluster):
+    other_job = project.start_program([sys.executable, "-c", HOLD_THE_SMALL_NODES_CPUS])
+    other_job.wait_for(lambda: "held" in other_job.out, "the other job")
+    project.write_scripted(
+        {"behaviour": ["fine", "needs_memory", "climbs"]},
+        name="auto",
+        storage=str(project.root / "shared"),
+        memory={"limit": "10MB", "min_batch_size": 4},
+        resources={"gpus": "auto", "tiers": [{"accelerator": "A100", "memory_limit": "200MB"}]},
+    )
+    run = project.start("sweep", "--json")
+    logs = project.root / "shared"
+    run.wait_for(lambda: len(list(logs.glob("auto/*/trials/*/model"))) > 0, "a trial on the large node")
+    cluster.lose("small")
+    trials = by(run.ends_with(0).summary, "behaviour")
+    assert [trial["outcome"] for trial in trials.values()] == ["completed"] * 3
+    assert sum(trial["restarts"] for trial in trials.values()) == 1
+    assert trials["needs_memory"]["tier"] == 1
+    assert "its node was lost before it began" in run.err

@@ -118,7 +118,7 @@ def _typed(setting: Setting, node: Scalar) -> Any:
 def _mismatch(setting: Setting, node: Any) -> str:
     expected = [words for kind, words in _KIND_WORDS.items() if kind in setting.kinds]
     if choices := setting.arguments_of(Literal):
-        expected.append(f"one of {', '.join(map(repr, choices))}")
+        expected.append(f"one of {', '.join(map(repr, choices))}" if choices[1:] else repr(choices[0]))
     if setting.arguments_of(list):
         expected.append("a list")
     if setting.section or setting.arguments_of(dict):

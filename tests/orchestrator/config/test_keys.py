@@ -160,6 +160,8 @@ def test_local_folders_start_at_the_config_or_at_home(load, folder, monkeypatch)
         ("memory: {limit: 300}", "memory.limit: '300' is not an amount of memory. Write a size and a unit"),
         ("memory:\n  limit: 1,5GB", "memory.limit: got '1,5GB', but a number cannot hold a comma"),
         ("resources: {gpus: 2}", "resources.gpus: got 2, but a worker uses at most one GPU"),
+        ("resources: {gpus: all}", "resources.gpus: got 'all', but it must be a number or 'auto'"),
+        ("resources: {gpus: -1}", "resources.gpus: got -1, but it must be at least 0"),
         ("resources: {workers: 2, gpus: 0.5}", "resources.workers: several workers cannot run on fractions"),
         ("resources: {tiers: [{gpu: 1}]}", "resources.tiers.gpu: no such setting. Did you mean gpus?"),
         ("storage: ftp://host/sweeps", "storage: ftp:// is not supported"),

@@ -161,7 +161,7 @@ class Run:
         return [each.metrics[name] for each in self.of(Progress) if name in each.metrics]
 
 
-def run(spec, stop_at=None, expect="completed"):
+def run(spec, stop_at=None, expect="completed", share=lambda: None):
     """With `stop_at`, the trial is interrupted once it has taken that step."""
     records, witness, build_trainer = [], Witness(), jobs.build_trainer
 
@@ -172,7 +172,7 @@ def run(spec, stop_at=None, expect="completed"):
 
     jobs.build_trainer = witnessed
     try:
-        ended = jobs.train(spec, records.append, lambda: witness.steps == stop_at)
+        ended = jobs.train(spec, records.append, lambda: witness.steps == stop_at, share=share)
     finally:
         jobs.build_trainer = build_trainer
     assert ended.outcome == ("interrupted" if stop_at and expect == "completed" else expect), ended.reason
