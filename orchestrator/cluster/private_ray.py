@@ -1,7 +1,7 @@
 """Holds every private name of Ray that the project uses."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,16 @@ def nodes_on_demand() -> list[dict[str, float]]:
 
 def actor_of(trial: Any) -> Any:
     return trial.temporary_state.ray_actor
+
+
+def keep_actor(tune_controller: Any, trial: Any) -> Callable[[], None]:
+    """Keeps a stopping trial's actor for reuse until the returned function is called.
+
+    Tune keeps one only while other trials have the same resources, which include the node if one is named.
+    """
+    cache, resources = tune_controller._tune_controller._actor_cache, trial.placement_group_factory
+    cache.increase_max(resources)
+    return functools.partial(cache.decrease_max, resources)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, Protocol
@@ -35,6 +36,7 @@ _TUNE_SETTINGS = {
 WAIT_TIMEOUT = 60
 MAX_SECONDS_AWAY = 1  # from Tune's loop, while trials end without running
 POLL_SECONDS = 0.05
+KEEP_ACTOR_SECONDS = 30  # for the node's next trial, which may have to wait for its share
 
 
 class Controller(Protocol):
@@ -114,6 +116,7 @@ class _TuneScheduler(FIFOScheduler):
     def __init__(self, shared: _SharedState) -> None:
         super().__init__()
         self._shared = shared
+        self._kept_actors: deque[tuple[float, Callable[[], None]]] = deque()  # until when, and its release
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         shared = self._shared
@@ -129,6 +132,9 @@ class _TuneScheduler(FIFOScheduler):
         if not goes_on:
             has_exited = any(isinstance(each, Ended) for each in result["records"])
             shared.forget(trial.trial_id, None if has_exited else actor)
+            if launch.node_id is not None:
+                until = time.monotonic() + KEEP_ACTOR_SECONDS
+                self._kept_actors.append((until, private_ray.keep_actor(tune_controller, trial)))
             return TrialScheduler.STOP
         if shared.controller.stopping:
             actor.interrupt.remote()
@@ -144,12 +150,17 @@ class _TuneScheduler(FIFOScheduler):
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         shared = self._shared
+        while self._kept_actors and self._kept_actors[0][0] < time.monotonic():
+            self._kept_actors.popleft()[1]()
         for trial in list(tune_controller.get_live_trials()):  # Ray would wait for a lost node for ever.
             launch = shared.launches.get(trial.trial_id)
             if launch and trial.status == trial.PENDING and shared.placement.is_stranded(launch):
                 tune_controller.stop_trial(trial)
                 shared.lose(trial.trial_id, Ended("failed", "its node was lost before it began", "crash"))
         return None  # Tune then starts pending trials in their order, without a walk over all finished ones
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object, ()
 
 
 class _TuneStopper(tune.Stopper):

@@ -150,7 +150,9 @@ time.sleep(1000)
 """
 
 
-def test_shared_gpus_serve_a_higher_tier_and_a_trial_leaves_a_node_that_is_lost_before_it_began(project, cluster):
+def test_shared_gpus_serve_a_higher_tier_and_a_trial_leaves_a_node_that_is_lost_before_it_began(
+    project, cluster
+):
     other_job = project.start_program([sys.executable, "-c", HOLD_THE_SMALL_NODES_CPUS])
     other_job.wait_for(lambda: "held" in other_job.out, "the other job")
     project.write_scripted(

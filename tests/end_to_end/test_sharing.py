@@ -36,7 +36,10 @@ def sweeps(shared_project, tmp_path_factory):
     (project.signs / "neighbour").touch()
     whole = project.start("sweep", "--json", **ONE_GPU).ends_with(0).summary
     (project.signs / "neighbour").unlink()
-    return whole, project.start("sweep", "--json", "--set", "resources.gpus=auto", **ONE_GPU).ends_with(0).summary
+    (project.folder / "sweeps" / "memory-book.json").unlink()  # Its hints would save some OOM errors.
+    return whole, project.start("sweep", "--json", "--set", "resources.gpus=auto", **ONE_GPU).ends_with(
+        0
+    ).summary
 
 
 def events_of(summary):

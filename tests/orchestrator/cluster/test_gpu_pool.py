@@ -68,7 +68,7 @@ class Sweep:
     def _advance(self, request, job):
         job.age += TICK
         if job.age <= 1:  # It is building its Trainer.
-            return
+            return None
         job.share = request.share
         memory = max(job.memory, job.later_memory * (job.done > job.work * 2 / 3))
         if job.share < 1 and memory > job.share * GPU_BYTES + 1e-3:
@@ -79,7 +79,9 @@ class Sweep:
         pace = min(1, 1 / sum(each.busy for each in together)) * (1 - self._thrash) ** (len(together) - 1)
         job.done += pace * TICK
         examples = pace * job.speed * self._rng.gauss(1, self._noise)
-        self.pool.on_usage(request, Usage(job.share, GPU_BYTES, memory, job.host, 5, examples, TICK), self.now)
+        self.pool.on_usage(
+            request, Usage(job.share, GPU_BYTES, memory, job.host, 5, examples, TICK), self.now
+        )
         return self._end(request, job, Ended("completed")) if job.done >= job.work else None
 
     def _end(self, request, job, ended):
@@ -207,6 +209,8 @@ def test_shares_cover_the_needs_and_leave_room_for_vacant_places():
     assert shares([1], places=4) == [1]
 
 
-@pytest.mark.parametrize(("need", "cpus", "most"), [(0.01, 64, MAX_TRIALS), (0.3, 64, 3), (0.01, 5, 2), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("need", "cpus", "most"), [(0.01, 64, MAX_TRIALS), (0.3, 64, 3), (0.01, 5, 2), (1, 1, 1)]
+)
 def test_a_plan_expects_what_fits(need, cpus, most):
     assert most_trials_per_gpu(need, TIER, [{"CPU": 4}, {"CPU": cpus, "GPU": 2}]) == most

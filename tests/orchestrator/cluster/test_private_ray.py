@@ -1,6 +1,7 @@
 """Fails when Ray changes a private name on which the project relies."""
 
 import inspect
+from types import SimpleNamespace
 
 import ray._private.node
 from ray._private import services
@@ -8,6 +9,7 @@ from ray._private.state import state
 from ray.core.generated import autoscaler_pb2
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment.trial import _TemporaryTrialState
+from ray.tune.utils.object_cache import _ObjectCache
 
 from orchestrator.cluster import private_ray
 from orchestrator.cluster.embedded import private_node
@@ -25,6 +27,17 @@ def test_what_is_patched_is_still_what_ray_calls():
     assert "Caught unexpected exception" in inspect.getsource(failed)
     assert "trial.handle_error(exception)" in inspect.getsource(TuneController._process_trial_failure)
     assert hasattr(_TemporaryTrialState(), "ray_actor")
+
+
+def test_the_only_actor_of_a_node_is_kept_while_other_nodes_run_trials():
+    cache = _ObjectCache()
+    cache.increase_max("another node")
+    wrapper = SimpleNamespace(_tune_controller=SimpleNamespace(_actor_cache=cache))
+    release = private_ray.keep_actor(wrapper, SimpleNamespace(placement_group_factory="this node"))
+    assert cache.cache_object("this node", "actor")
+    assert list(cache.flush_cached_objects()) == []
+    release()
+    assert list(cache.flush_cached_objects()) == ["actor"]
 
 
 def test_an_autoscalers_node_types_are_counted(monkeypatch):

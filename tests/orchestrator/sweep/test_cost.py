@@ -19,7 +19,9 @@ def closing(play):
 def test_the_cost_adds_up_over_attempts_and_a_lost_share_is_no_restart(tmp_path):
     outgrown = [DeviceUsed(2.5), Ended("failed", "it has outgrown its share", "share")]
     attempts = iter([outgrown, outgrown, costing(100), costing(20)])
-    play = Play(configured(tmp_path, {"x": [1, 2]}, recovery={"max_restarts": 0})).run(lambda _: next(attempts))
+    play = Play(configured(tmp_path, {"x": [1, 2]}, recovery={"max_restarts": 0})).run(
+        lambda _: next(attempts)
+    )
     found = [(each.outcome, each.restarts, each.device_seconds) for each in play.state.trials.values()]
     assert found == [("completed", 0, 105), ("completed", 0, 20)]
     assert play.folder.ledger.read_text().count("device_used") == 2 + 4 + 1

@@ -47,7 +47,9 @@ def test_a_share_that_holds_the_measured_need_changes_nothing(on_gpu):
     usage = alone.of(Usage)[-1]
     assert (usage.share, usage.device_bytes) == (1, 100 * MB)
     assert 10 * MB < usage.needed_bytes < 11 * MB
-    assert sum(each.examples for each in alone.of(Usage)) == 6 + 8 + 6  # Warm-up and new epochs are not timed.
+    assert (
+        sum(each.examples for each in alone.of(Usage)) == 6 + 8 + 6
+    )  # Warm-up and new epochs are not timed.
     shared = run(on_gpu(100), share=lambda: usage.needed_bytes / usage.device_bytes)
     assert (gap(alone, shared), shared.scores) == (0, alone.scores)
 
