@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 from tests.trials.batching.ranks import on_ranks, outcome
 from tests.trials.batching.support import build_model, make_rows, make_trainer, trained_stock, weight_gap
 from trials.batching import BatchCollapsed
+from trials.batching.memory.share import CUDA_CONTEXT_BYTES, SHARE, ShareOutgrown
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
@@ -56,6 +57,26 @@ def test_a_limited_run_matches_a_stock_trainer(tmp_path, args, tolerance):
     assert trainer.peak_memory_mb <= LIMIT_MB
     stock = trained_stock(tmp_path, **options(**args))  # so the limit has been lifted again
     assert weight_gap(stock, trainer) < tolerance
+
+
+def test_a_share_is_outgrown_and_not_split_and_the_measured_need_is_enough(tmp_path):
+    SHARE.start(1, limit=None)
+    alone = make_trainer(tmp_path, **options())
+    alone.train()
+    needed = SHARE.needed_bytes()
+    try:
+        SHARE.resize((LIMIT_MB * 10**6 + CUDA_CONTEXT_BYTES) / SHARE.device_bytes)
+        with pytest.raises(ShareOutgrown):
+            make_trainer(tmp_path, **options()).train()
+        release()
+        SHARE.resize(needed / SHARE.device_bytes)
+        shared = make_trainer(tmp_path, **options())
+        shared.train()
+    finally:
+        SHARE.resize(1)
+        SHARE.__init__()
+    assert (shared.settled_batch_size, shared.oom_count) == (64, 0)
+    assert weight_gap(alone, shared) < 1e-5
 
 
 def test_memory_taken_later_lowers_the_size(tmp_path):
