@@ -4,6 +4,7 @@ Each Ray actor would otherwise import the libraries again, which takes longer th
 """
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -95,6 +96,7 @@ def _serve(listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     gc.set_threshold(_USUAL_GC_THRESHOLD)
+    _thread_pools()  # It searches every loaded library, which the forks need not repeat.
     driver = multiprocessing.parent_process()
     assert driver is not None
     trials: dict[Connection, BaseProcess] = {}
@@ -145,14 +147,19 @@ def _reap(process: BaseProcess, control: Connection, has_lost_its_actor: bool) -
 def _begin(
     inherited: list[Any], environment: dict[str, str], connection: Connection, interrupt_pipe: Connection
 ) -> None:
-    from threadpoolctl import threadpool_limits
-
     for each in inherited:
         each.close()
     # Ray sets it to the trial's CPUs, but the libraries have read the driver's.
     if (threads := environment.get("OMP_NUM_THREADS", "")).isdecimal():
-        threadpool_limits(int(threads))
+        _thread_pools().limit(limits=int(threads))
     serve(connection, interrupt_pipe, environment)
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def _peer(end: socket.socket) -> tuple[int, int]:

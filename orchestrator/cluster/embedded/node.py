@@ -16,6 +16,7 @@ from orchestrator.cluster.embedded import private_node
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # That process runs no tasks, so its folder need not be uploaded.
+    "RAY_worker_niceness": "0",  # A trial waits for its actor, which must not wait for the other trials.
     "PL_DISABLE_FORK": "1",  # Tune gives its actors this.
 }
 

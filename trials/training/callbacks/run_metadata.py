@@ -1,5 +1,6 @@
 """Collects what a run's record says of where and on what it ran."""
 
+import functools
 import hashlib
 import platform
 from collections.abc import Mapping
@@ -23,6 +24,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+@functools.cache
+def library_versions() -> dict[str, str]:
+    return {f"version.{name}": version(name) for name in LIBRARIES}
+
+
 def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
     return {
         "device": device_name(trainer.args.device),
@@ -30,7 +36,7 @@ def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
         "workers": str(spec.workers),
         "host": platform.node(),
         "version.python": platform.python_version(),
-        **{f"version.{name}": version(name) for name in LIBRARIES},
+        **library_versions(),
         "data_fingerprint": spec.splits.fingerprint if spec.splits else _sampled_fingerprint(trainer),
     }
 
