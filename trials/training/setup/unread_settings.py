@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trials.importing import is_installed
 from trials.records import Unread
 from trials.spec import TrialSpec
 from trials.training.setup.access_tracking import TrackedSettings
@@ -70,13 +72,22 @@ def _keys_in_code(spec: TrialSpec) -> Iterator[str]:
 
 def _imported_files(spec: TrialSpec) -> Iterator[Path]:
     package = spec.task.partition(":")[0].partition(".")[0]
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not (isinstance(file, str) and file.endswith(".py")):
+    # In a forked process, merely looking at the libraries' thousands of modules would copy their pages.
+    is_library = functools.cache(lambda top: top != package and is_installed(_file_of(top)))
+    for name in list(sys.modules):
+        top = name.partition(".")[0]
+        if is_library(top) or not (file := _file_of(name)).endswith(".py"):
             continue
-        is_near = file.startswith(spec.code_folder)  # This spares thousands of modules the slower test.
-        if name.partition(".")[0] == package or (is_near and is_users_file(Path(file), spec.code_folder)):
+        if top == package or (
+            file.startswith(spec.code_folder) and is_users_file(Path(file), spec.code_folder)
+        ):
             yield Path(file)
+
+
+def _file_of(name: str) -> str:
+    module = sys.modules.get(name)
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return file if isinstance(file, str) else ""
 
 
 def _files_of(node: ast.AST, importer: Path, folder: Path) -> Iterator[Path]:
