@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-# These name the attributes in which a module keeps its buffers and its submodules.
-BUFFERS, SUBMODULES = "_buffers", "_modules"
+# These name the attributes in which a module keeps its parameters, its buffers and its submodules.
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
 
 without_dispatch_modes = _disable_current_modes
 

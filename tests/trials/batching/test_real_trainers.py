@@ -28,6 +28,7 @@ from tests.trials.batching.real_trainers import (
 from tests.trials.batching.support import arguments, logged, weight_gap
 from trials.batching import AutoBatchMixin, CannotSplit
 from trials.batching.sizing import size_finder
+from trials.training.callbacks.outbox import Outbox
 from trials.training.callbacks.reporter import ReportingMixin
 from trials.units import MB
 
@@ -59,7 +60,9 @@ def run(team, build, is_stock=False, batch_size=BATCH_SIZE, steps=-1, weights=No
             )
         batches = []
         trainer.reporter = SimpleNamespace(
-            record_batch=lambda examples, loss: batches.append(examples), record_evaluation=lambda *_: None
+            record_batch=lambda examples, loss: batches.append(examples),
+            record_evaluation=lambda *_: None,
+            outbox=Outbox(print),
         )
         if weights is None:
             trainer.train()

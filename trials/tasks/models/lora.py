@@ -3,6 +3,8 @@
 import copy
 import json
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -65,12 +67,20 @@ def _trained_whole(model: Any, task: Task) -> list[str]:
 
 def merged_copy(model: Any) -> Any:
     """Returns a plain model with the adapters folded in. It is made on the host, and training goes on."""
+    return begin_merging(model)()
+
+
+def begin_merging(model: Any) -> Callable[[], Any]:
+    """Copies the model to the host, and returns the merge of that copy, which may run in another thread."""
     base = model.get_base_model()
     on_host = dequantized_layers(base)
     for tensor in chain(model.parameters(), model.buffers()):
         values = tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
         on_host[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
-    twin = copy.deepcopy(model, on_host)
+    return partial(_merged, copy.deepcopy(model, on_host), base)
+
+
+def _merged(twin: Any, base: Any) -> Any:
     is_untied = _untie_if_changed(twin)
     merged = twin.merge_and_unload()
     if getattr(base, "is_quantized", False):

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -15,9 +16,10 @@ from trials.records import Caveat
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed, temporary_path
 from trials.tasks.models.hub_kernels import uses_kernels
-from trials.tasks.models.lora import merged_copy
+from trials.tasks.models.lora import begin_merging, merged_copy
+from trials.training.saving.host_copy import has_room_for, host_copy_of
 from trials.training.saving.verification import Reference
-from trials.training.saving.weights import save_custom_model, save_weights
+from trials.training.saving.weights import is_saved_as_weights, save_custom_model, save_weights
 
 # torch.save and the tokenizers report a failed write in these words, and not as an OSError.
 _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os error")
@@ -26,23 +28,69 @@ _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os er
 def save_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None = None) -> None:
     """Saves the weights with their score beside them, so that the two agree wherever a kill lands."""
     temporary = temporary_path(spec.model_dir)
-    merges_lora = spec.splits is not None and bool(spec.settings.get("model.lora"))
-    model = merged_copy(trainer.model) if merges_lora else trainer.model
+    model = merged_copy(trainer.model) if _merges_lora(spec) else trainer.model
     shutil.rmtree(temporary, ignore_errors=True)
     with storing(temporary, "the model"):
         if spec.splits is not None:
             save_weights(model, temporary, as_published=True)
         elif (caveat := save_custom_model(trainer, temporary)) and trainer.reporter is not None:
             trainer.reporter.send_once(Caveat(caveat))
-        if hasattr(trainer.processing_class, "save_pretrained"):
-            trainer.processing_class.save_pretrained(temporary)
-        kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
-        if spec.splits is not None:
-            kept |= {"task": spec.task, "data": data_to_save(spec.task, spec.settings["data"])}
-            kept |= {"kernels": True} if uses_kernels(trainer.model) else {}
-        kept |= {"reference": asdict(reference)} if reference else {}
-        (temporary / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
+        _save_other_files(trainer, spec, score, reference, temporary)
         spec.storage.publish(temporary, spec.model_dir)
+
+
+def begin_saving_best(
+    trainer: Any, spec: TrialSpec, score: float, reference: Reference | None
+) -> Future[None] | None:
+    """Has a thread write a copy of the weights. If there can be none, it saves at once and returns None."""
+    copied = _copy_to_save(trainer, spec)
+    if copied is None:
+        save_best(trainer, spec, score, reference)
+        return None
+    temporary = temporary_path(spec.model_dir)
+    shutil.rmtree(temporary, ignore_errors=True)
+    with storing(temporary, "the model"):
+        temporary.mkdir(parents=True, exist_ok=True)
+        _save_other_files(trainer, spec, score, reference, temporary)  # A collator may use the tokenizer.
+
+    def write() -> None:
+        model = copied()
+        with storing(temporary, "the model"):
+            save_weights(model, temporary, as_published=spec.splits is not None)
+            spec.storage.publish(temporary, spec.model_dir)
+
+    thread = ThreadPoolExecutor(1, "best-model")
+    written = thread.submit(write)
+    thread.shutdown(wait=False)
+    return written
+
+
+def _copy_to_save(trainer: Any, spec: TrialSpec) -> Callable[[], Any] | None:
+    """Copies the weights as they are now, and returns a function that gives the model to write."""
+    was_killed_for_memory = spec.memory.max_micro_batch is not None
+    if was_killed_for_memory or not has_room_for(trainer.model):
+        return None
+    if _merges_lora(spec):
+        return begin_merging(trainer.model)
+    model = host_copy_of(trainer.model) if is_saved_as_weights(trainer) else None
+    return None if model is None else lambda: model
+
+
+def _merges_lora(spec: TrialSpec) -> bool:
+    return spec.splits is not None and bool(spec.settings.get("model.lora"))
+
+
+def _save_other_files(
+    trainer: Any, spec: TrialSpec, score: float, reference: Reference | None, folder: Path
+) -> None:
+    if hasattr(trainer.processing_class, "save_pretrained"):
+        trainer.processing_class.save_pretrained(folder)
+    kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
+    if spec.splits is not None:
+        kept |= {"task": spec.task, "data": data_to_save(spec.task, spec.settings["data"])}
+        kept |= {"kernels": True} if uses_kernels(trainer.model) else {}
+    kept |= {"reference": asdict(reference)} if reference else {}
+    (folder / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
 
 
 def receive_model(spec: TrialSpec) -> bool:

@@ -14,8 +14,9 @@ from transformers.trainer_utils import has_length
 from trials.errors import InputError, suggestion
 from trials.records import Evaluated, Measured, Notice, Progress, Record
 from trials.spec import TrialSpec, is_better
-from trials.training.callbacks.best_model import save_best
+from trials.training.callbacks.best_model import begin_saving_best, save_best
 from trials.training.callbacks.divergence import Diverged, LossMonitor
+from trials.training.callbacks.outbox import Outbox
 from trials.training.callbacks.run_metadata import device_name
 from trials.training.saving.private_trainer import has_own_format
 from trials.training.saving.verification import Reference, loss_names, sample_of
@@ -70,6 +71,13 @@ class ReportingMixin:
     last_batch_size: int  # AutoBatchMixin sets it.
     _is_evaluating = False
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            if self.reporter is not None:  # However training ends, its best model is stored and reported.
+                self.reporter.outbox.flush()
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         if self.reporter is not None:
@@ -112,7 +120,8 @@ class Reporter(TrainerCallback):
         self._saves = saves
         self._trainer = trainer
         self._spec = spec
-        self._send = send
+        self.outbox = Outbox(send)
+        self._send = self.outbox.send
         self._earlier = earlier
         self.examples_seen = earlier.examples_seen
         self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
@@ -188,7 +197,8 @@ class Reporter(TrainerCallback):
         self._losses.add(self._trainer.state.global_step + 1, loss)
 
     def catch_up(self) -> None:
-        """Raises what the steps so far have left unnoticed. Call it before storing anything of them."""
+        """Finishes what the steps so far have not waited for. Call it before storing anything of them."""
+        self.outbox.flush()
         self._losses.check()
 
     def record_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
@@ -208,12 +218,16 @@ class Reporter(TrainerCallback):
             advice = suggestion(spec.metric, names) if names else _NO_METRICS
             raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
         self._check_split_dependence()
+        is_last = trainer.control.should_training_stop
         if self._saves and is_better(score, self._best, spec.goal):
             is_exact = not (self.counters.is_approximate or self.counters.is_unverified)
             evaluated = self._evaluated_weights.get(trainer.state.global_step)
-            save_best(trainer, spec, score, Reference.of(trainer, metrics, spec, is_exact, evaluated))
+            reference = Reference.of(trainer, metrics, spec, is_exact, evaluated)
+            if is_last or not trainer.is_in_train:
+                save_best(trainer, spec, score, reference)
+            else:
+                self.outbox.hold_until(begin_saving_best(trainer, spec, score, reference))
             self._best = score
-        is_last = trainer.control.should_training_stop
         self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
 
     def _check_split_dependence(self) -> None:
@@ -245,16 +259,18 @@ class Reporter(TrainerCallback):
             self._timed_from = self._timed_from or (time.monotonic(), self.examples_seen)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.outbox.flush_if_written()
         now = time.monotonic()
         self._has_stepped = True
         self.examples_seen += self._rows_in_step
         control.should_evaluate |= self._rung_just_passed() is not None
         control.should_log |= control.should_evaluate
         interval = max((now - self._began) * HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS)
-        if now - self._reported_at > min(interval, MAX_HEARTBEAT_SECONDS):
+        if now - self._reported_at > min(interval, MAX_HEARTBEAT_SECONDS) and not self.outbox.is_holding:
             self.report()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.outbox.flush_if_written()
         if self._saves and state.global_step not in self._evaluated_weights:
             self._evaluated_weights = {state.global_step: checksum(self._trainer.model)}
 

@@ -86,6 +86,13 @@ def save_custom_model(trainer: Any, folder: Path) -> str | None:
     return caveat
 
 
+def is_saved_as_weights(trainer: Any) -> bool:
+    """Returns whether `save_custom_model` comes down to `save_weights`, and runs no code of the script's."""
+    own_way = getattr(type(trainer.model), "save_pretrained", None)
+    is_usual = own_way is PreTrainedModel.save_pretrained or not hasattr(trainer.model, "save_pretrained")
+    return is_usual and not (has_own_saving(trainer) or _has_adapters(trainer.model))
+
+
 def load_custom_model(trainer: Any, folder: Path) -> str | None:
     """Gives a fresh build the weights that a user gets from the folder. Returns a caveat about the way."""
     model, caveat = trainer.model, None
