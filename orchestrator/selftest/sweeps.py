@@ -19,7 +19,7 @@ from orchestrator.tracking.connection import QUIET_ENVIRONMENT
 from trials.selftest.child import how_it_ended, kill_tree
 from trials.selftest.isolation import Isolation, caches_in, failure
 from trials.selftest.results import Result, Row
-from trials.selftest.suite import DRIVER, SECONDS, SHORT_STEPS
+from trials.selftest.suite import DRIVER, SECONDS, SEED, SHORT_STEPS
 from trials.selftest.workloads import Workload, short_texts
 
 STOCK, OURS = "sweep, stock", "sweep, ours"
@@ -35,6 +35,7 @@ _OUR_PROGRAM = ("orchestrator", "sweep", "--json")
 # By default Ray probes a public DNS server for its own address.
 _RAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _ADVICE = "Its last output follows. If it was only slow, try again while nothing else runs"
+_SHARING_ADVICE = "Sharing should change no result. Use whole GPUs here, and report it with `selftest --json`"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def time_sweeps(
 ) -> Iterator[Row]:
     """Sizes the grid by the machines' `rows`. The last sweep is left out if it may pass the `deadline`."""
     drivers = [row for row in rows if row.check == DRIVER]
-    devices = " and ".join(sorted({row.device for row in drivers})) or "CPU"
+    kinds = sorted({row.device for row in drivers})
+    devices = " and ".join(kinds)
     if any(row.result.status == "failed" and row.device == "CPU" for row in drivers):
         place, devices = replace(place, gpus=0), "CPU"
     has_gpu = place.gpus > 0 and devices != "CPU"
@@ -70,6 +72,9 @@ def time_sweeps(
     isolation.close()
     grid, whole = _grid(place, scratch, workload, trials), min(place.gpus, 1)
     timed: dict[str, Row] = {}
+    is_repeatable = len(kinds) == 1 and all(
+        row.result.status == "passed" for row in rows if row.check == SEED
+    )
     for name, gpus in zip(SWEEPS, (whole, whole, "auto", STOCK_SHARE), strict=True):
         began = time.monotonic()
         if gpus != whole and not place.gpus:
@@ -79,7 +84,10 @@ def time_sweeps(
         else:
             result = _sweep(name, grid | {"resources": {"gpus": gpus}}, scratch)
         timed[name] = row = Row(name, place.name, devices, time.monotonic() - began, result)
-        yield _compared(row, timed, trials, steps) if result.status == "measured" else row
+        row = _compared(row, timed, trials, steps) if result.status == "measured" else row
+        if row.result.figures.get("loss_gap") and is_repeatable:
+            row = replace(row, result=replace(row.result, status="warning", advice=_SHARING_ADVICE))
+        yield row
 
 
 def _steps(rows: Sequence[Row]) -> int:
@@ -97,6 +105,7 @@ def _grid(place: Place, scratch: Path, workload: Workload, trials: int) -> dict[
         "data": {"files": files, "columns": {"label": "label"}, "max_length": workload.lengths[1]},
         "training": {"num_train_epochs": 1, "batch_size": workload.batch_size},
         "parameters": {"training.learning_rate": [(10 + number) / 1e6 for number in range(trials)]},
+        "metric": "loss",  # Unlike accuracy, it shows any change. The stock sweep ignores the key.
         "output_dir": str(scratch / "output"),
         "storage": str(place.shared / "storage"),
         "ray": {"address": place.address},
@@ -118,13 +127,13 @@ def _sweep(name: str, config: dict[str, Any], scratch: Path) -> Result:
     if problem:
         return failure(problem, _ADVICE, log)
     if is_stock:
-        figures["scores"] = [each["score"] for each in json.loads(out.read_text().splitlines()[-1])]
+        figures["accuracies"] = [each["score"] for each in json.loads(out.read_text().splitlines()[-1])]
         return Result("measured", "", figures=figures)
     summary = json.loads(out.read_text())
     for trial in summary["trials"]:
         if trial["outcome"] != "completed":
             return failure(f"trial {trial['trial_id']} {trial['outcome']}: {trial['reason']}", _ADVICE, log)
-    figures["scores"] = [trial["score"] for trial in summary["trials"]]
+    figures["losses"] = [trial["score"] for trial in summary["trials"]]
     return Result("measured", "", figures=figures | {"device_seconds": summary["device_seconds"]})
 
 
@@ -165,9 +174,7 @@ def _compared(row: Row, timed: dict[str, Row], trials: int, steps: int) -> Row:
         detail += f": {figures['speed']:.2f} times the speed of `{STOCK}`"
     if row.check == OURS_SHARED and (whole := timed[OURS].result.figures):
         figures["speed_over_whole"] = whole["seconds"] / figures["seconds"]
-        figures["score_gap"] = max(
-            abs(a - b) for a, b in zip(whole["scores"], figures["scores"], strict=True)
-        )
+        figures["loss_gap"] = max(abs(a - b) for a, b in zip(whole["losses"], figures["losses"], strict=True))
         detail += f"; {figures['speed_over_whole']:.2f} times that of `{OURS}`"
-        detail += f", whose scores differ by {figures['score_gap']:.2g}"
+        detail += f", whose losses differ by {figures['loss_gap']:.2g}"
     return replace(row, result=replace(row.result, detail=detail, figures=figures))

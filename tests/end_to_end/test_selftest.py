@@ -50,7 +50,7 @@ def test_it_passes_on_the_cpu_and_leaves_nothing(project, outside):
         assert 0 < figures["late_oom_count"] < figures["oom_count"]
         assert 0 < figures["settled_batch_size"] < figures["batch_size"]
     stock, ours = rows["sweep, stock"]["figures"], rows["sweep, ours"]["figures"]
-    assert len(stock["scores"]) == len(ours["scores"]) == ours["trials"]
+    assert len(stock["accuracies"]) == len(ours["losses"]) == ours["trials"]
     assert ours["speed"] == stock["seconds"] / ours["seconds"]
     assert list(outside.iterdir()) == []
     assert {each.suffix or each.name for each in project.root.iterdir()} == {"head", "signs", ".out", ".err"}

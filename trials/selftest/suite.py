@@ -13,7 +13,7 @@ from trials.selftest import workloads
 from trials.selftest.isolation import Isolation
 from trials.selftest.results import Machine, Result, Row
 
-DRIVER, SHORT_STEPS = "driver and torch", "steps, short texts"
+DRIVER, SEED, SHORT_STEPS = "driver and torch", "one seed, one result", "steps, short texts"
 SECONDS = 120
 _CHECK_DRIVER = "trials.selftest.checks.driver:check_driver"
 _ADVICE = "Try again while nothing else uses the device. If it recurs, report it with `selftest --json`"
@@ -42,7 +42,7 @@ def checks_for(machine: Machine) -> Iterator[Check]:
             function = "checks.recovery:check_recovery"
             yield Check(f"recovery, {name}, {precision}", function, (model, precision), no_room)
     yield Check("memory after a prune", "checks.pruning:check_pruning")
-    yield Check("one seed, one result", "checks.seed:check_seed")
+    yield Check(SEED, "checks.seed:check_seed")
     too_few = "" if len(machine.gpus) > 1 else "it needs two GPUs on one machine"
     yield Check("NCCL", "checks.team:check_team", (), too_few, _NCCL_ADVICE)
     yield Check(

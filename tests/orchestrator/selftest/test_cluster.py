@@ -10,6 +10,7 @@ import ray
 from orchestrator.cluster.connection import Cluster, connected
 from orchestrator.selftest import nodes, run
 from tests.end_to_end.support import LEAN_RAY, free_port
+from trials.selftest.child import Child
 from trials.selftest.results import Result, Row
 
 
@@ -41,18 +42,21 @@ def test_a_cluster_that_is_down_fails_and_this_machine_is_tested(monkeypatch):
     assert (checked, {each.result.status for each in sweeps}) == (own, {"skipped"})
 
 
-def test_a_node_that_breaks_or_is_busy_gets_a_failed_row(monkeypatch, tmp_path):
+def ask_a_broken_and_a_busy_node(folder):
     def breaks(expects_gpu, host):
         yield "its first row"
         raise ImportError("No module named 'psutil'")
 
-    for name, value in LEAN_RAY.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(nodes, "run_on_node", breaks)
-    monkeypatch.setattr(nodes, "AUTOSCALING_SECONDS", 0)
+    nodes.run_on_node, nodes.AUTOSCALING_SECONDS = breaks, 0
     with connected("local") as cluster:
         here = nodes.workers_of(cluster)
-        busy, first, broken = nodes.rows_of([*here, nodes.Worker("a new node", gpus=1000)])
-        assert nodes.all_see(here, tmp_path) and not nodes.all_see(here, tmp_path / "missing")
+        rows = list(nodes.rows_of([*here, nodes.Worker("a new node", gpus=1000)]))
+        return rows, [nodes.all_see(here, each) for each in (folder, folder / "missing")]
+
+
+def test_a_node_that_breaks_or_is_busy_gets_a_failed_row(tmp_path):
+    with Child(LEAN_RAY, "fork") as driver:  # Ray changes the process that starts it.
+        (busy, first, broken), seen = driver.call(ask_a_broken_and_a_busy_node, tmp_path)
+    assert seen == [True, False]
     assert (busy.host, busy.result.status, first) == ("a new node", "failed", "its first row")
     assert broken.result.status == "failed" and "No module named 'psutil'" in broken.result.detail

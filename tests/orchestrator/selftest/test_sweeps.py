@@ -11,7 +11,7 @@ import pytest
 from orchestrator.selftest import sweeps
 from orchestrator.selftest.output import as_data, table_lines
 from trials.selftest.results import Result, Row
-from trials.selftest.suite import DRIVER, SHORT_STEPS
+from trials.selftest.suite import DRIVER, SEED, SHORT_STEPS
 
 ON_A_GPU = [
     Row(DRIVER, "a", "T4", 1, Result("passed", "")),
@@ -21,12 +21,12 @@ ON_A_GPU = [
 
 @pytest.fixture
 def timed(tmp_path, monkeypatch):
-    def timed(rows=ON_A_GPU, deadline=math.inf, outcome="completed", stock_problem=""):
+    def timed(rows=ON_A_GPU, deadline=math.inf, outcome="completed", stock_problem="", shared_loss=0.5):
         configs, written = [], []
 
         def run(command, environment, out, log):
             configs.append(config := json.loads((tmp_path / "sweep.json").read_text()))
-            score = 0.75 if config["resources"]["gpus"] == "auto" else 0.5
+            score = shared_loss if config["resources"]["gpus"] == "auto" else 0.5
             trial = {"trial_id": "001", "outcome": outcome, "reason": "no memory", "score": score}
             is_ours = "sweep" in command
             out.write_text(json.dumps({"trials": [trial], "device_seconds": 9} if is_ours else [trial]))
@@ -45,12 +45,19 @@ def timed(tmp_path, monkeypatch):
 
 
 def test_on_gpus_all_four_run_one_grid_that_is_sized_by_the_steps(timed):
-    results, configs, (workload, steps) = timed()
+    _, configs, (workload, steps) = timed()
     assert [each["resources"]["gpus"] for each in configs] == [1, 1, "auto", 0.25]
     assert {len(each["parameters"]["training.learning_rate"]) for each in configs} == {12}
     assert (workload.name, steps) == ("BERT-base", 100)
     assert configs[0]["model"]["config"] == {"use_kernels": False}
-    assert results[sweeps.OURS_SHARED].figures["score_gap"] == 0.25
+
+
+@pytest.mark.parametrize(("seed", "status"), [("passed", "warning"), ("warning", "measured")])
+def test_losses_that_sharing_changes_are_a_warning_where_runs_repeat(timed, seed, status):
+    shared = timed([*ON_A_GPU, Row(SEED, "a", "T4", 1, Result(seed, ""))], shared_loss=0.75)[0][
+        sweeps.OURS_SHARED
+    ]
+    assert (shared.status, shared.figures["loss_gap"]) == (status, 0.25)
 
 
 def test_with_a_gpu_that_torch_cannot_use_they_run_tiny_on_the_cpu(timed):
