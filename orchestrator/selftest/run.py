@@ -39,7 +39,7 @@ class _SelfTest:
     def __init__(self, terminal: Terminal, signals: Signals, stack: ExitStack) -> None:
         self.rows: list[Row] = []
         self._terminal, self._signals, self._stack = terminal, signals, stack
-        self._scratch = self._new_folder(None, "st")  # Ray's sockets go there, and need a short path.
+        self._scratch = self._new_folder(None)
         self._isolation = stack.enter_context(closing(Isolation(self._scratch)))
 
     def all_rows(self, deadline: float) -> Generator[Row, None, None]:
@@ -95,10 +95,10 @@ class _SelfTest:
     def _folders_to_share(self) -> Iterator[Path]:
         yield self._scratch
         with suppress(OSError):
-            yield self._new_folder(Path.cwd(), "selftest-")
+            yield self._new_folder(Path.cwd())
 
-    def _new_folder(self, parent: Path | None, prefix: str) -> Path:
-        folder = TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+    def _new_folder(self, parent: Path | None) -> Path:
+        folder = TemporaryDirectory(prefix="selftest-", dir=parent, ignore_cleanup_errors=True)
         return Path(self._stack.enter_context(folder))
 
 

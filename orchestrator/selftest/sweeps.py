@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from trials.selftest.child import how_it_ended, kill_tree
 from trials.selftest.isolation import Isolation, caches_in, failure
 from trials.selftest.results import Result, Row
 from trials.selftest.suite import DRIVER, SECONDS, SEED, SHORT_STEPS
-from trials.selftest.workloads import Workload, short_texts
+from trials.selftest.workloads import ENOUGH_BYTES, GB, Workload, short_texts
 
 STOCK, OURS = "sweep, stock", "sweep, ours"
 STOCK_SHARED, OURS_SHARED = "sweep, stock, shared", "sweep, ours, shared"
@@ -30,6 +31,8 @@ TRIALS_A_GPU, MAX_TRIALS, TRIALS_ON_CPU = 6, 24, 2
 # A trial is sized to train for about this long, so that a slow GPU ends in time too.
 TRIAL_SECONDS, MIN_STEPS, MAX_STEPS = 4, 10, 300
 SWEEP_SECONDS = 360
+MAX_RAY_PATH = 28  # Ray's sockets lie deep under this folder, and a socket's path has at most 107 bytes.
+_WRITE_INPUTS = "trials.selftest.sweep_inputs:write_inputs"
 _STOCK_PROGRAM = ("orchestrator.selftest.stock_sweep", "--offline")
 _OUR_PROGRAM = ("orchestrator", "sweep", "--json")
 # By default Ray probes a public DNS server for its own address.
@@ -60,18 +63,15 @@ def time_sweeps(
     has_gpu = place.gpus > 0 and devices != "CPU"
     workload, steps = short_texts(has_gpu), _steps(rows) if has_gpu else MIN_STEPS
     trials = min(TRIALS_A_GPU * place.gpus, MAX_TRIALS) if has_gpu else TRIALS_ON_CPU
-    write, advice = (
-        "trials.selftest.sweep_inputs:write_inputs",
-        f"Check that {place.shared.parent} has 3 GB free",
-    )
-    if unwritten := isolation.run(
-        write, place.shared, workload, steps, seconds=SECONDS, gpus=(), advice=advice
-    ):
+    advice = f"Check that {place.shared.parent} has 3 GB free"
+    inputs = place.shared, workload, steps
+    if unwritten := isolation.run(_WRITE_INPUTS, *inputs, seconds=SECONDS, gpus=(), advice=advice):
         yield Row("sweeps", place.name, devices, 0, unwritten)
         return
     isolation.close()
     grid, whole = _grid(place, scratch, workload, trials), min(place.gpus, 1)
     timed: dict[str, Row] = {}
+    least_free = min(row.result.figures.get("free_bytes", 0) for row in drivers)
     is_repeatable = len(kinds) == 1 and all(
         row.result.status == "passed" for row in rows if row.check == SEED
     )
@@ -79,6 +79,8 @@ def time_sweeps(
         began = time.monotonic()
         if gpus != whole and not place.gpus:
             result = Result("skipped", "it needs a GPU")
+        elif name == STOCK_SHARED and has_gpu and least_free < ENOUGH_BYTES:
+            result = Result("skipped", f"four stock trials need {ENOUGH_BYTES // GB} GB of free GPU memory")
         elif name == STOCK_SHARED and began + timed[STOCK].seconds > deadline:
             result = Result("skipped", "it would take the self-test over its time")
         else:
@@ -119,29 +121,44 @@ def _sweep(name: str, config: dict[str, Any], scratch: Path) -> Result:
     path, out, log = (scratch / f"sweep.{suffix}" for suffix in ("json", "out", "log"))
     path.write_text(json.dumps(config, indent=1))
     program = _STOCK_PROGRAM if is_stock else _OUR_PROGRAM
-    began = time.monotonic()
-    problem = _run([sys.executable, "-m", *program, str(path)], _environment(config, scratch), out, log)
-    figures = {"seconds": time.monotonic() - began, "gpus": config["resources"]["gpus"]}
+    with _folder_for_ray() as ray_folder:
+        environment, began = _environment(config, scratch, ray_folder), time.monotonic()
+        problem = _run([sys.executable, "-m", *program, str(path)], environment, out, log)
+        figures = {"seconds": time.monotonic() - began, "gpus": config["resources"]["gpus"]}
     for key in ("output_dir", "storage"):  # Each sweep starts with a new store and an empty memory cache.
         shutil.rmtree(config[key], ignore_errors=True)
     if problem:
         return failure(problem, _ADVICE, log)
+    try:
+        return Result("measured", "", figures=figures | _scores(out.read_text(), is_stock))
+    except ValueError as error:
+        return failure(f"its result cannot be used: {error}", _ADVICE, log)
+
+
+def _scores(output: str, is_stock: bool) -> dict[str, Any]:
     if is_stock:
-        figures["accuracies"] = [each["score"] for each in json.loads(out.read_text().splitlines()[-1])]
-        return Result("measured", "", figures=figures)
-    summary = json.loads(out.read_text())
+        return {"accuracies": [each["score"] for each in json.loads(output.strip().rpartition("\n")[2])]}
+    summary = json.loads(output)
     for trial in summary["trials"]:
         if trial["outcome"] != "completed":
-            return failure(f"trial {trial['trial_id']} {trial['outcome']}: {trial['reason']}", _ADVICE, log)
-    figures["losses"] = [trial["score"] for trial in summary["trials"]]
-    return Result("measured", "", figures=figures | {"device_seconds": summary["device_seconds"]})
+            raise ValueError(f"trial {trial['trial_id']} {trial['outcome']}: {trial['reason']}")
+    return {
+        "losses": [each["score"] for each in summary["trials"]],
+        "device_seconds": summary["device_seconds"],
+    }
 
 
-def _environment(config: dict[str, Any], scratch: Path) -> dict[str, str]:
-    """Keeps a sweep offline, away from the user's MLflow store, and its files within `scratch`."""
+def _folder_for_ray() -> tempfile.TemporaryDirectory[str]:
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    fits = len(parent) <= MAX_RAY_PATH and os.access(parent, os.W_OK)
+    return tempfile.TemporaryDirectory(prefix="", dir=parent if fits else "/tmp", ignore_cleanup_errors=True)
+
+
+def _environment(config: dict[str, Any], scratch: Path, ray_folder: str) -> dict[str, str]:
+    """Keeps a sweep offline, away from the user's MLflow store, and its files within these folders."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
     if config["ray"]["address"] == "local":  # Without a token, Ray would write one to the home folder.
-        kept |= _RAY_ON_LOOPBACK | {"RAY_TMPDIR": str(scratch), "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        kept |= _RAY_ON_LOOPBACK | {"RAY_TMPDIR": ray_folder, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     return kept | QUIET_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"} | caches_in(scratch)
 
 

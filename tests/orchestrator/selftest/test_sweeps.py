@@ -14,7 +14,7 @@ from trials.selftest.results import Result, Row
 from trials.selftest.suite import DRIVER, SEED, SHORT_STEPS
 
 ON_A_GPU = [
-    Row(DRIVER, "a", "T4", 1, Result("passed", "")),
+    Row(DRIVER, "a", "T4", 1, Result("passed", "", figures={"free_bytes": 16e9})),
     Row(SHORT_STEPS, "a", "T4", 1, Result("measured", "", figures={"stock_ms": 40})),
 ]
 
@@ -70,6 +70,18 @@ def test_only_the_last_gives_way_to_the_time_budget(timed):
     assert [each.status for each in timed(deadline=0)[0].values()] == ["measured"] * 3 + ["skipped"]
 
 
+def test_stock_does_not_share_a_small_gpu(timed):
+    small = Row(DRIVER, "b", "T4", 1, Result("passed", "", figures={"free_bytes": 8e9}))
+    assert timed([*ON_A_GPU, small])[0][sweeps.STOCK_SHARED].status == "skipped"
+
+
+def test_rays_folder_is_short_whatever_tmpdir_is(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 30)).mkdir()
+    monkeypatch.setenv("RAY_TMPDIR", str(long))
+    with sweeps._folder_for_ray() as folder:
+        assert len(f"{folder}/ray/session_2026-01-01_00-00-00_000000_4194304/sockets/plasma_store") <= 107
+
+
 def test_a_failed_sweep_stops_no_other(timed):
     results = timed(stock_problem="it did not end")[0]
     assert [each.status for each in results.values()] == ["failed", "measured", "measured", "failed"]
@@ -78,7 +90,7 @@ def test_a_failed_sweep_stops_no_other(timed):
 
 def test_a_trial_that_does_not_complete_fails_its_sweep(timed):
     result = timed(outcome="collapsed")[0][sweeps.OURS]
-    assert (result.status, result.detail) == ("failed", "trial 001 collapsed: no memory")
+    assert result.status == "failed" and result.detail.endswith("trial 001 collapsed: no memory")
     assert "    its last words" in table_lines([Row("sweep", "a", "T4", 1, result)], 1)
 
 
