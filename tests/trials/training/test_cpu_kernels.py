@@ -16,24 +16,33 @@ def onednn_calls(monkeypatch):
     return calls
 
 
-def layer_results(inputs, outputs, has_bias, dtype=torch.float32):
+def layer_results(tokens, inputs, outputs, has_bias, dtype=torch.float32):
     torch.manual_seed(0)
-    layer, rows = torch.nn.Linear(inputs, outputs, has_bias).to(dtype), torch.randn(8, 40, inputs).to(dtype)
+    layer, rows = torch.nn.Linear(inputs, outputs, has_bias).to(dtype), torch.randn(tokens, inputs).to(dtype)
     result = layer(rows.requires_grad_())
     result.square().sum().backward()
     return [result.detach(), rows.grad, *(each.grad for each in layer.parameters())]
 
 
-@pytest.mark.parametrize("shape", [(128, 128, True), (64, 512, True), (512, 64, False)])
-def test_a_linear_layer_and_its_gradients_keep_full_precision(onednn_calls, shape):
+@pytest.mark.parametrize(
+    ("shape", "products"),
+    [
+        ((320, 128, 128, True), 3),
+        ((320, 64, 512, True), 3),
+        ((320, 512, 64, False), 3),
+        ((301, 128, 128, True), 2),
+        ((1001, 300, 500, True), 3),
+    ],
+)
+def test_a_linear_layer_and_its_gradients_keep_full_precision(onednn_calls, shape, products):
     with kernels.using(kernels.PRODUCTS):
         found = layer_results(*shape)
-    assert len(onednn_calls) == 3
+    assert len(onednn_calls) == products
     for ours, exact in zip(found, layer_results(*shape, torch.float64), strict=True):
         assert ours.is_contiguous()
         assert (ours - exact).norm() < exact.norm() * 1e-6
     layer_results(*shape)
-    assert len(onednn_calls) == 3  # The stock kernels are back.
+    assert len(onednn_calls) == products  # The stock kernels are back.
 
 
 def test_other_products_are_left_to_the_stock_kernels(onednn_calls):
@@ -42,6 +51,7 @@ def test_other_products_are_left_to_the_stock_kernels(onednn_calls):
     def products():
         return [
             square[:8] @ square,
+            square[:, :255].contiguous() @ square[:255],
             square.bfloat16() @ square.bfloat16(),
             square[:, ::2] @ square[::2],
             torch.addmm(square, square, square),

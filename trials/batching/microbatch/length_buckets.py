@@ -11,8 +11,9 @@ import numpy
 
 from trials.batching.microbatch.partition import RowLengths, padded_length, widest
 
-# The estimate is rough, so buckets must save at least this share of the cost to be used.
-MIN_SAVING = 0.05
+# Buckets must save this share of the cost. The estimate is rough, and leaves out that libraries prepare
+# their kernels anew for each shape.
+MIN_SAVING = 0.15
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ import torch
 
 from trials.training.cpu import private_onednn
 
-# oneDNN compiles a kernel for each new shape, which a product of fewer multiplications does not repay.
-MIN_MULTIPLICATIONS = 2**22
-MIN_SIDE = 32
+# oneDNN compiles a kernel for each new shape, which only a large product repays at once. A smaller one must
+# recur, so its rows are padded to a round number, and its other sides must be round already.
+MIN_MULTIPLICATIONS, MIN_IF_ROUND = 2**27, 2**21
+ROUND = 64
 # By default oneDNN and torch's wrapper each keep 1,024 kernels, which takes 600 MB on uneven batches.
-_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
 
 
 def is_faster() -> bool:
@@ -29,9 +30,9 @@ def mm(stock: Any, keys: Any, left: torch.Tensor, right: torch.Tensor) -> torch.
     if not _suits_onednn(left, right):
         return stock.call_boxed(keys, left, right)
     # A weight's gradient has a transposed left side, which oneDNN copies. The other side may be smaller.
-    if not left.is_contiguous() and right.numel() + len(left) * right.shape[1] < left.numel():
+    if not left.is_contiguous() and right.numel() + left.shape[0] * right.shape[1] < left.numel():
         return private_onednn.linear(right.T, left, None).T.contiguous()
-    return private_onednn.linear(left, right.T, None)
+    return _linear(left, right.T, None)
 
 
 def addmm(
@@ -40,14 +41,23 @@ def addmm(
     is_bias = bias.dtype == torch.float32 and bias.shape == right.shape[1:] and bias.is_contiguous()
     if scales or not (is_bias and _suits_onednn(left, right)):
         return stock.call_boxed(keys, bias, left, right, **scales)
-    return private_onednn.linear(left, right.T, bias)
+    return _linear(left, right.T, bias)
+
+
+def _linear(left: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    rows, inner = left.shape
+    if rows % ROUND:
+        left = torch.cat([left, left.new_zeros(-rows % ROUND, inner)])
+    return private_onednn.linear(left, weight, bias).resize_(rows, weight.shape[0])
 
 
 def _suits_onednn(left: torch.Tensor, right: torch.Tensor) -> bool:
-    if not (left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2):
+    if left.ndim != 2 or right.ndim != 2:
         return False
     (rows, inner), (depth, columns) = left.shape, right.shape
-    is_large = rows * inner * columns >= MIN_MULTIPLICATIONS and min(rows, inner, columns) >= MIN_SIDE
+    least = MIN_MULTIPLICATIONS if inner % ROUND or columns % ROUND else MIN_IF_ROUND
+    if rows * inner * columns < least or min(rows, inner, columns) < ROUND or inner != depth:
+        return False
     # With any other strides oneDNN falls back on a reference kernel, which is very slow.
     is_dense = all(each.is_contiguous() or each.T.is_contiguous() for each in (left, right))
-    return is_large and inner == depth and is_dense and bool(torch.backends.mkldnn.enabled)
+    return is_dense and left.dtype == right.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
