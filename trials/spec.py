@@ -137,6 +137,7 @@ class TrialSpec:
     evaluate_at_epochs: tuple[float, ...] = ()  # and at these points inside epochs
     pause_at_epoch: float | None = None
     is_mutated: bool = False  # its checkpoint has another trial's optimizer values
+    has_lost_share: bool = False  # sharing a GPU has ended its last attempt
     tensorboard: bool = False
     cpus: float = 1
     gpus: float = 0

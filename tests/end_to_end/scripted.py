@@ -35,6 +35,7 @@ class Model(nn.Module):
         if self.behaviour == "needs_memory" and self.training:
             x = x[:, :, None].expand(-1, -1, 2**18).clone().mean(-1)  # 4 MB a row
         if self.behaviour == "grows" and self.epochs_done >= 20:
+            (self.signs / "neighbour").touch()
             torch.zeros(30_000_000, dtype=torch.uint8)
         logits = self.layers(x)
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
@@ -56,8 +57,6 @@ class Script(TrainerCallback):
             time.sleep(2)
         if (self.signs / "slow").exists():
             time.sleep(0.5)
-        if self.behaviour == "grows" and model.epochs_done == 19:
-            (self.signs / "neighbour").touch()
         if self.behaviour == "waits_for_a_neighbour" and not (self.signs / "neighbour").exists():
             time.sleep(0.3)
         if state.global_step == FAULT_STEP:
@@ -99,6 +98,7 @@ def build(settings):
     if "data.files.note" in settings:
         assert Path(settings["data.files.note"]).read_text() == Path("beside.txt").read_text() == "shipped"
     model = Model(behaviour, settings.get("model.dropout", 0.2), fits)
+    model.signs = Path(settings["model.signs"])
 
     def compute_metrics(prediction):
         margins = prediction.predictions[:, 1] - prediction.predictions[:, 0]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.ledger.event_log import read_events
-from orchestrator.ledger.events import Reported, TrialEnded, TrialRequeued
+from orchestrator.ledger.events import TrialEnded, TrialRequeued
 from orchestrator.report.final_summary import closing_lines
 from orchestrator.report.plan import plan_lines
 from tests.end_to_end.support import Records
@@ -46,6 +46,11 @@ def events_of(summary):
     return [event for event, _ in read_events(Path(summary["directory"], "ledger.jsonl"))]
 
 
+def first_time(events, kind, trial="001"):
+    found = (event for event in events if isinstance(getattr(event, "record", event), kind))
+    return next(event.time for event in found if event.trial == trial)
+
+
 def test_shared_trials_get_the_scores_of_whole_gpus_even_after_outgrowing_a_share(sweeps):
     whole, shared = ([{key: trial[key] for key in SAME} for trial in each["trials"]] for each in sweeps)
     assert shared == whole
@@ -54,12 +59,7 @@ def test_shared_trials_get_the_scores_of_whole_gpus_even_after_outgrowing_a_shar
     events = events_of(sweeps[1])
     grown = next(event for event in events if isinstance(event, TrialRequeued))
     assert (grown.trial, "outgrown its 50% of the GPU" in grown.reason) == ("002", True)
-    order = [
-        (event.trial, type(getattr(event, "record", event)))
-        for event in events
-        if isinstance(event, Reported | TrialEnded)
-    ]
-    assert order.index(("002", Started)) < order.index(("001", TrialEnded))
+    assert first_time(events, Started, "002") < first_time(events, TrialEnded)
 
 
 def test_the_cost_is_in_the_summary_and_in_mlflow_and_counts_a_shared_gpu_once(sweeps):
@@ -69,7 +69,9 @@ def test_the_cost_is_in_the_summary_and_in_mlflow_and_counts_a_shared_gpu_once(s
         assert [records.of(trial).data.metrics["device_seconds"] for trial in summary["trials"]] == costs
         assert records.parent.data.metrics["device_seconds"] == summary["device_seconds"]
         assert summary["device_seconds"] == pytest.approx(sum(costs), abs=0.01)
-        assert min(costs) > 0 and sum(costs) < events[-1].time - events[0].time
+        started, ended = (first_time(events, kind) for kind in (Started, TrialEnded))
+        assert min(costs) > 0
+        assert ended - started < sum(costs) < events[-1].time - events[0].time
 
 
 def test_the_closing_lines_give_the_cost(sweeps):

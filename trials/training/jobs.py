@@ -30,6 +30,7 @@ from trials.training.callbacks.run_metadata import run_metadata
 from trials.training.callbacks.tensorboard import TensorBoardLogger
 from trials.training.callbacks.usage import UsageReporter
 from trials.training.outcomes import outcome_of_error, outgrown
+from trials.training.random_data import may_draw_at_random
 from trials.training.saving.verification import Reference, verify
 from trials.training.saving.weights import load_custom_model, load_weights
 from trials.training.setup.access_tracking import TrackedSettings
@@ -139,6 +140,10 @@ def _components(spec: TrialSpec, for_test: bool, resumed_from: Path | None = Non
     )
 
 
+class _StartOver(Exception):
+    pass
+
+
 class _Training:
     def __init__(
         self,
@@ -166,7 +171,7 @@ class _Training:
         self._trained_weights: Callable[[], Any] = lambda: None
 
     def attempt(self) -> Ended | None:
-        """Returns how the trial ended, or None if it is to start over with a smaller batch."""
+        """Returns how the trial ended, or None if it is to start over, as with a smaller batch."""
         try:
             return self._attempt()
         finally:
@@ -191,12 +196,14 @@ class _Training:
             ended = Ended("completed")
         except TrialPaused:
             ended = Ended("interrupted")
+        except _StartOver:
+            return None
         except ShareOutgrown:
             return outgrown()
         except (Exception, SystemExit) as error:
             if self._is_disconnected:
                 raise
-            if oom.classify(error) in oom.RETRYABLE and SHARE.confines():
+            if SHARE.may_have_caused(error):
                 return outgrown()
             if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
                 self._shrink(error, trainer)
@@ -240,6 +247,8 @@ class _Training:
         trainer = build_trainer(spec, components, shrunk_to, self._team)
         self._settings = components.settings
         self._check_fresh_weights(trainer)
+        if checkpoint is not None and spec.has_lost_share and spec.splits is None:
+            self._check_resumes_exactly(trainer)
         batch_size, facts = trainer.args.per_device_train_batch_size, run_metadata(spec, trainer)
         fingerprint = facts["data_fingerprint"]
         start = checkpoint or Checkpoint(fingerprint, shrunk_to, Counters(0, self._earlier_ooms))
@@ -265,6 +274,20 @@ class _Training:
             send(Notice(notice))
         send(Started(batch_size, trainer.args.seed, facts))
         return trainer, checkpoint
+
+    def _check_resumes_exactly(self, trainer: Any) -> None:
+        """Gives up the checkpoints if they would let the sharing of a GPU change the result."""
+        if not may_draw_at_random(trainer):
+            return
+        if self._spec.pause_at_epoch is not None or self._spec.is_mutated:  # They hold the earlier rounds.
+            self._send(
+                Caveat("it lost its share of a GPU, and its data may have had other random draws since")
+            )
+            return
+        self._send(Notice("its data may draw at random, so it starts over in order to get the same draws"))
+        for folder in self._spec.checkpoint_dirs:
+            self._spec.storage.discard(folder)
+        raise _StartOver
 
     def _check_fresh_weights(self, trainer: Any) -> None:
         earlier = self._trained_weights()

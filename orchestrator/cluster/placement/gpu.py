@@ -22,6 +22,7 @@ class Request:
     gpu: "Gpu | None" = None
     share: float = 0
     held: float = 0  # It is above `share` until the trial has confirmed a smaller one.
+    has_begun: bool = False  # Its process runs.
     is_training: bool = False
     is_steady: bool = False  # Its neighbours have been the same, and all training, since its last report.
     is_paused: bool = False
@@ -51,7 +52,7 @@ class Gpu:
 
     def admit(self, request: Request) -> bool:
         """Adds a request that it has room for, or else lowers the others' shares and returns False."""
-        wanted, free = self._wanted([*self.trials, request]), self._free()
+        wanted, free = self._wanted([*self.trials, request], self.throughput.places), self._free()
         if free + ROUNDING < max(self._need(request), wanted[request] / WORTH_RESIZING):
             for each in self.trials:
                 each.share = min(each.share, wanted[each])
@@ -63,7 +64,9 @@ class Gpu:
         return True
 
     def hand_out_free_memory(self) -> None:
-        for each, wanted in self._wanted(self.trials).items():
+        # A place that is still vacant when all have reported has no taker.
+        places = 0 if all(each.is_steady for each in self.trials) else self.throughput.places
+        for each, wanted in self._wanted(self.trials, places).items():
             larger = min(wanted, each.share + self._free())
             if each.held == each.share and larger > each.share * WORTH_RESIZING:
                 each.share = each.held = larger
@@ -79,6 +82,10 @@ class Gpu:
         request.is_training = True
         request.is_steady = all(each.is_training and not each.is_paused for each in self.trials)
 
+    def part_of(self, request: Request) -> float:
+        """Returns the part of the GPU's time that a running trial is charged for."""
+        return request.share / sum(each.share for each in self.trials if each.has_begun or each is request)
+
     def remove(self, request: Request) -> None:
         self.trials.remove(request)
         self._unsettle()
@@ -92,9 +99,9 @@ class Gpu:
             return 1
         return min(1, max(MIN_NEED, self.needs.of(request.setting).device_bytes / self.memory_bytes))
 
-    def _wanted(self, requests: Sequence[Request]) -> dict[Request, float]:
+    def _wanted(self, requests: Sequence[Request], places: int) -> dict[Request, float]:
         needs = [self._need(each) for each in requests]
-        return dict(zip(requests, shares(needs, self.throughput.places), strict=True)) if needs else {}
+        return dict(zip(requests, shares(needs, places), strict=True)) if needs else {}
 
     def _free(self) -> float:
         return 1 - sum(each.held for each in self.trials)

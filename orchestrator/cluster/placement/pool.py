@@ -83,8 +83,7 @@ class GpuPool:
 
     def on_ended(self, request: Request, ended: Ended) -> Ended:
         """Learns from an attempt's end. What sharing may have caused becomes the fault `share`."""
-        if request.setting is None or request.gpu is None:
-            return ended
+        assert request.gpu is not None
         if ended.fault == "share":
             larger = 2 * request.held * (request.gpu.memory_bytes or math.inf)
             self._needs.raise_to(request.setting, Need(larger, 0))

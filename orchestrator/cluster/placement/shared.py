@@ -28,6 +28,7 @@ class SharedPlacement(Placement):
         self._reservations = Reservations(self._pool)
         self._waiting: dict[Request, Launch] = {}
         self._requests: dict[Launch, Request] = {}
+        self._lost_share: set[str] = set()  # the trials that have not started again since
         self._ending: dict[Any, Launch] = {}  # by the call that ends its process
 
     def has_room(self) -> bool:
@@ -42,6 +43,9 @@ class SharedPlacement(Placement):
         if not tier.gpus:
             super().submit(attempt, assignment)
             return
+        if attempt.trial.id in self._lost_share:
+            self._lost_share.remove(attempt.trial.id)
+            assignment = replace(assignment, spec=replace(spec, has_lost_share=True))
         setting = None
         if attempt.job == "train" and attempt.trial.tier == 0:
             setting = f"{memory_key(spec, dict(spec.settings))} {spec.settings.get('training.batch_size')}"
@@ -67,11 +71,14 @@ class SharedPlacement(Placement):
 
     def on_records(self, launch: Launch, records: Sequence[Record], seconds: float) -> list[Record]:
         if request := self._requests.get(launch):
+            request.has_begun = True
             for usage in (each for each in records if isinstance(each, Usage)):
                 self._pool.on_usage(request, usage, time.monotonic())
             records = [
                 self._pool.on_ended(request, each) if isinstance(each, Ended) else each for each in records
             ]
+            if any(isinstance(each, Ended) and each.fault == "share" for each in records):
+                self._lost_share.add(launch.attempt.trial.id)
         return super().on_records(launch, records, seconds)
 
     def instruct(self, launch: Launch, actor: Any) -> None:
@@ -99,5 +106,5 @@ class SharedPlacement(Placement):
 
     def _devices(self, launch: Launch) -> float:
         if (request := self._requests.get(launch)) and request.gpu:
-            return request.share / sum(each.share for each in request.gpu.trials)
+            return request.gpu.part_of(request)
         return super()._devices(launch)

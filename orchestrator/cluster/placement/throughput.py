@@ -40,8 +40,12 @@ class Throughput:
         tally.steps += usage.steps
         tally.examples += usage.examples
         tally.seconds += usage.seconds
-        if len(present) == self.places and all(self._rate(each, self.places) for each in present):
-            self.places += self._direction(present)
+        trials = len(present)
+        if trials <= self.places and all(self._rate(each, trials) for each in present):
+            direction = self._direction(present)
+            # Memory or CPUs may keep places vacant, and there may be too many trials all the same.
+            if trials == self.places or direction < 0:
+                self.places = trials + direction
 
     def has_fallen(self, present: Sequence[str]) -> bool:
         """Returns whether the GPU has a trial too many, and would do more without it."""
@@ -49,7 +53,7 @@ class Throughput:
         return len(present) > self.places and ratio is not None and ratio < FALL
 
     def _direction(self, present: Sequence[str]) -> int:
-        trials = self.places
+        trials = len(present)
         last_helps, next_helps = self._helps(trials, present), self._helps(trials + 1, present)
         if next_helps is None:
             next_helps = self._helps(trials + 1, {setting for setting, _ in self._tallies})

@@ -128,6 +128,26 @@ def test_a_gpu_backs_off_when_its_trials_become_heavy_and_fills_again_when_they_
     assert sweep.gpus[0].throughput.places == 4
 
 
+@pytest.mark.parametrize(("node", "memory"), [({"cpus": 4}, 50), ({}, 240)], ids=["cpus", "memory"])
+def test_a_gpu_backs_off_too_where_it_could_not_have_had_more_trials(node, memory):
+    heavy = many(12, setting="heavy", busy=1, work=100, memory=memory)
+    sweep = Sweep([*many(12, memory=memory), *heavy], **node).run()
+    assert (max(sweep.counts), sweep.counts[int(heavy[6].began / TICK) + 100]) == (4, 1)
+
+
+def test_a_trial_that_is_left_alone_gets_the_whole_gpu():
+    last = Job("last", work=300, later_memory=900)
+    Sweep([*many(12), last]).run()
+    assert (last.share, last.requeues) == (1, 0)
+
+
+def test_a_gpus_time_is_divided_among_the_trials_that_have_begun():
+    gpu = GpuPool().add_gpu("node", "0", {})
+    gpu.trials = [Request(TIER, "a", gpu, share, has_begun=True) for share in (0.1, 0.3)]
+    gpu.trials.append(Request(TIER, "a", gpu, 0.5))
+    assert [gpu.part_of(each) for each in gpu.trials[:2]] == pytest.approx([0.25, 0.75])
+
+
 @pytest.mark.parametrize(
     ("job", "node", "most"), [({"memory": 300}, {}, 3), ({}, {"cpus": 2}, 2), ({"host": 300}, {}, 3)]
 )
@@ -170,6 +190,9 @@ def test_a_kill_for_host_memory_is_the_trials_own_only_where_no_gpu_is_shared():
     gpu.remove(first)
     assert (pool.schedule(), again.share) == ([again], 1)
     assert pool.on_ended(again, killed) == killed
+    of_a_higher_tier = Request(TIER, None, gpu, has_shared_node=True)
+    assert pool.on_ended(of_a_higher_tier, killed).fault == "share"
+    assert gpu.needs.of(None).host_bytes == float("inf")
 
 
 def test_a_higher_tier_gets_only_its_own_kind_of_gpu_and_no_node_more_gpus_than_cpus():

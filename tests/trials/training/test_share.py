@@ -1,14 +1,16 @@
 """A share of a GPU never decides a micro-batch. The GPU here is a logical one, as large as the limit."""
 
+import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import TrainerCallback
 
-from tests.trials.training.support import CUDA_OOM, Pairs, gap, make_spec, parts, run
+from tests.trials.training.support import CUDA_OOM, Pairs, collate, gap, make_spec, parts, run
 from trials.batching.memory.share import CUDA_CONTEXT_BYTES, SHARE, Share, ShareOutgrown
-from trials.records import Measured, Progress, Usage
+from trials.records import Caveat, Measured, Progress, Usage
 from trials.units import MB
 
 GB = 1000 * MB
@@ -65,9 +67,45 @@ def test_a_trial_that_outgrows_its_share_goes_on_from_its_checkpoint_to_the_same
     alone, spec = run(on_gpu(100, in_evaluation=5)), on_gpu(100, in_evaluation=5)
     outgrown = run(spec, expect="failed", share=lambda: 0.25)
     assert (outgrown.ended.fault, outgrown.witness.steps) == ("share", 3)
-    larger = run(spec, share=lambda: 0.5)
+    larger = run(replace(spec, has_lost_share=True), share=lambda: 0.5)
     assert "goes on from its checkpoint at step 2" in larger.notices
     assert (gap(alone, larger), larger.scores, larger.last.oom_count) == (0, alone.scores, 0)
+
+
+def masking(rows):
+    batch = collate(rows)
+    batch["x1"]["input_ids"] *= torch.rand(batch["x1"]["input_ids"].shape) > 0.3
+    return batch
+
+
+def seldom_reversing(rows):
+    return collate(rows[::-1] if random.random() < 0.05 else rows)
+
+
+@pytest.mark.parametrize("collator", [masking, seldom_reversing])
+def test_a_trial_whose_data_draws_at_random_starts_over_to_get_the_same_weights(on_gpu, collator):
+    alone, spec = (on_gpu(100, in_evaluation=5, data_collator=collator) for _ in range(2))
+    alone = run(alone)
+    run(spec, expect="failed", share=lambda: 0.25)
+    larger = run(replace(spec, has_lost_share=True), share=lambda: 0.5)
+    assert "starts over" in larger.notices
+    assert (gap(alone, larger), larger.scores) == (0, alone.scores)
+
+
+def test_under_pbt_such_a_trial_keeps_its_checkpoint_and_gets_a_caveat(on_gpu):
+    spec = replace(on_gpu(100, in_evaluation=5, data_collator=masking), pause_at_epoch=2)
+    run(spec, expect="failed", share=lambda: 0.25)
+    larger = run(replace(spec, has_lost_share=True), share=lambda: 0.5)
+    assert "goes on from its checkpoint" in larger.notices
+    assert "other random draws" in larger.of(Caveat)[0].text
+
+
+def test_an_oom_in_a_checkpoint_is_the_shares_fault_too(on_gpu, monkeypatch):
+    def write(trainer):
+        raise torch.OutOfMemoryError(CUDA_OOM)
+
+    monkeypatch.setattr("trials.training.callbacks.checkpoint.write_checkpoint", write)
+    assert run(on_gpu(100), expect="failed", share=lambda: 0.5).ended.fault == "share"
 
 
 def test_a_trial_that_runs_out_of_memory_alone_needs_the_whole_gpu(on_gpu):
@@ -127,3 +165,15 @@ def test_on_cuda_an_oom_at_the_limit_is_the_trials_own_unless_a_neighbour_has_ta
     cuda.free = GB // 2
     with pytest.raises(ShareOutgrown):
         share.on_oom(error)
+
+
+def test_on_cuda_no_room_for_the_context_is_the_shares_fault(cuda, monkeypatch):
+    share, error = Share(), RuntimeError("CUDA error: out of memory")
+    share.start(0.5, limit=2 * GB)
+
+    def fail(index):
+        raise error
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", fail)
+    assert share.may_have_caused(error)
+    assert not share.may_have_caused(KeyError("a bug"))

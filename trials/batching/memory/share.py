@@ -6,6 +6,7 @@ import sys
 import psutil  # accelerate depends on it.
 import torch
 
+from trials.batching.memory import oom
 from trials.units import MB
 
 # A process's CUDA context and library workspaces lie outside torch's allocator.
@@ -61,20 +62,26 @@ class Share:
         tensors = min(math.ceil(self._peak * HEADROOM), self._alone_bytes)
         return min(tensors + self._context_bytes, self.device_bytes)
 
-    def confines(self) -> bool:
-        """Returns whether the process has less memory now than it would have alone."""
-        if self.fraction >= 1:
+    def may_have_caused(self, error: BaseException) -> bool:
+        """Returns whether the error is an OOM, and the process has less memory than it would have alone."""
+        if self.fraction >= 1 or oom.classify(error) not in oom.RETRYABLE:
             return False
         room = self._allowed_bytes
         if self._is_cuda:  # A neighbour's context may be larger than is assumed.
-            room = min(room, torch.cuda.mem_get_info(0)[0] + torch.cuda.memory_reserved(0))
+            try:
+                room = min(room, torch.cuda.mem_get_info(0)[0] + torch.cuda.memory_reserved(0))
+            except RuntimeError:  # There is no room even for the context.
+                return True
         return room < self._alone_bytes
 
     def on_oom(self, error: BaseException) -> None:
-        """Raises `ShareOutgrown`, unless the process would have run out of memory alone too."""
-        if self.confines():
+        self.raise_if_outgrown(error)
+        self.observe(sys.maxsize)  # It would have run out of memory alone too, so it needs all of it.
+
+    def raise_if_outgrown(self, error: BaseException) -> None:
+        """Call this before carrying on in another way after an error."""
+        if self.may_have_caused(error):
             raise ShareOutgrown from error
-        self.observe(sys.maxsize)
 
     @property
     def _alone_bytes(self) -> int:

@@ -18,6 +18,7 @@ from transformers import TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from trials.batching.memory import oom
+from trials.batching.memory.share import SHARE
 from trials.batching.private_transformers import checkpoint_folder, write_checkpoint
 from trials.errors import InputError
 from trials.records import Notice, Saving
@@ -138,6 +139,7 @@ class Checkpointer(TrainerCallback):
             except StorageFailed:
                 raise
             except Exception as error:  # A script's schedule may not be picklable, for example.
+                SHARE.raise_if_outgrown(error)
                 if oom.classify(error) in (oom.ErrorKind.POISONED, oom.ErrorKind.NEEDS_RESTART):
                     raise
                 self._can_save = False

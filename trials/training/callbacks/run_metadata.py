@@ -59,15 +59,15 @@ def _sampled_fingerprint(trainer: Any) -> str:
 def _hash_rows(rows: Any) -> str:
     digest = hashlib.sha256()
     for row in numpy.linspace(0, len(rows) - 1, min(ROWS_HASHED, len(rows))).round().astype(int).tolist():
-        digest.update(repr(_plain(rows[row])).encode())
+        digest.update(repr(plain(rows[row])).encode())
     return digest.hexdigest()
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return [(key, _plain(item)) for key, item in value.items()]
+        return [(key, plain(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, str):  # A row may hold the path of its image, which differs from node to node.

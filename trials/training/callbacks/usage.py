@@ -1,5 +1,6 @@
 """Tells the head node what a trial uses of its GPU, and applies the shares that the head node gives it."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -52,8 +53,16 @@ class UsageReporter(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._last_step_ended = None
 
+    def _host_bytes(self) -> int:
+        process = psutil.Process()
+        total = process.memory_info().rss
+        for worker in process.children() if self._trainer.args.dataloader_num_workers else []:
+            with contextlib.suppress(psutil.Error):
+                total += worker.memory_full_info().uss  # The rest it shares with this process.
+        return total
+
     def _report(self) -> None:
-        memory = SHARE.device_bytes, SHARE.needed_bytes(), psutil.Process().memory_info().rss
+        memory = SHARE.device_bytes, SHARE.needed_bytes(), self._host_bytes()
         self._send(Usage(SHARE.fraction, *memory, self._steps, self._examples, self._seconds))
         self._steps, self._examples, self._seconds = 0, 0, 0.0
         self._reported_at = time.monotonic()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from trials.batching.memory.share import SHARE
 from trials.batching.private_transformers import load_saved_model
 from trials.batching.state_snapshot import Snapshot
 from trials.batching.transfers import to_host
@@ -148,6 +149,7 @@ def _try_saving(trainer: Any, save: Callable[[str], Any], folder: Path) -> str |
     try:
         save(str(folder))
     except Exception as error:
+        SHARE.raise_if_outgrown(error)
         if isinstance(error, OSError | SafetensorError) or has_own_format(trainer):
             raise
         shutil.rmtree(folder)
