@@ -73,12 +73,24 @@ def open_config(path: Path, overrides: Overrides, locations_only: bool = False) 
     """Loads the config, and adds its file and line to any `SettingError` that the block raises."""
     from orchestrator.config.loader import load_config
 
-    with private_cuda.left_unstarted():  # It imports torch and transformers, which trials are forked from.
+    # It imports torch and transformers, which trials are forked from.
+    with private_cuda.left_unstarted(), _uncollected():
         loaded = load_config(path, overrides or (), locations_only)
     try:
         yield loaded
     except SettingError as error:
         raise loaded.error(error.key, error.problem) from error
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Spares imports the garbage collector, since what they make stays alive."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def latest_sweep(loaded: "LoadedConfig") -> "SweepFolder":

@@ -15,6 +15,7 @@ from orchestrator.tracking.connection import blank_database, import_mlflow
 from orchestrator.tracking.store import Store, StoreError
 
 _DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NICENESS = 5  # The first trial waits for the driver's imports, and nothing waits for these.
 
 
 class StoreProcess:
@@ -76,6 +77,7 @@ class _Proxy:
 
 
 def _serve(connection: Connection, uri: str) -> None:
+    os.nice(_NICENESS)
     threading.Thread(target=_die_with_driver, daemon=True).start()
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
