@@ -138,6 +138,7 @@ class TrialSpec:
     pause_at_epoch: float | None = None
     is_mutated: bool = False  # its checkpoint has another trial's optimizer values
     has_lost_share: bool = False  # sharing a GPU has ended its last attempt
+    score: float | None = None  # the best on record, which the saved model should have
     tensorboard: bool = False
     cpus: float = 1
     gpus: float = 0

@@ -46,6 +46,7 @@ class TrialSpecBuilder:
             evaluate_at_epochs=tuple(point for point in scheduler.evaluation_epochs() if point % 1),
             pause_at_epoch=scheduler.pause_at(trial),
             is_mutated=trial.is_mutated,
+            score=trial.score,
             tensorboard=config.tensorboard,
             cpus=tier.cpus,
             gpus=tier.gpus,

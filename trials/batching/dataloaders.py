@@ -13,7 +13,7 @@ from trials.batching.microbatch.batch import Source, count_rows, tensors_in
 from trials.batching.microbatch.examples import Collate, Collator, Examples, copied
 from trials.batching.private_torch import forget_workers, stop_workers
 from trials.batching.private_transformers import forget_evaluation_loaders
-from trials.batching.transfers import note_host_copy
+from trials.batching.transfers import copy_to_count, note_host_copy
 
 # This is on top of `eval_dataset`. A caller may pass a new dataset each time, and workers must not pile up.
 MAX_OTHER_DATASETS = 4
@@ -24,7 +24,7 @@ _COPY = "copy_with_examples"
 class _HostTensors:
     """Holds a batch's tensors as they were collated. A loader sends no such object to the device."""
 
-    tensors: list[torch.Tensor]
+    tensors: list[torch.Tensor | None]
 
 
 class WithExamples(NamedTuple):
@@ -44,7 +44,7 @@ class KeepingExamples:
             return self.collate(examples)
         kept = Examples(copied(examples))
         inputs = self.collate(examples)
-        return WithExamples(inputs, kept, _HostTensors(list(tensors_in(inputs))))
+        return WithExamples(inputs, kept, _HostTensors(list(map(copy_to_count, tensors_in(inputs)))))
 
 
 def with_own_generator(loader: Any, seed: int) -> Any:
@@ -98,7 +98,8 @@ class LoadedBatches:
         sent, collated = list(tensors_in(delivered.inputs)), delivered.on_host.tensors
         if len(sent) == len(collated):  # A batch's class may pin or send itself in any way.
             for tensor, copy in zip(sent, collated, strict=True):
-                note_host_copy(tensor, copy)
+                if copy is not None:
+                    note_host_copy(tensor, copy)
         return delivered.inputs
 
     def source_of(self, inputs: Any) -> Source | None:

@@ -22,6 +22,12 @@ def copies_in_order(device: torch.device) -> bool:
     return device.type in ("cuda", "cpu")
 
 
+def copy_to_count(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Copies a collator's tensor, whose buffer it may fill again. Nothing counts images or features."""
+    may_be_counted = tensor.is_cpu and (tensor.ndim < 3 or not tensor.is_floating_point())
+    return tensor.detach().clone() if may_be_counted else None
+
+
 def note_host_copy(tensor: torch.Tensor, copy: torch.Tensor) -> None:
     """Remembers that a device's tensor has the values of `copy`, until either is written to."""
     if tensor.is_cpu or tensor.is_inference() or copy.is_inference():  # Those count no writes.
@@ -43,8 +49,7 @@ def take_rows(tensor: torch.Tensor, rows: Sequence[int], width: int | None = Non
     index = torch.tensor(rows, dtype=torch.long)
     columns = () if width is None else (slice(width),)
     taken = tensor[index.to(tensor.device, non_blocking=copies_in_order(tensor.device)), *columns]
-    # Images and features are not worth slicing twice, as nothing counts them.
-    if (copy := host_copy(tensor)) is not tensor and (tensor.ndim < 3 or not tensor.is_floating_point()):
+    if (copy := host_copy(tensor)) is not tensor:
         note_host_copy(taken, copy[index, *columns])
     return taken
 

@@ -83,6 +83,11 @@ def score(spec: TrialSpec, send: Send) -> Ended:
 
 def _check_and_test(spec: TrialSpec, send: Send) -> None:
     kept, is_custom = read_score_file(spec), spec.splits is None
+    if spec.score is not None and kept.get("score", spec.score) != spec.score:
+        found = f"{spec.metric} {kept['score']:.4g}"
+        send(
+            Caveat(f"its saved model, with {found}, is from an evaluation that it was stopped from reporting")
+        )
     if spec.memory.on_oom == "shrink":
         spec = _with_batch_size(spec, kept.get("batch_size"))
     trainer: Any = None

@@ -103,9 +103,7 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
 
     spec = assignment.spec
     torch.set_num_threads(max(1, math.floor(spec.cpus)))
-    is_on_cpu = not (spec.gpus and torch.accelerator.is_available())
-    if is_on_cpu and spec.splits is not None:  # A user's script gets torch as it is.
-        use_faster_kernels()
+    use_faster_kernels(spec)
     if assignment.job == "test":
         return jobs.test(replace(spec, workers=1), send)
     if assignment.job == "smoke":

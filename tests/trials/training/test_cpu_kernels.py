@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.trials.training.support import parts, run
+from trials.records import Started
 from trials.training.cpu import kernels, private_onednn
 
 
@@ -96,3 +98,13 @@ def test_a_mask_with_a_generator_of_its_own_is_drawn_from_that():
 def test_only_amds_processors_get_other_kernels(monkeypatch, name, is_replaced):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
     assert bool(kernels.faster_kernels()) == is_replaced
+
+
+def test_only_built_in_tasks_get_other_kernels_and_the_record_says_so(monkeypatch, classifier, trial):
+    monkeypatch.setattr(kernels, "faster_kernels", lambda: kernels.MASKS)
+    built_in, script = run(classifier()), trial(lambda _: parts())
+    assert [each.of(Started)[0].facts["cpu_kernels"] for each in (built_in, script)] == [
+        *kernels.MASKS,
+        "stock",
+    ]
+    assert kernels.kernels_for(script.spec) == {}

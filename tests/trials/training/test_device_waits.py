@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from tests.trials.tasks import support as built_in
 from tests.trials.training.stand_in_device import DEVICE, StandInDevice
-from tests.trials.training.support import SGD, OwnLoss, Pairs, gap, parts, run
+from tests.trials.training.support import SGD, OwnLoss, Pairs, collate, gap, parts, run
 from trials.batching import transfers
 from trials.batching.microbatch.batch import Batch
 from trials.spec import MemorySpec
@@ -111,6 +111,35 @@ def test_a_split_trial_has_the_results_that_it_has_without_a_device(on_device, t
     counts, plain = on_device(split_trial, evaluation_batch=8), split_trial()
     assert gap(counts.result, plain) == 0
     assert counts.result.scores == plain.scores
+
+
+def test_a_collator_may_fill_one_buffer_again(on_device, trial):
+    buffer = torch.zeros(BATCH, dtype=torch.long)
+
+    def reusing(rows):
+        batch = collate(rows)
+        return batch | {"labels": buffer[: len(rows)].copy_(batch["labels"])}
+
+    class Checking(Trainer):
+        def get_batch_samples(self, *args):
+            batches, count = super().get_batch_samples(*args)
+            seen.extend((transfers.host_copy(each["labels"]), each["labels"]) for each in batches)
+            assert all(copy is not sent and copy.tolist() == sent.tolist() for copy, sent in seen)
+            return batches, count
+
+    seen = []
+    on_device(lambda: trial(lambda _: parts(data_collator=reusing, trainer_class=Checking), SGD | TRAINING))
+    assert len(seen) == TRAINING["max_steps"]
+
+
+def test_a_loss_that_the_script_logs_itself_hides_no_divergence(on_device, trial):
+    class Logging(OwnLoss):
+        def loss_of(self, model, inputs, logits):
+            self.log({"loss": 1.0, "learning_rate": 0.1})
+            return super().loss_of(model, inputs, logits) + (math.nan if model.training else 0)
+
+    ran = on_device(lambda: trial(lambda _: parts(trainer_class=Logging), TRAINING, "diverged")).result
+    assert "the training loss was nan" in ran.ended.reason
 
 
 def test_a_tensor_that_was_written_to_is_read_from_the_device():

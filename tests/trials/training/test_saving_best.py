@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from tests.trials.tasks.support import LORA
 from tests.trials.training.support import SGD, Pairs, make_spec, parts, run
-from trials.records import Ended, Evaluated, Progress, Saving
+from trials.records import Caveat, Ended, Evaluated, Progress, Saving
 from trials.training import jobs
 from trials.training.callbacks import best_model
 from trials.training.saving import host_copy
@@ -152,3 +152,12 @@ def test_a_copy_keeps_ties_and_is_refused_if_it_would_follow_the_model():
     model = WithExtraState()
     model.counts = torch.zeros(3)
     assert host_copy.host_copy_of(model) is None
+
+
+def test_a_model_whose_score_was_never_reported_gets_a_caveat(classifier):
+    trained, records = run(classifier()), []
+    best = trained.of(Evaluated)[-1].best
+    for on_record in (best, best + 0.1):
+        records.clear()
+        jobs.test(replace(trained.spec, score=on_record), records.append)
+        assert any(isinstance(each, Caveat) for each in records) == (on_record != best)

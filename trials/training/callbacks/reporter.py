@@ -127,7 +127,7 @@ class Reporter(TrainerCallback):
         self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
         self._findings: dict[str, Any] = {}
         self._sent_once: set[Record] = set()
-        self._has_stepped = False
+        self._has_stepped = self._is_in_step = False
         self._rows_in_step = 0
         self._losses = LossMonitor(has_scaler=trainer.accelerator.scaler is not None)
         self._best = best
@@ -255,13 +255,14 @@ class Reporter(TrainerCallback):
         return max((point for point in points if before < point <= self.examples_seen), default=None)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_in_step = True
         if self._has_stepped:  # The first step's time includes the probes.
             self._timed_from = self._timed_from or (time.monotonic(), self.examples_seen)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.outbox.flush_if_written()
         now = time.monotonic()
-        self._has_stepped = True
+        self._has_stepped, self._is_in_step = True, False
         self.examples_seen += self._rows_in_step
         control.should_evaluate |= self._rung_just_passed() is not None
         control.should_log |= control.should_evaluate
@@ -288,7 +289,8 @@ class Reporter(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if "loss" not in logs:
             return
-        self._losses.check_mean(logs["loss"])
+        if "learning_rate" in logs and not self._is_in_step:  # A script's own log may have any other loss.
+            self._losses.check_mean(logs["loss"])
         metrics = {"train_loss": logs["loss"], "learning_rate": logs.get("learning_rate")}
         # A GPU lags behind the steps, and has caught up only now that Trainer has read the loss.
         if self._timed_from is not None and self.examples_seen > self._timed_from[1]:

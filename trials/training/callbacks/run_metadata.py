@@ -15,6 +15,7 @@ from trials.batching.state_snapshot import Snapshot
 from trials.snapshot import with_original_paths
 from trials.spec import TrialSpec
 from trials.tasks.models.hub_kernels import uses_kernels
+from trials.training.cpu.kernels import kernels_for
 
 LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "ray")
 ROWS_HASHED = 64
@@ -33,6 +34,7 @@ def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
     return {
         "device": device_name(trainer.args.device),
         "kernels": str(uses_kernels(trainer.model)).lower(),
+        "cpu_kernels": " ".join(kernels_for(spec)) or "stock",
         "workers": str(spec.workers),
         "host": platform.node(),
         "version.python": platform.python_version(),

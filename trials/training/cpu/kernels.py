@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trials.spec import TrialSpec
 from trials.training.cpu import dropout_masks, matrix_products
 
 # A kernel takes the stock one, the dispatch keys for calling that, and the operator's arguments.
@@ -20,9 +21,15 @@ PRODUCTS: Kernels = {"mm": matrix_products.mm, "addmm": matrix_products.addmm}
 _UNTIL_EXIT = ExitStack()
 
 
-def use_faster_kernels() -> None:
+def kernels_for(spec: TrialSpec) -> Kernels:
+    """Returns the kernels for a built-in task on the CPU. A user's script gets torch as it is."""
+    is_on_cpu = not (spec.gpus and torch.accelerator.is_available())
+    return faster_kernels() if is_on_cpu and spec.splits is not None else {}
+
+
+def use_faster_kernels(spec: TrialSpec) -> None:
     """Changes this process for good, so it is only for a job's own."""
-    if kernels := faster_kernels():
+    if kernels := kernels_for(spec):
         _UNTIL_EXIT.enter_context(using(kernels))
 
 
