@@ -22,6 +22,8 @@ from trials.selftest.isolation import Isolation, caches_in, failure
 from trials.selftest.results import Result, Row
 from trials.selftest.suite import DRIVER, SECONDS, SEED, SHORT_STEPS
 from trials.selftest.workloads import ENOUGH_BYTES, GB, Workload, short_texts
+from trials.spec import LOG
+from trials.worker.process import SPARE_NOTE
 
 STOCK, OURS = "sweep, stock", "sweep, ours"
 STOCK_SHARED, OURS_SHARED = "sweep, stock, shared", "sweep, ours, shared"
@@ -31,6 +33,7 @@ TRIALS_A_GPU, MAX_TRIALS, TRIALS_ON_CPU = 6, 24, 2
 # A trial is sized to train for about this long, so that a slow GPU ends in time too.
 TRIAL_SECONDS, MIN_STEPS, MAX_STEPS = 4, 10, 300
 SWEEP_SECONDS = 360
+MAX_ROUNDING_GAP = 0.01  # between two runs' losses
 MAX_RAY_PATH = 28  # Ray's sockets lie deep under this folder, and a socket's path has at most 107 bytes.
 _WRITE_INPUTS = "trials.selftest.sweep_inputs:write_inputs"
 _STOCK_PROGRAM = ("orchestrator.selftest.stock_sweep", "--offline")
@@ -87,9 +90,18 @@ def time_sweeps(
             result = _sweep(name, grid | {"resources": {"gpus": gpus}}, scratch)
         timed[name] = row = Row(name, place.name, devices, time.monotonic() - began, result)
         row = _compared(row, timed, trials, steps) if result.status == "measured" else row
-        if row.result.figures.get("loss_gap") and is_repeatable:
-            row = replace(row, result=replace(row.result, status="warning", advice=_SHARING_ADVICE))
-        yield row
+        yield replace(row, result=_judged(row.result, is_repeatable))
+
+
+def _judged(result: Result, is_repeatable: bool) -> Result:
+    gap = result.figures.get("loss_gap", 0)
+    if gap > MAX_ROUNDING_GAP and is_repeatable:
+        return replace(result, status="failed", advice=_SHARING_ADVICE)
+    if gap > (0 if is_repeatable else MAX_ROUNDING_GAP):
+        return replace(result, status="warning", advice=_SHARING_ADVICE)
+    if spare := result.figures.get("spare_process"):
+        return replace(result, status="warning", advice=f"Trials start slowly here. {spare}")
+    return result
 
 
 def _steps(rows: Sequence[Row]) -> int:
@@ -125,6 +137,9 @@ def _sweep(name: str, config: dict[str, Any], scratch: Path) -> Result:
         environment, began = _environment(config, scratch, ray_folder), time.monotonic()
         problem = _run([sys.executable, "-m", *program, str(path)], environment, out, log)
         figures = {"seconds": time.monotonic() - began, "gpus": config["resources"]["gpus"]}
+    logs = (path.read_text(errors="replace") for path in Path(config["output_dir"]).rglob(LOG))
+    notes = (line for text in logs for line in text.splitlines() if line.startswith(SPARE_NOTE))
+    figures["spare_process"] = next(notes, None)
     for key in ("output_dir", "storage"):  # Each sweep starts with a new store and an empty memory cache.
         shutil.rmtree(config[key], ignore_errors=True)
     if problem:

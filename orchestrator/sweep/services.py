@@ -9,6 +9,7 @@ from pathlib import Path
 
 from orchestrator.cluster.embedded.node import EmbeddedNode
 from orchestrator.config.loader import load_config, peek
+from orchestrator.tracking.connection import set_environment
 from orchestrator.tracking.store import Store
 from orchestrator.tracking.store_process import StoreProcess
 from trials.errors import InputError
@@ -29,6 +30,7 @@ class Services(ExitStack):
 
     def start(self, config: Path, overrides: Sequence[str]) -> None:
         """Starts MLflow and embedded Ray. Call it before the config is loaded, which imports transformers."""
+        set_environment()
         try:
             written = peek(config, overrides, (_ADDRESS, _CPUS, *_LIMITS))
             uri = load_config(config, overrides, locations_only=True).config.mlflow.tracking_uri

@@ -27,9 +27,14 @@ _DEFAULTS = {
 }
 
 
-def import_mlflow() -> None:
+def set_environment() -> None:
+    """Keeps MLflow from outside calls here and in later processes, as in a trial whose script imports it."""
     for name, value in (QUIET_ENVIRONMENT | _DEFAULTS).items():
         os.environ.setdefault(name, value)
+
+
+def import_mlflow() -> None:
+    set_environment()
     import mlflow  # noqa: F401
 
     for name in ("mlflow", "alembic"):

@@ -1,6 +1,7 @@
 """Ray and MLflow start while the driver imports and checks, and leave nothing if the sweep never runs."""
 
 import contextlib
+import gzip
 import signal
 
 import psutil
@@ -53,6 +54,22 @@ def test_ray_starts_during_the_checks_and_ends_with_the_driver(project, is_kille
         run.press_ctrl_c()
         assert run.ends_with(128 + signal.SIGINT).err == "Interrupted.\n"
     check_nothing_is_left(project)
+
+
+LEAVES_FILES_OPEN = """
+import gzip, os
+LOG, PACKED = open(__file__ + ".log", "w"), gzip.open(__file__ + ".gz", "wt")
+for file in (LOG, PACKED):
+    file.write(os.environ["MLFLOW_DISABLE_TELEMETRY"])
+"""
+
+
+def test_a_users_module_gets_no_telemetry_and_loses_nothing_that_it_has_written(project):
+    project.write_scripted({"x": [1, 2]}, search={"method": "own:Sampler"})
+    (project.folder / "own.py").write_text(LEAVES_FILES_OPEN)
+    assert "own has no Sampler" in project.start("sweep", cold=True).ends_with(2).err
+    assert (project.folder / "own.py.log").read_text() == "true"
+    assert gzip.decompress((project.folder / "own.py.gz").read_bytes()) == b"true"
 
 
 def test_a_ray_that_cannot_start_is_reported(project):

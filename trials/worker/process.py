@@ -17,6 +17,7 @@ from trials.worker import fork_server
 from trials.worker.entrypoint import Launch, serve
 
 SECONDS_TO_UNWIND = 3
+SPARE_NOTE = "This job runs in a spare process, and not a fork"
 CAN_FORK = sys.platform == "linux"
 
 
@@ -121,7 +122,7 @@ class Launcher:
         if self._spare is not None and self._spare.environment != assignment.environment:
             self.close()  # Its imports may have started CUDA on another GPU.
         process = self._spare or TrialProcess(True, assignment.environment)
-        process.begin(assignment, f"This job runs in a spare process, and not a fork: {self._obstacle}.")
+        process.begin(assignment, f"{SPARE_NOTE}: {self._obstacle}.")
         self._spare = TrialProcess(True, assignment.environment)
         return process
 

@@ -21,7 +21,9 @@ ON_A_GPU = [
 
 @pytest.fixture
 def timed(tmp_path, monkeypatch):
-    def timed(rows=ON_A_GPU, deadline=math.inf, outcome="completed", stock_problem="", shared_loss=0.5):
+    def timed(
+        rows=ON_A_GPU, deadline=math.inf, outcome="completed", stock_problem="", shared_loss=0.5, trial_log=""
+    ):
         configs, written = [], []
 
         def run(command, environment, out, log):
@@ -31,6 +33,9 @@ def timed(tmp_path, monkeypatch):
             is_ours = "sweep" in command
             out.write_text(json.dumps({"trials": [trial], "device_seconds": 9} if is_ours else [trial]))
             log.write_text("its last words")
+            if is_ours:
+                (folder := tmp_path / "output" / "001").mkdir(parents=True)
+                (folder / "trial.log").write_text(trial_log)
             return "" if is_ours else stock_problem
 
         monkeypatch.setattr(sweeps, "_run", run)
@@ -52,12 +57,24 @@ def test_on_gpus_all_four_run_one_grid_that_is_sized_by_the_steps(timed):
     assert configs[0]["model"]["config"] == {"use_kernels": False}
 
 
-@pytest.mark.parametrize(("seed", "status"), [("passed", "warning"), ("warning", "measured")])
-def test_losses_that_sharing_changes_are_a_warning_where_runs_repeat(timed, seed, status):
-    shared = timed([*ON_A_GPU, Row(SEED, "a", "T4", 1, Result(seed, ""))], shared_loss=0.75)[0][
-        sweeps.OURS_SHARED
-    ]
-    assert (shared.status, shared.figures["loss_gap"]) == (status, 0.25)
+@pytest.mark.parametrize(
+    ("seed", "gap", "status"),
+    [
+        ("passed", 0.25, "failed"),
+        ("passed", 2**-10, "warning"),
+        ("warning", 0.25, "warning"),
+        ("warning", 2**-10, "measured"),
+    ],
+)
+def test_losses_that_sharing_changes_fail_where_runs_repeat(timed, seed, gap, status):
+    rows = [*ON_A_GPU, Row(SEED, "a", "T4", 1, Result(seed, ""))]
+    shared = timed(rows, shared_loss=0.5 + gap)[0][sweeps.OURS_SHARED]
+    assert (shared.status, shared.figures["loss_gap"]) == (status, gap)
+
+
+def test_trials_that_could_not_be_forked_are_a_warning(timed):
+    ours = timed(trial_log=f"{sweeps.SPARE_NOTE}: an import started CUDA.\n")[0][sweeps.OURS]
+    assert ours.status == "warning" and "an import started CUDA" in ours.advice
 
 
 def test_with_a_gpu_that_torch_cannot_use_they_run_tiny_on_the_cpu(timed):

@@ -49,10 +49,12 @@ def test_a_gpu_that_only_ray_lists_fails_unless_it_is_logical(monkeypatch):
     assert driver.check_driver(expects_gpu=True)[0].status == "passed"
 
 
-def test_a_driver_that_does_not_answer_is_a_warning(tmp_path):
+def test_a_driver_that_does_not_answer_fails_unless_the_gpus_are_hidden(tmp_path, monkeypatch):
     nvidia_smi(tmp_path, "Driver/library version mismatch", status=18)
     result, _ = driver.check_driver(expects_gpu=False)
-    assert result.status == "warning" and "version mismatch" in result.detail
+    assert result.status == "failed" and "version mismatch" in result.detail
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert driver.check_driver(expects_gpu=False)[0].status == "passed"
 
 
 def test_an_old_library_fails_and_a_vendors_build_of_the_oldest_passes(monkeypatch):

@@ -29,11 +29,11 @@ def check_driver(expects_gpu: bool) -> tuple[Result, Machine]:
         "cuda": torch.version.cuda,
         "driver": driver,
     }
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     try:
         machine = _working_gpus()
     except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
         machine, cause = Machine(), " ".join(str(error).split())[:300]
-        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         is_expected = expects_gpu and os.environ.get(LOGICAL_GPUS) != "1"
         if is_expected or torch.cuda.device_count() or (driver and not is_hidden):
             advice = "Install a CUDA build of torch that suits this GPU and its driver (see nvidia-smi)"
@@ -47,9 +47,9 @@ def check_driver(expects_gpu: bool) -> tuple[Result, Machine]:
         found = f"{len(machine.gpus)} GPU, {machine.free_bytes / GB:.0f} GB free on the first"
         detail = f"{found}; driver {driver or 'unknown'}, CUDA {torch.version.cuda}; {libraries}"
         return Result("passed", detail, figures=figures | {"free_bytes": machine.free_bytes}), machine
-    if driver_error:
-        advice = "If this machine has a GPU, repair its driver. After an upgrade, a reboot often does"
-        return Result("warning", f"no GPU, and nvidia-smi says: {driver_error}", advice, figures), machine
+    if driver_error and not is_hidden:
+        advice = "Repair the driver, or reboot after an upgrade. With no GPU, set CUDA_VISIBLE_DEVICES=-1"
+        return Result("failed", f"no GPU, and nvidia-smi says: {driver_error}", advice, figures), machine
     return Result("passed", f"no GPU; {libraries}", figures=figures), machine
 
 

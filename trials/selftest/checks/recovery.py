@@ -67,6 +67,8 @@ def check_recovery(machine: Machine, workload: Workload, precision: str) -> Resu
     if gap > tolerance:
         advice = f"Do not rely on split batches in {precision} here. Set memory.on_oom: shrink, {_REPORT}"
         return Result("failed", detail, advice, figures)
+    if not late:
+        return Result("warning", detail, f"Only probes failed, and no step. Run it again, {_REPORT}", figures)
     return Result("passed", detail, figures=figures)
 
 
