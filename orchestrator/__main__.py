@@ -10,8 +10,7 @@ _statuses: list[int] = []
 
 def _close_written_files() -> None:
     """Does the part of the teardown that a user's module may rely on, from the outermost layer inwards."""
-    gc.unfreeze()
-    objects = gc.get_objects()
+    objects = gc.get_objects()  # The libraries' were frozen before any code of the user's ran.
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     files = [each for each in objects if type(each) in kinds and not isinstance(each, io.RawIOBase)]
     files.sort(key=lambda each: (not isinstance(each, io.TextIOBase), type(each).__module__ == "_io"))

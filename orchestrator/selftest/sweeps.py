@@ -23,6 +23,7 @@ from trials.selftest.results import Result, Row
 from trials.selftest.suite import DRIVER, SECONDS, SEED, SHORT_STEPS
 from trials.selftest.workloads import ENOUGH_BYTES, GB, Workload, short_texts
 from trials.spec import LOG
+from trials.tasks import SELFTEST_TASK
 from trials.worker.process import SPARE_NOTE
 
 STOCK, OURS = "sweep, stock", "sweep, ours"
@@ -114,7 +115,7 @@ def _steps(rows: Sequence[Row]) -> int:
 def _grid(place: Place, scratch: Path, workload: Workload, trials: int) -> dict[str, Any]:
     files = {name: str(place.shared / f"{name}.csv") for name in ("train", "validation")}
     return {
-        "task": "text-classification",
+        "task": SELFTEST_TASK,
         "model": {"name": str(place.shared / "model")},
         "data": {"files": files, "columns": {"label": "label"}, "max_length": workload.lengths[1]},
         "training": {"num_train_epochs": 1, "batch_size": workload.batch_size},

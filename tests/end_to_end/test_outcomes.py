@@ -126,6 +126,7 @@ def test_a_run_holds_what_is_needed_to_reproduce_it(run, trials, records):
     assert set(logged.metrics) == {
         *("settled_batch_size", "batch_size", "oom_count", "peak_memory_mb", "examples_per_second"),
         *(
+            "device_seconds",
             "train_loss",
             "learning_rate",
             "eval_loss",

@@ -14,6 +14,7 @@ _TASKS = {
     "dual-encoder": "dual_encoder:DualEncoder",
 }
 TASK_NAMES = tuple(_TASKS)
+SELFTEST_TASK = "text-classification"  # The stock sweep that it is timed against trains a classifier.
 
 
 def find_task(name: str) -> type[Task]:
