@@ -74,7 +74,7 @@ def open_config(path: Path, overrides: Overrides, locations_only: bool = False) 
     from orchestrator.config.loader import load_config
 
     # It imports torch and transformers, which trials are forked from.
-    with private_cuda.left_unstarted(), _uncollected():
+    with private_cuda.left_unstarted(), uncollected():
         loaded = load_config(path, overrides or (), locations_only)
     try:
         yield loaded
@@ -83,7 +83,7 @@ def open_config(path: Path, overrides: Overrides, locations_only: bool = False) 
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """Spares imports the garbage collector, since what they make stays alive."""
     gc.disable()
     try:

@@ -13,6 +13,7 @@ from orchestrator.cli.common import (
     latest_sweep,
     open_config,
     show,
+    uncollected,
 )
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the config's latest unfinished sweep.")]
@@ -27,9 +28,10 @@ def sweep(
 
         with started(config, overrides or ()) as services, open_config(config, overrides) as loaded:
             services.start_fork_server()
-            from orchestrator.report.final_summary import closing_lines
-            from orchestrator.sweep.driver import run_sweep
-            from orchestrator.sweep.resume import sweep_to_resume
+            with uncollected():
+                from orchestrator.report.final_summary import closing_lines
+                from orchestrator.sweep.driver import run_sweep
+                from orchestrator.sweep.resume import sweep_to_resume
 
             resumed = sweep_to_resume(loaded) if resume else None
             if resume and resumed is None:

@@ -92,7 +92,8 @@ def _run(
             store.restore_paths(state)
             writer.finish()
             return
-        session = stack.enter_context(open_session(loaded, inputs, store, services.ray_node))
+        cluster = stack.enter_context(ExitStack())
+        session = cluster.enter_context(open_session(loaded, inputs, store, services.ray_node))
         session.first_reads.replay(folder.ledger)
         smoke.run_on_workers(session, store, signals)
         stack.enter_context(signals.deferred())
@@ -106,6 +107,8 @@ def _run(
         )
         writer.start()
         stack.callback(writer.finish, is_hurried=lambda: signals.received is not None)
+        stack.callback(cluster.close)  # Ray is left while MLflow takes the last records.
+        stack.callback(writer.begin_last_round)
         with terminal.following(ledger, folder.id, session.address):
             _run_trials(SweepController(loaded, ledger, store), session, signals, terminal)
         if not signals.received:

@@ -76,10 +76,14 @@ class Writer:
     def start(self) -> None:
         self._thread.start()
 
+    def begin_last_round(self) -> None:
+        """Starts on what is left, without waiting. The sweep must have written all its events."""
+        self._closing.set()
+
     def finish(self, is_hurried: Callable[[], bool] = bool) -> bool:
         """Delivers what is left, and returns whether all of it has arrived."""
         began = self._arrived_at = time.monotonic()
-        self._closing.set()
+        self.begin_last_round()
         if self._thread.ident is None:
             self.start()
         while self._thread.is_alive() and time.monotonic() - self._arrived_at < STALL_SECONDS:

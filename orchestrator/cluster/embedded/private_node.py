@@ -20,6 +20,7 @@ _NO_DASHBOARD_AGENT = [
 ]
 # The dashboard would ask the clouds' metadata servers. Nothing reads the other two's output.
 UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+_PRELOADED = ["ray.tune", "ray.dag"]  # A worker imports the second when it becomes an actor.
 
 
 def cluster_on_this_node() -> str | None:
@@ -60,7 +61,7 @@ def _start(first_workers: int) -> str:
         object_store_memory=OBJECT_STORE_BYTES,
         logging_level=logging.WARNING,
         log_to_driver=False,
-        _system_config={"preload_python_modules": ["ray.tune"], "enable_metrics_collection": False},
+        _system_config={"preload_python_modules": _PRELOADED, "enable_metrics_collection": False},
     )
     return context.address_info["gcs_address"]
 
