@@ -63,7 +63,8 @@ def steps() -> Iterator[str]:
     for cases, count in (
         (["equal-32"], 300),
         (["limit-mts-32"], 15),
-        (["limit-banking-32", "limit-banking-128"], 50),
+        (["limit-banking-32"], 200),
+        (["limit-banking-128"], 50),
     ):
         command = [sys.executable, "-m", "benchmarks.step", *cases, f"--steps={count}", "--json"]
         for case, found in json.loads(
