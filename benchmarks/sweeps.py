@@ -60,19 +60,12 @@ def grid(data: str, max_length: int | None = None) -> Iterator[str]:
 
 
 def steps() -> Iterator[str]:
-    for cases, count in (
-        (["equal-32"], 300),
-        (["limit-mts-32"], 15),
-        (["limit-banking-32"], 200),
-        (["limit-banking-128"], 50),
-    ):
-        command = [sys.executable, "-m", "benchmarks.step", *cases, f"--steps={count}", "--json"]
-        for case, found in json.loads(
-            subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        ).items():
-            for name, each in found.items():
-                settled = each["settled_batch_size"]
-                yield f"{case}, {name}: {each['step_ms']:.1f} ms, speed {each['speed']:.3f}, size {settled}"
+    counts = {"equal-32": 300, "limit-mts-32": 15, "limit-banking-32": 200, "limit-banking-128": 50}
+    for case, count in counts.items():
+        command = [sys.executable, "-m", "benchmarks.step", case, f"--steps={count}", "--json"]
+        for name, each in json.loads(subprocess.check_output(command))[case].items():
+            settled = each["settled_batch_size"]
+            yield f"{case}, {name}: {each['step_ms']:.1f} ms, speed {each['speed']:.3f}, size {settled}"
 
 
 def accuracy() -> Iterator[str]:
