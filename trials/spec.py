@@ -29,10 +29,14 @@ class Affects(Flag):
 
 @dataclass(frozen=True)
 class Role:
-    """Names a column that a task reads."""
+    """Names a column that a task reads.
+
+    `classes` is any number of classes. A `conversation` has an assistant's turn to learn, a `prompt` is the
+    turns before an answer, and a `reply` the turns that answer it. A split holds those three as JSON text.
+    """
 
     name: str
-    kind: Literal["text", "class", "number", "words", "tags"]
+    kind: Literal["text", "class", "classes", "number", "words", "tags", "conversation", "prompt", "reply"]
     required: bool = True
 
 
@@ -118,6 +122,7 @@ class MemorySpec:
     limit_bytes: int | None = None
     on_oom: Literal["split", "shrink"] = "split"
     allow_inexact: bool = False
+    rescue: bool = False
     max_micro_batch: int | None = None  # set after a kill for host memory
     known: dict[str, MemoryHint] = field(default_factory=dict)  # by device
     verdict: dict[str, Any] | None = None  # of the exactness check, from an earlier trial with the same loss

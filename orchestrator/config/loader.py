@@ -63,7 +63,9 @@ class LoadedConfig:
     def memory(self) -> MemorySpec:
         memory = self.config.memory
         limit_bytes = parse_bytes(memory.limit) if memory.limit else None
-        return MemorySpec(memory.min_batch_size, limit_bytes, memory.on_oom, memory.allow_inexact)
+        return MemorySpec(
+            memory.min_batch_size, limit_bytes, memory.on_oom, memory.allow_inexact, memory.rescue
+        )
 
     def resolved(self) -> dict[str, Any]:
         """Returns plain data that loads as the same sweep, but for passwords, which are hidden."""

@@ -33,7 +33,7 @@ from trials.tasks.models.labels import labels_of
 from trials.tasks.models.load_errors import first_line, needs_own_code
 from trials.tasks.models.positions import max_tokens
 from trials.tasks.models.pretrained import open_tokenizer
-from trials.tasks.special_tokens import AS_TEXT, counts_end_tokens
+from trials.tasks.tokenization.special_tokens import AS_TEXT, counts_end_tokens
 from trials.units import MB
 
 USUAL_MAX_LENGTH = 512  # This applies where neither the tokenizer nor the model has a bound.

@@ -17,8 +17,9 @@ from trials.prediction.model_info import loading_options
 from trials.prediction.predictor import Predictor, on_device
 from trials.spec import TrialSpec
 from trials.tasks import find_task
-from trials.tasks.base import REFERENCE, Task
+from trials.tasks.base import Task
 from trials.tasks.heads.base import Result, examples_of
+from trials.tasks.metrics.base import REFERENCE
 from trials.tasks.models.pretrained import load_saved
 
 

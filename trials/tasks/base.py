@@ -16,10 +16,7 @@ from trials.spec import Affects, Role, Settings
 from trials.tasks.heads.base import Columns, Head, Result
 from trials.tasks.metrics.base import Metric
 from trials.tasks.metrics.losses import UNKNOWN_LABEL, cross_entropies
-from trials.tasks.special_tokens import encode_texts
-
-# This column of `encode` holds, as text, what a prediction is scored against.
-REFERENCE = "reference"
+from trials.tasks.tokenization.special_tokens import encode_texts
 
 
 @dataclass(frozen=True)
@@ -27,11 +24,12 @@ class Option:
     """Declares a config key, under `model`, `data` or `training`, that only some tasks take."""
 
     key: str
-    default: Any  # Its type is the key's.
+    default: Any  # Its type is the key's, unless `annotation` gives another.
     description: str
     affects: Affects = Affects.RESULTS | Affects.MEMORY
     bounds: dict[str, float] = field(default_factory=dict)  # The keys are gt, ge, lt or le.
     is_per_model: bool = False  # `retrain` scores each model with the `data` value that it trained with.
+    annotation: Any = None
 
 
 class Task(ABC):
@@ -59,6 +57,7 @@ class Task(ABC):
         self.labels = labels
         self.new_weights: list[str] = []  # Loading a model lists those that its checkpoint lacked.
         self.notices: list[str] = []
+        self.objective: str | None = None  # A trial sets it to the metric that ranks it.
 
     @abstractmethod
     def encode(self, rows: Columns) -> Columns:
@@ -105,8 +104,8 @@ class Task(ABC):
 
         They may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
         """
-        from trials.tasks.padding import pad_rows
-        from trials.tasks.task_trainer import TaskTrainer
+        from trials.tasks.trainers.padding import pad_rows
+        from trials.tasks.trainers.task_trainer import TaskTrainer
 
         return {
             "trainer_class": TaskTrainer,

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from trials.errors import SettingError
 from trials.spec import Role, Settings
-from trials.tasks.base import REFERENCE, Option, Task
+from trials.tasks.base import Option, Task
 from trials.tasks.heads.base import Columns
 from trials.tasks.heads.generation import GenerationHead
-from trials.tasks.metrics.base import Metric
+from trials.tasks.metrics.base import REFERENCE, Metric
 from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS, cross_entropies
 from trials.tasks.metrics.private_sacrebleu import BLEU, CHRF
 from trials.tasks.models.languages import check_languages, first_tokens, has_language_tags

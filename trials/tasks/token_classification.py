@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from trials.errors import InputError
 from trials.spec import Role
-from trials.tasks.base import REFERENCE, Task
+from trials.tasks.base import Task
 from trials.tasks.heads.base import Columns, Head, Result
-from trials.tasks.metrics.base import Metric
+from trials.tasks.metrics.base import REFERENCE, Metric
 from trials.tasks.metrics.entities import ENTITY_METRICS, OUTSIDE
 from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS
 

@@ -1,22 +1,18 @@
 """Runs a worker's jobs: training a trial, and checking and scoring a saved model."""
 
-import contextlib
 import gc
-import traceback
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
 from trials.batching.memory.share import SHARE, ShareOutgrown
 from trials.errors import InputError
-from trials.records import Caveat, Ended, Notice, Progress, Record, Rejected, Scored, Started, Tested
-from trials.spec import RankInfo, Settings, TrialSpec
+from trials.records import Caveat, Ended, Notice, Progress, Record, Rejected, Scored, Started
+from trials.spec import RankInfo, TrialSpec
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
-from trials.training.callbacks.best_model import read_score_file, receive_model, saved_score
+from trials.training.callbacks.best_model import receive_model, saved_score
 from trials.training.callbacks.checkpoint import (
     Checkpoint,
     Checkpointer,
@@ -25,18 +21,17 @@ from trials.training.callbacks.checkpoint import (
     numpy_numbers_allowed,
 )
 from trials.training.callbacks.dry_run import DryRunCallback, DryRunOver
-from trials.training.callbacks.reporter import Counters, Reporter, Send, real_metrics
+from trials.training.callbacks.reporter import Counters, Reporter, Send
 from trials.training.callbacks.run_metadata import run_metadata
 from trials.training.callbacks.tensorboard import TensorBoardLogger
 from trials.training.callbacks.usage import UsageReporter
-from trials.training.outcomes import outcome_of_error, outgrown
+from trials.training.outcomes import outcome_of_error, outgrown, print_traceback
 from trials.training.random_data import may_draw_at_random
-from trials.training.saving.verification import Reference, verify
-from trials.training.saving.weights import load_custom_model, load_weights
 from trials.training.setup.access_tracking import TrackedSettings
-from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
+from trials.training.setup.components import components_for, with_batch_size
 from trials.training.setup.trainer import build_trainer
 from trials.training.setup.unread_settings import unread_settings
+from trials.training.winner_check import check_and_test
 
 
 def train(
@@ -61,9 +56,9 @@ def test(spec: TrialSpec, send: Send) -> Ended:
             send(Rejected(reason := f"the trial's model is missing from {spec.model_dir}"))
             return Ended("failed", reason)
         with default_use_kernels(asks_for_kernels(spec.settings)):
-            _check_and_test(spec, send)
+            check_and_test(spec, send)
     except (Exception, SystemExit) as error:
-        _print_traceback()
+        print_traceback()
         return outcome_of_error(error, spec)
     return Ended("completed")
 
@@ -75,74 +70,10 @@ def score(spec: TrialSpec, send: Send) -> Ended:
     try:
         stats = per_example_stats(spec)
     except Exception as error:
-        _print_traceback()
+        print_traceback()
         return outcome_of_error(error, spec)
     send(Scored(stats))
     return Ended("completed")
-
-
-def _check_and_test(spec: TrialSpec, send: Send) -> None:
-    kept, is_custom = read_score_file(spec), spec.splits is None
-    if spec.score is not None and kept.get("score", spec.score) != spec.score:
-        found = f"{spec.metric} {kept['score']:.4g}"
-        send(
-            Caveat(f"its saved model, with {found}, is from an evaluation that it was stopped from reporting")
-        )
-    if spec.memory.on_oom == "shrink":
-        spec = _with_batch_size(spec, kept.get("batch_size"))
-    trainer: Any = None
-    verdict: Record | None = Caveat("its saved model could not be checked, as an earlier release saved it")
-    is_models_fault = not is_custom  # A script may fail for reasons of its own.
-    try:
-        components = _components(spec, for_test=True)
-        trainer = build_trainer(spec, components)
-        if is_custom:
-            is_models_fault, load = True, load_custom_model if "reference" in kept else load_weights
-            if caveat := load(trainer, spec.model_dir):
-                send(Caveat(caveat))
-            is_models_fault = False
-        if "reference" in kept:
-            reference = Reference(**kept["reference"])
-            verdict = verify(trainer, lambda: real_metrics(trainer.evaluate()), reference, spec)
-    except (Exception, SystemExit) as error:
-        if (ended := outcome_of_error(error, spec)).fault:
-            raise
-        _print_traceback()
-        lacks_memory = isinstance(error, BatchCollapsed | CannotSplit) or oom.classify(error) is not None
-        if is_models_fault and not lacks_memory:
-            verdict = Rejected(f"its saved model cannot be loaded and used: {ended.reason}", is_custom)
-        else:
-            verdict = Caveat(f"its saved model could not be checked: {ended.reason}")
-        trainer = None if is_models_fault else trainer
-    if verdict is not None:
-        send(verdict)
-    if trainer is None:
-        return
-    try:
-        if components.test_dataset is not None and not isinstance(verdict, Rejected):
-            metrics = real_metrics(trainer.evaluate(components.test_dataset, metric_key_prefix="test"))
-            send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
-    finally:
-        trainer.end()
-
-
-def _print_traceback() -> None:
-    with contextlib.suppress(OSError):  # the log may be on the disk that is full
-        traceback.print_exc()
-
-
-def _with_batch_size(spec: TrialSpec, batch_size: int | None) -> TrialSpec:
-    """Puts the trained batch size in the settings, because a script may derive its schedule from it."""
-    if batch_size is None:
-        return spec
-    training = spec.settings["training"] | {"batch_size": batch_size}
-    return replace(spec, settings=Settings({**spec.settings, "training": training}))
-
-
-def _components(spec: TrialSpec, for_test: bool, resumed_from: Path | None = None) -> TrainerComponents:
-    return (
-        custom_components(spec) if spec.splits is None else built_in_components(spec, for_test, resumed_from)
-    )
 
 
 class _StartOver(Exception):
@@ -213,7 +144,7 @@ class _Training:
             if isinstance(error, CannotSplit) and spec.memory.on_oom == "shrink":
                 self._shrink(error, trainer)
                 return None
-            _print_traceback()
+            print_traceback()
             if trainer is None and oom.classify(error) is oom.ErrorKind.OUT_OF_MEMORY:
                 ooms = self._earlier_ooms + 1
                 metrics: dict[str, float] = {"settled_batch_size": 0, "oom_count": ooms}
@@ -246,9 +177,9 @@ class _Training:
             self._team = join_team(self._spec, self._rank_info)
         checkpoint = None if self._shrunk_to else newest_checkpoint(self._spec, send)
         shrunk_to = checkpoint.shrunk_to if checkpoint else self._shrunk_to
-        spec = _with_batch_size(self._spec, shrunk_to)
+        spec = with_batch_size(self._spec, shrunk_to)
         resumed_from = spec.checkpoint_dirs[checkpoint.slot] if checkpoint else None
-        components = _components(spec, for_test=False, resumed_from=resumed_from)
+        components = components_for(spec, for_test=False, resumed_from=resumed_from)
         trainer = build_trainer(spec, components, shrunk_to, self._team)
         self._settings = components.settings
         self._check_fresh_weights(trainer)

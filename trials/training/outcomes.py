@@ -1,5 +1,6 @@
 """Turns an exception into a trial's outcome, with its cause and what to change."""
 
+import contextlib
 import errno
 import traceback
 from pathlib import Path
@@ -42,6 +43,11 @@ def outcome_of_error(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
         text = f"out of memory where nothing can be redone, such as the optimizer's step: {text}"
         return Ended("failed", text)
     return Ended("failed", text + _place(error, spec))
+
+
+def print_traceback() -> None:
+    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+        traceback.print_exc()
 
 
 def outgrown() -> Ended:

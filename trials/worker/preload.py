@@ -13,7 +13,7 @@ try:
         from transformers import AutoModel, AutoTokenizer  # noqa: F401
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-        import trials.tasks.task_trainer
+        import trials.tasks.trainers.task_trainer
         import trials.training.cpu.kernels
         import trials.training.jobs
         import trials.training.smoke.job

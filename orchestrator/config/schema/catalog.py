@@ -175,7 +175,8 @@ def _option_field(option: Option) -> FieldInfo:
     is_mapping = isinstance(option.default, dict)
     default = option.default.copy if is_mapping else option.default
     field = sections.declare(default, option.description, option.affects, **option.bounds)
-    return FieldInfo.from_annotated_attribute(dict[str, Any] if is_mapping else type(option.default), field)
+    annotation = option.annotation or (dict[str, Any] if is_mapping else type(option.default))
+    return FieldInfo.from_annotated_attribute(annotation, field)
 
 
 def _item_field(mapping: Setting) -> FieldInfo:

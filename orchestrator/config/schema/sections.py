@@ -69,6 +69,7 @@ class ModelConfig(Section):
     config: dict[str, Any] = declare(dict, "Overrides of the model's config.")
     tokenizer: dict[str, Any] = declare(dict, "Options of the tokenizer, such as src_lang and tgt_lang.")
     lora: LoraConfig | None = declare(None, "Train LoRA adapters in place of the whole model.")
+    quantization: Literal["4bit"] | None = declare(None, "4bit quantizes the frozen base, for QLoRA.")
     kernels: bool = declare(False, "Let transformers fetch optimised kernels from the Hub.")
 
 
@@ -175,6 +176,7 @@ class MemoryConfig(Section):
         "split", "split keeps the batch size; shrink lowers it and starts again."
     )
     allow_inexact: bool = declare(False, "Split a batch even where that changes the gradient.")
+    rescue: bool = declare(False, "Try activation checkpointing before a trial collapses.")
 
 
 class TierConfig(Section):

@@ -31,6 +31,7 @@ def test_defaults(load, folder):
         "config": {},
         "tokenizer": {},
         "lora": None,
+        "quantization": None,
         "kernels": False,
     }
     assert settings["training"] == {"batch_size": 32}

@@ -87,6 +87,10 @@ def _cell(kind, words, rng):
             return " ".join(words[: len(words) // 2 + 1])
         case "class":
             return ["no", "maybe", "yes"][len(words) % 3]
+        case "classes":
+            return [name for step, name in enumerate(["even", "third", "fourth"], 2) if not len(words) % step]
+        case "reply":
+            return " ".join(rng.choices(WORDS, k=rng.randint(1, 3)))
         case "number":
             return len(words) / 10 + rng.random() / 100
         case "tags":

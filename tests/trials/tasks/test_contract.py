@@ -37,7 +37,8 @@ from trials.prediction.model_info import InferenceOptions, inference_options
 from trials.prediction.predictor import Predictor
 from trials.scoring.per_example import per_example_stats
 from trials.tasks import TASK_NAMES, find_task
-from trials.tasks.base import REFERENCE, Task
+from trials.tasks.base import Task
+from trials.tasks.metrics.base import REFERENCE
 from trials.training import jobs
 from trials.training.setup.components import built_in_components
 

@@ -3,7 +3,7 @@ import torch
 from transformers import DataCollatorWithPadding
 
 from tests.trials.tasks.support import make_tokenizer
-from trials.tasks.padding import pad_rows
+from trials.tasks.trainers.padding import pad_rows
 
 
 @pytest.mark.parametrize("label", [2, 0.5, [0.0, 1.0]])

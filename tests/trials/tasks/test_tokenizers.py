@@ -25,7 +25,7 @@ from trials.errors import SettingError
 from trials.prediction.predictor import Predictor
 from trials.scoring.per_example import per_example_stats
 from trials.spec import Settings
-from trials.tasks.special_tokens import AS_TEXT, encode_texts
+from trials.tasks.tokenization.special_tokens import AS_TEXT, encode_texts
 from trials.training import jobs
 from trials.training.setup.components import built_in_components
 

@@ -8,6 +8,9 @@ import numpy
 
 from trials.spec import Goal
 
+# This column of `encode` holds, as text, what a prediction is scored against.
+REFERENCE = "reference"
+
 
 @dataclass(frozen=True)
 class Metric:

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trials.batching.memory.oom_guard import OomGuard
 from trials.inference.generation import generate, ooms_survived
-from trials.tasks.base import REFERENCE
+from trials.tasks.metrics.base import REFERENCE
 from trials.tasks.metrics.losses import IGNORED_LABEL
 from trials.tasks.trainers.token_loss import TokenLossTrainer, as_tensor
 

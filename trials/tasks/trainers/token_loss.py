@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorForSeq2Seq
 
 from trials.batching.patching import replaced
-from trials.tasks.base import REFERENCE
+from trials.tasks.metrics.base import REFERENCE
 from trials.tasks.metrics.losses import IGNORED_LABEL
-from trials.tasks.task_trainer import TaskTrainer
+from trials.tasks.trainers.task_trainer import TaskTrainer
 
 
 class TokenLossTrainer(TaskTrainer):

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from transformers import PreTrainedConfig, Trainer, TrainingArguments, set_seed
 from trials.data.loading import open_split
 from trials.data.tokenization import tokenized_split
 from trials.prediction.model_info import loading_options
-from trials.spec import TrialSpec
+from trials.spec import Settings, TrialSpec
 from trials.tasks import find_task
 from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import labels_of
 from trials.tasks.models.lora import with_lora
 from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer
-from trials.tasks.special_tokens import AS_TEXT, as_text_notices, counts_end_tokens
+from trials.tasks.tokenization.special_tokens import AS_TEXT, as_text_notices, counts_end_tokens
 from trials.training.setup import arguments
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
@@ -42,6 +42,20 @@ class TrainerComponents:
     settings: TrackedSettings | None = None  # The user's build function got these.
 
 
+def with_batch_size(spec: TrialSpec, batch_size: int | None) -> TrialSpec:
+    """Puts the trained batch size in the settings, because a script may derive its schedule from it."""
+    if batch_size is None:
+        return spec
+    training = spec.settings["training"] | {"batch_size": batch_size}
+    return replace(spec, settings=Settings({**spec.settings, "training": training}))
+
+
+def components_for(spec: TrialSpec, for_test: bool, resumed_from: Path | None = None) -> TrainerComponents:
+    return (
+        custom_components(spec) if spec.splits is None else built_in_components(spec, for_test, resumed_from)
+    )
+
+
 def built_in_components(
     spec: TrialSpec, for_test: bool, resumed_from: Path | None = None
 ) -> TrainerComponents:
@@ -58,6 +72,7 @@ def built_in_components(
         if task.tokenizer.init_kwargs[AS_TEXT]:
             columns = open_split(spec.splits, "train")[:ROWS_SEARCHED]
             task.notices += as_text_notices(task.tokenizer, chain(*columns.values()))
+    task.objective = spec.metric
     names = {"eval_dataset": "validation"} | (
         {"test_dataset": "test"} if for_test else {"train_dataset": "train"}
     )

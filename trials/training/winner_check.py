@@ -1,0 +1,60 @@
+"""Loads the winner again, checks it against its validation results, and scores any test split."""
+
+from typing import Any
+
+from trials.batching import BatchCollapsed, CannotSplit
+from trials.batching.memory import oom
+from trials.records import Caveat, Record, Rejected, Tested
+from trials.spec import TrialSpec
+from trials.training.callbacks.best_model import read_score_file
+from trials.training.callbacks.reporter import Send, real_metrics
+from trials.training.outcomes import outcome_of_error, print_traceback
+from trials.training.saving.verification import Reference, verify
+from trials.training.saving.weights import load_custom_model, load_weights
+from trials.training.setup.components import components_for, with_batch_size
+from trials.training.setup.trainer import build_trainer
+
+
+def check_and_test(spec: TrialSpec, send: Send) -> None:
+    kept, is_custom = read_score_file(spec), spec.splits is None
+    if spec.score is not None and kept.get("score", spec.score) != spec.score:
+        found = f"{spec.metric} {kept['score']:.4g}"
+        send(
+            Caveat(f"its saved model, with {found}, is from an evaluation that it was stopped from reporting")
+        )
+    if spec.memory.on_oom == "shrink":
+        spec = with_batch_size(spec, kept.get("batch_size"))
+    trainer: Any = None
+    verdict: Record | None = Caveat("its saved model could not be checked, as an earlier release saved it")
+    is_models_fault = not is_custom  # A script may fail for reasons of its own.
+    try:
+        components = components_for(spec, for_test=True)
+        trainer = build_trainer(spec, components)
+        if is_custom:
+            is_models_fault, load = True, load_custom_model if "reference" in kept else load_weights
+            if caveat := load(trainer, spec.model_dir):
+                send(Caveat(caveat))
+            is_models_fault = False
+        if "reference" in kept:
+            reference = Reference(**kept["reference"])
+            verdict = verify(trainer, lambda: real_metrics(trainer.evaluate()), reference, spec)
+    except (Exception, SystemExit) as error:
+        if (ended := outcome_of_error(error, spec)).fault:
+            raise
+        print_traceback()
+        lacks_memory = isinstance(error, BatchCollapsed | CannotSplit) or oom.classify(error) is not None
+        if is_models_fault and not lacks_memory:
+            verdict = Rejected(f"its saved model cannot be loaded and used: {ended.reason}", is_custom)
+        else:
+            verdict = Caveat(f"its saved model could not be checked: {ended.reason}")
+        trainer = None if is_models_fault else trainer
+    if verdict is not None:
+        send(verdict)
+    if trainer is None:
+        return
+    try:
+        if components.test_dataset is not None and not isinstance(verdict, Rejected):
+            metrics = real_metrics(trainer.evaluate(components.test_dataset, metric_key_prefix="test"))
+            send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
+    finally:
+        trainer.end()
