@@ -81,7 +81,7 @@ def load_saved(
 ) -> tuple[Task, Any]:
     """Loads a trial's model for scoring, with the labels and the tokenizer that it saved."""
     trust = {"trust_remote_code": trust_remote_code}
-    has_labels = task_class.roles[-1].kind in ("class", "tags")
+    has_labels = task_class.roles[-1].kind in ("class", "classes", "tags")
     labels = labels_of(transformers.AutoConfig.from_pretrained(folder, **trust)) if has_labels else []
     task = task_class(settings, open_tokenizer(folder, **trust), labels)
     return task, task.load_model(str(folder), **trust, **options)
