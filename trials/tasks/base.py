@@ -102,7 +102,7 @@ class Task(ABC):
     def trainer_keywords(self, model: Any) -> dict[str, Any]:
         """Returns Trainer's keyword arguments, such as the collator.
 
-        They may also hold `trainer_class`, and as `args` a dict of defaults for the TrainingArguments.
+        They may also hold `trainer_class`, `arguments_class`, and as `args` a dict of the latter's defaults.
         """
         from trials.tasks.trainers.padding import pad_rows
         from trials.tasks.trainers.task_trainer import TaskTrainer

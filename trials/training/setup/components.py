@@ -84,7 +84,7 @@ def built_in_components(
     given = {"model": model, "processing_class": task.tokenizer, "compute_metrics": task.compute_metrics}
     given |= data | task.trainer_keywords(model)
     base = arguments.BUILT_IN_DEFAULTS | given.pop("args", {})
-    return _assemble(given, TrainingArguments, base, notices=task.notices)
+    return _assemble(given, given.pop("arguments_class", TrainingArguments), base, notices=task.notices)
 
 
 def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None) -> tuple[Task, Any]:
