@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trials.data.conversations.layouts import KINDS
 from trials.spec import Role
 
 CHUNK_CHARACTERS = 1 << 20
@@ -20,8 +21,11 @@ ARROW_TYPES = {
     "number": pa.float32(),
     "words": pa.list_(pa.string()),
     "tags": pa.list_(pa.int64()),
+    "classes": pa.list_(pa.int64()),
+    **dict.fromkeys(KINDS, pa.string()),
 }
-_TYPES_BY_NAME = ARROW_TYPES | {"class": pa.string(), "tags": pa.list_(pa.string())}
+_LABEL_TYPES = {"class": pa.string(), "tags": pa.list_(pa.string()), "classes": pa.list_(pa.string())}
+_TYPES_BY_NAME = ARROW_TYPES | _LABEL_TYPES
 
 
 class SplitWriter:
@@ -74,8 +78,8 @@ class SplitWriter:
         if self._chunk:
             columns = list(zip(*self._chunk, strict=True))
             for role, column in zip(self._roles, columns, strict=True):
-                if role.kind in ("class", "tags"):
-                    self.labels.update(chain(*column) if role.kind == "tags" else column)
+                if role.kind in _LABEL_TYPES:
+                    self.labels.update(column if role.kind == "class" else chain(*column))
             self._stream.write_batch(pa.record_batch(columns, schema=self._schema))
             self._chunk, self._chunk_size = [], 0
 
@@ -87,4 +91,8 @@ class SplitWriter:
 def _with_label_ids(column: pa.Array, role: Role, names: pa.Array) -> pa.Array:
     if role.kind == "tags":
         return pa.ListArray.from_arrays(column.offsets, pc.index_in(column.values, names))
+    if role.kind == "classes":
+        ids = pa.table({"row": pc.list_parent_indices(column), "id": pc.index_in(column.values, names)})
+        ordered = ids.sort_by([("row", "ascending"), ("id", "ascending")])["id"]
+        return pa.ListArray.from_arrays(column.offsets, ordered.combine_chunks())
     return pc.index_in(column, names) if role.kind == "class" else column

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from trials.data.errors import CellError, NoLabel, excerpt
+from trials.tasks import MULTI_LABEL_TASK
 
+ONE_LABEL = f"For several labels a row, set task to {MULTI_LABEL_TASK}."
 LIST_ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d++"""
 # NumPy prints lists without commas, and `Dataset.to_csv` writes them so.
 PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{LIST_ITEM})\s*+,?\s*+)*+\]")
@@ -41,8 +43,7 @@ def as_label(cell: Any, class_names: list[str] | None) -> str:
             raise CellError(f"is {cell}, which stands for no label. Label the row, or delete it.")
         cell = class_names[cell]
     if isinstance(cell, list | tuple | np.ndarray):
-        fix = "Give it one label: multi-label classification is not supported."
-        raise CellError(f"holds a list, {excerpt(cell)}. {fix}")
+        raise CellError(f"holds a list, {excerpt(cell)}, where one label belongs. {ONE_LABEL}")
     label = as_text(cell).strip()
     if not label:
         raise CellError("has an empty label. Label the row, or delete it.")

@@ -18,7 +18,7 @@ def folded(name: str) -> str:
 
 def is_answer(role: Role) -> bool:
     """Says whether a role is what the model should give, as against what it is given."""
-    return role.kind in ("class", "number", "tags") or role.name == "target"
+    return role.kind in ("class", "classes", "number", "tags", "reply") or role.name == "target"
 
 
 def positions(width: int) -> list[str]:
@@ -28,6 +28,7 @@ def positions(width: int) -> list[str]:
 
 class ColumnFinder:
     no_header = "set data.header to false"
+    rows_may_differ = False  # in the roles that they have, within a file and between files
 
     def __init__(self, roles: Sequence[Role], mapped: Mapping[str, str], has_header: bool = True) -> None:
         self.mapped, self.has_header = mapped, has_header

@@ -1,5 +1,6 @@
 """Tells examples apart by their input, to hold some out and to find those that two splits share."""
 
+import json
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from trials.data.columns import is_answer
+from trials.data.conversations.layouts import has_turns
+from trials.data.conversations.messages import opening
 from trials.spec import Role
 
 HASH_BYTES = 8
@@ -19,8 +22,11 @@ class InputHasher:
     def __init__(self, roles: Sequence[Role], seed: int | str) -> None:
         self._prefix = f"{seed}\0"
         self._indices = [index for index, role in enumerate(roles) if not is_answer(role)]
+        self._has_turns = has_turns(roles)
 
     def inputs(self, row: Sequence[Any]) -> list[str]:
+        if self._has_turns:
+            return [turn["content"].strip() for turn in opening(json.loads(row[0]))]
         values = (row[index] for index in self._indices)
         return [value.strip() if isinstance(value, str) else " ".join(value) for value in values]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trials.data.arrow_writer import SplitWriter
 from trials.data.columns import ColumnFinder
+from trials.data.conversations.layouts import LayoutFinder, has_turns, layouts
 from trials.data.errors import excerpt
 from trials.data.holdout import InputHasher, is_held_out, shared_rows
 from trials.data.labels.label_set import Labels
@@ -32,8 +33,8 @@ TEST_SEED = "test"
 def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> Splits:
     """Checks the source, and writes its splits under `directory`. Bad data raises `SettingError`."""
     warnings: list[str] = []
-    tables = _open_tables(source, ColumnFinder(roles, source.columns, source.header), warnings)
-    roles = [role for role in roles if role.name in tables["train"].columns]
+    tables = _open_tables(source, _finder(source, roles), warnings)
+    roles = [role for role in roles if role.required or role.name in tables["train"].columns]
     checker = RowChecker(roles, source.decimal, source.labels, warnings)
     hasher, test_hasher = InputHasher(roles, source.seed), InputHasher(roles, TEST_SEED)
     fractions = {"test": source.test_fraction, "validation": source.validation_fraction}
@@ -79,6 +80,12 @@ def open_split(splits: Splits, name: str) -> "Dataset":
     return Dataset.from_file(str(Path(splits.directory, f"{name}.arrow")))
 
 
+def _finder(source: DataSource, roles: Sequence[Role]) -> ColumnFinder:
+    if has_turns(roles):
+        return LayoutFinder(layouts(roles), source.columns, source.header)
+    return ColumnFinder(roles, source.columns, source.header)
+
+
 def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) -> dict[str, Table]:
     """Returns the source's splits, with train first. All have the same roles."""
     if "train" in source.files:
@@ -104,7 +111,7 @@ def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) 
                 )
             warnings.append(f"{table.origin.name}: {LEFT_OUT}")
             del tables[split]
-        else:
+        elif not finder.rows_may_differ:
             check_same_roles(tables["train"], table, "split")
     return tables
 

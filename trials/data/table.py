@@ -8,6 +8,7 @@ from trials.errors import SettingError
 
 # It holds the place as a message gives it, such as `train.csv:14`, and one raw cell for each role.
 PlacedRow = tuple[str, Sequence[Any]]
+ABSENT: Any = object()  # This is the cell of a role that only other rows have.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Table:
     delimiter: str | None = None
     has_header: bool = True  # without one, `columns` holds positions from 1
     warnings: list[str] = field(default_factory=list)
+
+    def by_role(self, cells: Sequence[Any]) -> dict[str, Any]:
+        return {role: cell for role, cell in zip(self.columns, cells, strict=True) if cell is not ABSENT}
 
 
 def check_same_roles(one: Table, another: Table, kind: str) -> None:

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trials.data.cells import as_label, as_list, as_text
+from trials.data.conversations.layouts import has_turns
+from trials.data.conversations.rows import conversation_rows
 from trials.data.errors import CellError, NoLabel, excerpt
-from trials.data.labels.classes import check_classes
+from trials.data.labels.classes import check_class_lists, check_classes
+from trials.data.labels.label_lists import ListForm, find_form
 from trials.data.labels.label_set import Labels
 from trials.data.labels.tags import check_tags
 from trials.data.labels.unlabelled import NumberMarks
@@ -17,22 +20,29 @@ from trials.spec import Role
 
 TOTAL_NAMES = {"total", "totals", "grand total", "sum"}
 MIN_SINGLE_WORDS = 10
+LABEL_KINDS = ("class", "classes", "tags")
 
 
 class RowChecker:
     def __init__(
         self, roles: Sequence[Role], decimal: str | None, labels: Sequence[str] | None, warnings: list[str]
     ) -> None:
-        if labels and not any(role.kind in ("class", "tags") for role in roles):
+        if labels and not any(role.kind in LABEL_KINDS for role in roles):
             raise SettingError("data.labels", "this task has no classes or tags. Remove it")
         self.labels = Labels(labels)
         self._roles = roles
         self._decimal = decimal
         self._last_mark: str | None = None
+        self._training_form: ListForm | None = None
         self._warnings = warnings
 
     def rows(self, table: Table, is_training: bool) -> Iterator[list[Any]]:
         """Yields each row's values, with labels by name. Only training rows may bring new labels."""
+        if has_turns(self._roles):
+            return conversation_rows(table, self._roles, self._warnings)
+        return self._cell_rows(table, is_training)
+
+    def _cell_rows(self, table: Table, is_training: bool) -> Iterator[list[Any]]:
         marks = NumberMarks()
         converters = [self._converter(table, index, is_training, marks) for index in range(len(self._roles))]
         columns = list(table.columns.values())
@@ -95,10 +105,12 @@ class RowChecker:
                 self._warnings += check_tags(self.labels, table.origin, column)
             elif is_training and role.kind == "class" and not self.labels.are_given:
                 self._warnings += check_classes(self.labels, table, column)
+            elif is_training and role.kind == "classes" and not self.labels.are_given:
+                self._warnings += check_class_lists(self.labels, table, column)
 
     def _check_label_count(self, table: Table) -> None:
         for role in self._roles:
-            if role.kind in ("class", "tags") and len(found := list(self.labels.first_places)) < 2:
+            if role.kind in LABEL_KINDS and len(found := list(self.labels.first_places)) < 2:
                 key = f"data.columns.{role.name}"
                 raise SettingError(
                     key,
@@ -133,11 +145,31 @@ class RowChecker:
                 self.labels.check(name)
             return name
 
+        if role.kind == "classes":
+            items = self._class_items(table, index, is_training)
+            return lambda cell, place: sorted({label(item, place) for item in items(cell)})
         return (
             label
             if role.kind == "class"
             else lambda cell, place: [label(tag, place) for tag in as_list(cell)]
         )
+
+    def _class_items(self, table: Table, index: int, is_training: bool) -> Callable[[Any], list[Any]]:
+        """Returns the function that gives the classes in a raw cell, each as a name or an id."""
+        known = set(self.labels.names())
+        form = find_form(lambda: (cells[index] for _, cells in table.rows()), known, self._training_form)
+        if is_training:
+            self._training_form = form
+        if form.width is None:
+            return lambda cell: form.items(cell, known)
+        if is_training and not known:
+            self.labels.declare(map(str, range(form.width)))
+        if len(names := self.labels.names()) != form.width:
+            raise table.origin.error(
+                f"column {list(table.columns.values())[index]!r} has a 0 or a 1 for each of {form.width} "
+                f"classes, but there are {len(names)}: {excerpt(names)}. Name each, in order, in data.labels."
+            )
+        return lambda cell: [names[at] for at in form.positions(cell)]
 
 
 def _looks_like_total(row: list[Any]) -> bool:

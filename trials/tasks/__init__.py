@@ -14,6 +14,7 @@ _TASKS = {
     "dual-encoder": "dual_encoder:DualEncoder",
 }
 TASK_NAMES = tuple(_TASKS)
+MULTI_LABEL_TASK = "multi-label-classification"  # The errors for several labels in one cell point to it.
 SELFTEST_TASK = "text-classification"  # The stock sweep that it is timed against trains a classifier.
 
 

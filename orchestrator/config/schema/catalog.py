@@ -14,6 +14,7 @@ from orchestrator.config.dotted_keys import is_within, join
 from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
 from orchestrator.config.schema.training_arguments import refusal, training_fields
+from trials.data.conversations.layouts import column_roles
 from trials.errors import suggestion
 from trials.spec import Affects
 from trials.tasks import TASK_NAMES, find_task, is_custom_trainer
@@ -129,7 +130,7 @@ class Catalog:
         if parent.key == "model.generation":
             return generation_fields()
         if parent.key == "data.columns" and self.task:
-            return {role.name: _item_field(parent) for role in find_task(self.task).roles}
+            return dict.fromkeys(column_roles(find_task(self.task).roles), _item_field(parent))
         if get_origin(names := parent.arguments_of(dict)[0]) is Literal:
             return dict.fromkeys(get_args(names), _item_field(parent))
         return None

@@ -12,6 +12,9 @@ ROLES = {
     "number": (Role("text", "text"), Role("label", "number")),
     "tags": (Role("tokens", "words"), Role("tags", "tags")),
     "text": (Role("text", "text"), Role("target", "text", required=False)),
+    "classes": (Role("text", "text"), Role("labels", "classes")),
+    "conversation": (Role("messages", "conversation"),),
+    "pair": (Role("prompt", "prompt"), Role("chosen", "reply"), Role("rejected", "reply")),
 }
 
 

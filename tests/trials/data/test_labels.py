@@ -93,7 +93,7 @@ def test_minus_one_under_a_scale_is_named(data):
 def test_several_labels_in_a_cell_are_refused(data, cell):
     error = str(data.refusal(classes("a", "b", cell), "tsv"))
     assert f"train.tsv:4: column 'label' has several labels in 1 rows, first here: {cell!r}" in error
-    assert "multi-label classification is not supported" in error
+    assert "set task to multi-label-classification" in error
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from trials.data.cells import ONE_LABEL
 from trials.data.errors import excerpt
 from trials.data.labels.label_set import Labels
 from trials.data.labels.unlabelled import likely_marks
@@ -21,7 +22,6 @@ SEPARATORS = "|,;"
 MIN_DOUBTFUL_CLASSES = 4
 # These also join the words of one class's name.
 WEAK_SEPARATORS = " /+&"
-ONE_LABEL = "A row can have only one: multi-label classification is not supported."
 AS_CLASSES = "If each is one class, list the classes in data.labels."
 
 
@@ -51,6 +51,22 @@ def check_classes(labels: Labels, table: Table, column: str) -> Iterator[str]:
             f"{places[mark]}: the label {excerpt(mark)}, in {labels.counts[mark]:,} rows, often stands for "
             "no label, but is read as a class. List the true classes in data.labels: "
             "if it is not among them, its rows are left out."
+        )
+
+
+def check_class_lists(labels: Labels, table: Table, column: str) -> Iterator[str]:
+    """Refuses a column with two separators, and yields warnings for classes that may be several, or none."""
+    places, fix = labels.first_places, f"Put | between all classes. {AS_CLASSES}"
+    if joined := [label for label in places if _joins_others(label, SEPARATORS, labels)]:
+        problem = f"column {column!r} has {excerpt(joined[0])}, with another separator than its other rows."
+        raise table.origin.error(f"{problem} {fix}", places[joined[0]])
+    if doubtful := [label for label in places if _joins_others(label, WEAK_SEPARATORS, labels)]:
+        problem = f"{excerpt(doubtful[0])} looks like several classes, but is read as one."
+        yield f"{places[doubtful[0]]}: {problem} {fix}"
+    for mark in likely_marks(places):
+        yield (
+            f"{places[mark]}: the label {excerpt(mark)}, in {labels.counts[mark]:,} rows, often stands for "
+            "no label, but is read as a class. Leave the cell empty where a row has no class."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from trials.data.cells import as_list, as_text
 from trials.data.columns import ColumnFinder, is_answer
 from trials.data.errors import CellError, excerpt
-from trials.data.table import Table
+from trials.data.table import ABSENT, Table
 
 NUMBER_MARK = re.compile(r"-(1|100|9{2,4})([.,]0+)?")
 TEXT_MARKS = {"-", "?", "nan", "n/a", "#n/a", "<na>", "null", "\\n", "unlabeled", "unlabelled"}
@@ -56,6 +56,8 @@ def hidden_answer(table: Table, finder: ColumnFinder, labels: Collection[str] = 
 
 def _marks(cell: Any) -> set[str] | None:
     """Returns the marks in a cell, of which an empty one has none, or None if it has anything else."""
+    if cell is ABSENT:
+        return None
     with suppress(CellError):
         items = {as_text(item) for item in as_list(cell)} - {""}
         return items if all(map(NUMBER_MARK.fullmatch, items)) else None

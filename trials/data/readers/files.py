@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,7 +17,7 @@ from trials.data.readers.header import checked_delimiter
 from trials.data.readers.json_file import read_json
 from trials.data.readers.shards import CONLL_SUFFIXES, JSON_SUFFIXES, list_shards, suffix_of
 from trials.data.readers.text_file import TextFile
-from trials.data.table import Origin, PlacedRow, Table, check_same_roles
+from trials.data.table import ABSENT, Origin, PlacedRow, Table, check_same_roles
 from trials.errors import suggestion
 
 GZIP_MARK = b"\x1f\x8b"
@@ -45,7 +44,8 @@ def read_files(
     shards = [read_file(Origin(str(path), key), finder, encoding, delimiter) for path in paths]
     first = shards[0]
     for shard in shards[1:]:
-        check_same_roles(first, shard, "shard")
+        if not finder.rows_may_differ:
+            check_same_roles(first, shard, "shard")
         if any(shard.class_names.get(role, []) != first.class_names.get(role, []) for role in first.columns):
             fix = "Save the shards with the same ClassLabel."
             raise shard.origin.error(f"its class names are not those of {first.origin.name}. {fix}")
@@ -55,10 +55,22 @@ def read_files(
         warnings.append(
             f"{origin.name}: the other shards have {len(found) - MAX_SHARD_WARNINGS:,} more warnings."
         )
+    columns = {role: name for shard in shards for role, name in shard.columns.items()} | first.columns
+
+    def rows() -> Iterator[PlacedRow]:
+        for shard in shards:
+            if list(shard.columns) == list(columns):
+                yield from shard.rows()
+                continue
+            for place, cells in shard.rows():
+                by_role = shard.by_role(cells)
+                yield place, [by_role.get(role, ABSENT) for role in columns]
+
     return replace(
         first,
         origin=origin,
-        rows=lambda: chain.from_iterable(shard.rows() for shard in shards),
+        columns=columns,
+        rows=rows,
         delimiter=";" if any(shard.delimiter == ";" for shard in shards) else first.delimiter,
         warnings=warnings,
     )

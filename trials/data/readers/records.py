@@ -5,7 +5,7 @@ from typing import Any
 
 from trials.data.columns import ColumnFinder, folded
 from trials.data.errors import excerpt
-from trials.data.table import Origin, PlacedRow, Table
+from trials.data.table import ABSENT, Origin, PlacedRow, Table
 
 
 def read_records(
@@ -25,8 +25,16 @@ def read_records(
     if first is None:
         raise origin.error("there are no rows.")
     first_columns = columns_of(first[0], keys_of(*first))
+    if finder.rows_may_differ:
+        found: dict[tuple[Any, ...], dict[str, str]] = {}
+        for place, record in records():
+            if (keys := keys_of(place, record)) not in found:
+                found[keys] = columns_of(place, keys)
+                first_columns = first_columns | found[keys]
 
     def same_columns_of(place: str, keys: tuple[Any, ...]) -> dict[str, str]:
+        if finder.rows_may_differ:
+            return columns_of(place, keys)
         present = {folded(str(key)) for key in keys}
         for column in first_columns.values():
             if folded(column) not in present:
@@ -43,6 +51,6 @@ def read_records(
             keys = keys_of(place, record)
             if keys != last_keys:
                 last_keys, columns = keys, same_columns_of(place, keys)
-            yield place, [record[column] for column in columns.values()]
+            yield place, [record[columns[role]] if role in columns else ABSENT for role in first_columns]
 
     return Table(origin, first_columns, rows)
