@@ -46,7 +46,7 @@ def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
     task, model = load_saved(find_task(spec.task), spec.settings, folder, **loading_options(folder))
     model = on_device(model, None)
     run = partial(_micro_batch_losses, task, model, task.trainer_keywords(model)["data_collator"])
-    batcher, losses = AdaptiveBatcher(model, spec.memory.limit_bytes), numpy.empty((len(rows), 2))
+    batcher, losses = AdaptiveBatcher(model, spec.memory.limit_bytes), {}
     for start in range(0, len(rows), WINDOW_ROWS):
         examples = examples_of(task.encode_split(rows[start : start + WINDOW_ROWS], labels))
         items = [Item(example, len(example["input_ids"])) for example in examples]
@@ -54,7 +54,7 @@ def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
             if isinstance(outcome, RowTooLarge):
                 raise InputError(f"held-out row {start + index + 1} {outcome.finding}")
             losses[start + index] = outcome
-    return losses
+    return numpy.array([losses[index] for index in range(len(rows))], float)
 
 
 @torch.no_grad()

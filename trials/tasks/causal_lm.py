@@ -4,20 +4,17 @@ from typing import Any, ClassVar
 
 from trials.errors import SettingError
 from trials.spec import Role, Settings
-from trials.tasks.base import Task, logits_of
+from trials.tasks.base import Task
 from trials.tasks.heads.base import Columns
 from trials.tasks.heads.generation import GenerationHead
-from trials.tasks.metrics.base import Metric, paired
+from trials.tasks.metrics.base import Metric
 from trials.tasks.metrics.losses import (
     IGNORED_LABEL,
     LOSS,
     PERPLEXITY,
-    cross_entropies,
-    summed_cross_entropies,
+    TOKEN_ACCURACY,
+    token_statistics,
 )
-
-# Each token has a logit for the whole vocabulary, and a CPU without a limit is killed, not refused.
-EVALUATION_BATCH_SIZE = 8
 
 
 class CausalLMHead(GenerationHead):
@@ -30,13 +27,48 @@ class CausalLMHead(GenerationHead):
         return {"input_ids": prompts, "attention_mask": [[1] * len(ids) for ids in prompts]}
 
 
-class CausalLM(Task):
-    roles = (Role("text", "text"), Role("target", "text", required=False))
-    metrics: ClassVar[dict[str, Metric]] = {"loss": LOSS, "perplexity": PERPLEXITY}
-    head = CausalLMHead
+class LanguageModelTask(Task):
+    """Holds what the tasks share that score a decoder's next tokens."""
+
+    metrics: ClassVar[dict[str, Metric]] = {
+        "loss": LOSS,
+        "perplexity": PERPLEXITY,
+        "token_accuracy": TOKEN_ACCURACY,
+    }
     auto_class = "AutoModelForCausalLM"
     peft_task = "CAUSAL_LM"
     shares_max_length = True
+    _chunked_head: Any = None
+
+    @classmethod
+    def check_model(cls, config: Any, settings: Settings) -> None:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
+        overrides = settings["model.config"]
+        # XLM calls it `causal`.
+        is_decoder = any(overrides.get(key, getattr(config, key, False)) for key in ("is_decoder", "causal"))
+        if is_encoder and not is_decoder:
+            raise SettingError(
+                "model.name",
+                f"{settings['model.name']} is an encoder, and would see the tokens that it must predict. "
+                "Choose a decoder, or set model.config.is_decoder: true",
+            )
+
+    def example_losses(self, model: Any, batch: dict[str, Any]) -> Any:
+        from trials.tasks.metrics.chunked_head import ChunkedHead
+
+        self._chunked_head = self._chunked_head or ChunkedHead(model)
+        return token_statistics(*(each.cpu() for each in self._chunked_head(batch).by_example()))
+
+    def compute_metrics(self, prediction: Any) -> dict[str, float]:
+        rows = token_statistics(*prediction.predictions[:2])
+        return {name: metric.score(rows) for name, metric in self.metrics.items() if not metric.statistics}
+
+
+class CausalLM(LanguageModelTask):
+    roles = (Role("text", "text"), Role("target", "text", required=False))
+    head = CausalLMHead
 
     def encode(self, rows: Columns) -> Columns:
         start, eos = self.start_ids(), self.tokenizer.eos_token_id
@@ -59,40 +91,16 @@ class CausalLM(Task):
         has_lm_head = architecture.endswith("LMHeadModel") and not config.get("is_encoder_decoder")
         return has_lm_head or architecture.endswith("ForCausalLM")
 
-    @classmethod
-    def check_model(cls, config: Any, settings: Settings) -> None:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-        is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
-        overrides = settings["model.config"]
-        # XLM calls it `causal`.
-        is_decoder = any(overrides.get(key, getattr(config, key, False)) for key in ("is_decoder", "causal"))
-        if is_encoder and not is_decoder:
-            raise SettingError(
-                "model.name",
-                f"{settings['model.name']} is an encoder, and would see the tokens that it must predict. "
-                "Choose a decoder, or set model.config.is_decoder: true",
-            )
-
     def trainer_keywords(self, model: Any) -> dict[str, Any]:
-        from trials.tasks.trainers.next_token import NextTokenTrainer
+        from trials.tasks.trainers.next_token import EVALUATION_BATCH_SIZE, NextTokenTrainer
         from trials.tasks.trainers.token_loss import token_collator
 
         return {
             "trainer_class": NextTokenTrainer,
             "data_collator": token_collator(self.tokenizer),
-            "preprocess_logits_for_metrics": _summed_losses,
+            "notices": self.notices,
             "args": {"per_device_eval_batch_size": EVALUATION_BATCH_SIZE},
         }
-
-    def example_losses(self, model: Any, batch: dict[str, Any]) -> list[tuple[float, int]]:
-        labels = batch.pop("labels")
-        return cross_entropies(model(**batch).logits[:, :-1], labels[:, 1:])
-
-    def compute_metrics(self, prediction: Any) -> dict[str, float]:
-        tokens = (prediction.label_ids != IGNORED_LABEL).sum(axis=1)
-        losses = paired(prediction.predictions, tokens)
-        return {name: metric.score(losses) for name, metric in self.metrics.items()}
 
     def start_ids(self) -> list[int]:
         """Returns the bos token, if the tokenizer adds one."""
@@ -113,8 +121,3 @@ def _truncate(prompt: list[int], target: list[int], max_length: int) -> tuple[li
     """Shortens the longer one first: a prompt loses its start, and a target its end."""
     target = target[: max(max_length - len(prompt), max_length // 2)]
     return prompt[max(len(prompt) + len(target) - max_length, 0) :], target
-
-
-def _summed_losses(outputs: Any, labels: Any) -> Any:
-    """Reduces each example's logits to its loss, which is free of label smoothing, so that none are kept."""
-    return summed_cross_entropies(logits_of(outputs)[:, :-1], labels[:, 1:])

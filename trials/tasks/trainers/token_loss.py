@@ -26,18 +26,14 @@ class TokenLossTrainer(TaskTrainer):
     ) -> Any:
         has_labels = (inputs["labels"] != IGNORED_LABEL).any()
         inputs = {name: value for name, value in inputs.items() if name != REFERENCE}
-        loss, outputs = self.loss_and_outputs(model, inputs, num_items_in_batch)
-        # A mean over no labels is NaN, which would pass for divergence.
-        loss = torch.where(has_labels, loss, 0.0)
-        return (loss, outputs) if return_outputs else loss
-
-    def loss_and_outputs(self, model: Any, inputs: Any, num_items_in_batch: Any) -> tuple[Any, Any]:
-        """Smooths after the forward pass, as Trainer would keep the labels from a decoder that reads them."""
+        # It smooths after the forward pass, as Trainer would keep the labels from a decoder that reads them.
         with replaced(self, "label_smoother", None):
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if self.label_smoother is not None:
             loss = self.label_smoother(outputs, inputs["labels"], num_items_in_batch=num_items_in_batch)
-        return loss, outputs
+        # A mean over no labels is NaN, which would pass for divergence.
+        loss = torch.where(has_labels, loss, 0.0)
+        return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
