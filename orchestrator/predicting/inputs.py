@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +11,13 @@ from typing import Any
 
 from trials.data.cells import as_text
 from trials.data.columns import ColumnFinder
+from trials.data.conversations.layouts import PromptFinder, column_roles, has_turns
+from trials.data.conversations.messages import is_empty
+from trials.data.conversations.nested import plain
+from trials.data.conversations.turns import TurnError, prompt
 from trials.data.errors import CellError
 from trials.data.readers.files import read_file
-from trials.data.table import Origin
+from trials.data.table import ABSENT, Origin
 from trials.errors import InputError, SettingError, suggestion
 from trials.prediction.model_info import InferenceOptions, as_input
 from trials.spec import Role
@@ -38,8 +42,14 @@ class Input:
     def __init__(self, path: Path, options: InferenceOptions, reading: ReadOptions) -> None:
         self.path = path
         self._roles = {role.name: role for role in options.head.roles}
-        origin, finder = Origin(str(path), "INPUT", option_prefix="--"), _Finder(options, reading)
+        self._has_turns = has_turns(options.head.roles)
+        origin, names = Origin(str(path), "INPUT", option_prefix="--"), column_roles(options.head.roles)
+        for name in reading.columns.keys() - names:
+            raise InputError(
+                f"--column: a {options.task} model has no role {name!r}. {suggestion(name, names)}"
+            )
         with _without_config_keys():
+            finder = (_PromptFinder if self._has_turns else _Finder)(options, reading)
             self._table = read_file(origin, finder, reading.encoding, reading.delimiter)
         # A column that has only a number goes by its role.
         self.columns = {
@@ -61,18 +71,18 @@ class Input:
             raise InputError(f"{self.path}: it changed while it was being read. Run again with --restart")
 
     def for_model(self, row: Row) -> Row:
-        return {role: value for role, value in row.items() if role in self._roles}
+        return {role: value for role, value in row.items() if not role.startswith(_KEPT)}
 
     def _new_digest(self) -> Any:
         return hashlib.sha256(json.dumps(self.columns).encode())
 
     def _check(self) -> tuple[int, str]:
         digest, count, blanks, first_blank = self._new_digest(), 0, 0, ""
-        main_role = next(iter(self._roles))
+        main_role = next(role for role in self.columns if not role.startswith(_KEPT))
         for place, row in self._placed_rows():
             digest.update(json.dumps(row).encode())
             count += 1
-            if not "".join(row[main_role]).strip():
+            if self._is_blank(row, main_role, place):
                 blanks, first_blank = blanks + 1, first_blank or place
         if not count:
             raise InputError(f"{self.path}: there are no rows.")
@@ -83,6 +93,14 @@ class Input:
             )
         return count, digest.hexdigest()
 
+    def _is_blank(self, row: Row, main_role: str, place: str) -> bool:
+        if not self._has_turns:
+            return not "".join(row[main_role]).strip()
+        try:
+            return all(map(is_empty, prompt(self.for_model(row))))
+        except TurnError as error:
+            raise InputError(self._error(error.role, error, place).problem) from None
+
     def _placed_rows(self) -> Iterator[tuple[str, Row]]:
         with _without_config_keys():
             for place, cells in self._table.rows():
@@ -91,9 +109,16 @@ class Input:
 
     def _clean(self, role: str, cell: Any, place: str) -> Any:
         try:
+            if cell is ABSENT:
+                return None
+            if self._has_turns and not role.startswith(_KEPT):
+                return plain(cell)  # The output shows the cell, and the predictor makes the prompt of it.
             return as_input(self._roles[role], cell) if role in self._roles else _copied(cell)
         except CellError as error:
-            raise self._table.origin.error(f"column {self.columns[role]!r} {error}", place) from None
+            raise self._error(role, error, place) from None
+
+    def _error(self, role: str, error: CellError, place: str) -> SettingError:
+        return self._table.origin.error(f"column {self.columns[role]!r} {error}", place)
 
 
 def _copied(cell: Any) -> Any:
@@ -123,11 +148,6 @@ class _Finder(_ColumnFlags):
     """Takes a role's column by the name that it had in training, or else by the role's own."""
 
     def __init__(self, options: InferenceOptions, reading: ReadOptions) -> None:
-        names = [role.name for role in options.head.roles]
-        for name in reading.columns.keys() - names:
-            raise InputError(
-                f"--column: a {options.task} model has no role {name!r}. {suggestion(name, names)}"
-            )
         kept = {f"{_KEPT}{name}": name for name in reading.keep}
         roles = [*(Role(name, "text") for name in kept), *options.head.roles]
         # A model needs each column that it was trained on, unless its head can do without a required one.
@@ -146,6 +166,31 @@ class _Finder(_ColumnFlags):
 
     def find(self, header: Sequence[str], place: str) -> dict[str, str]:
         return min(self._finders, key=lambda finder: finder.count_missing(header)).find(header, place)
+
+
+class _PromptFinder(_ColumnFlags, PromptFinder):
+    """Finds the kept columns apart, so that keeping one does not take it from the prompt."""
+
+    finder_class = _ColumnFlags
+
+    def __init__(self, options: InferenceOptions, reading: ReadOptions) -> None:
+        PromptFinder.__init__(self, options.columns, reading.columns, reading.header)
+        kept = {f"{_KEPT}{name}": name for name in reading.keep}
+        self._kept = _ColumnFlags([Role(name, "text") for name in kept], kept)
+        self.needed = [*self.needed, *kept]
+        self.roles |= self._kept.roles
+
+    def count_missing(self, header: Sequence[str]) -> int:
+        return self._kept.count_missing(header) + super().count_missing(header)
+
+    def find(self, header: Sequence[str], place: str) -> dict[str, str]:
+        return self._kept.find(header, place) | super().find(header, place)
+
+    def by_position(self, row: Sequence[str], place: str, usual: Mapping[str, str]) -> dict[str, str]:
+        return self._kept.by_position(row, place, {}) | super().by_position(row, place, usual)
+
+    def how_to_map(self) -> str:
+        return "Give --column prompt=NAME."
 
 
 @contextmanager

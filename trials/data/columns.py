@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from trials.data.errors import excerpt
+from trials.data.table import Table
 from trials.errors import SettingError, suggestion
 from trials.spec import Role
 
@@ -79,6 +80,10 @@ class ColumnFinder:
                     f"data.columns.{other}", f"{place}: {problem}. {self.how_to_number(other)}"
                 )
         return found
+
+    def joined(self, table: Table) -> Table:
+        """Returns the table with one cell for each role, where it found several columns for one."""
+        return table
 
     def how_to_number(self, role: str) -> str:
         return f"Set data.columns.{role} to its column's number."

@@ -39,6 +39,11 @@ def is_held_out(input_hash: int, fraction: float) -> bool:
     return input_hash < fraction * 256**HASH_BYTES
 
 
+def commonest_count(*hashes: "array[int]") -> int:
+    """Returns how many rows have the input that most rows share."""
+    return int(np.unique(np.concatenate(hashes), return_counts=True)[1].max())
+
+
 def shared_rows(hashes: "array[int]", others: "array[int]") -> np.ndarray:
     """Returns the indices of the hashes that are also among the others."""
     ordered, sought = np.sort(np.asarray(others)), np.asarray(hashes)

@@ -12,7 +12,8 @@ from trials.data.arrow_writer import SplitWriter
 from trials.data.columns import ColumnFinder
 from trials.data.conversations.layouts import LayoutFinder, has_turns, layouts
 from trials.data.errors import excerpt
-from trials.data.holdout import InputHasher, is_held_out, shared_rows
+from trials.data.holdout import InputHasher, commonest_count, is_held_out, shared_rows
+from trials.data.labels.label_columns import LabelColumnFinder
 from trials.data.labels.label_set import Labels
 from trials.data.labels.unlabelled import LEFT_OUT, hidden_answer
 from trials.data.readers.files import read_files
@@ -28,6 +29,7 @@ SPLITS = ("train", "validation", "test")
 FINGERPRINT_DIGITS = 16
 # This is not `data.seed`, because a new seed would hold out rows that an earlier model has trained on.
 TEST_SEED = "test"
+MIN_SHARED_PROMPTS, MAX_SHARE_OF_ONE_PROMPT = 10, 0.1
 
 
 def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> Splits:
@@ -57,6 +59,10 @@ def load_splits(source: DataSource, roles: Sequence[Role], directory: Path) -> S
                 for row in checker.rows(table, is_training=split == "train"):
                     input_hash = hasher(row)
                     writers[split_of(row, input_hash) if split == "train" else split].add(row, input_hash)
+        if has_turns(roles) and held_out:
+            warnings += _shared_prompt_warnings(
+                tables["train"], [writers[side] for side in ("train", *held_out)]
+            )
         _check_no_side_is_empty(tables["train"], writers, held_out)
         warnings += checker.labels.lookalike_warnings()
         warnings += _held_out_label_warnings(checker.labels, writers["train"])
@@ -83,6 +89,8 @@ def open_split(splits: Splits, name: str) -> "Dataset":
 def _finder(source: DataSource, roles: Sequence[Role]) -> ColumnFinder:
     if has_turns(roles):
         return LayoutFinder(layouts(roles), source.columns, source.header)
+    if roles[-1].kind == "classes":
+        return LabelColumnFinder(roles, source.columns, source.header, source.labels or ())
     return ColumnFinder(roles, source.columns, source.header)
 
 
@@ -99,7 +107,7 @@ def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) 
         from trials.data.readers.python_sources import read_python_source
 
         found = read_python_source(source, finder, warnings)
-    tables = {split: found[split] for split in SPLITS if split in found}
+    tables = {split: finder.joined(found[split]) for split in SPLITS if split in found}
     warnings += [warning for table in tables.values() for warning in table.warnings]
     for split, table in list(tables.items())[1:]:
         if hidden := hidden_answer(table, finder, source.labels or ()):
@@ -129,6 +137,19 @@ def _check_no_side_is_empty(
                     f"{train.origin.name}: holding out {fraction:g} of its {total:,} rows leaves no {side} "
                     f"rows. {change} data.{split}_fraction{seed} or give {split} data.",
                 )
+
+
+def _shared_prompt_warnings(train: Table, sides: list[SplitWriter]) -> Iterator[str]:
+    """Few-shot examples, or a first turn of "Hi", give many conversations one prompt and so one side."""
+    count, total = commonest_count(*(side.input_hashes for side in sides)), sum(map(len, sides))
+    if count > max(MIN_SHARED_PROMPTS, total * MAX_SHARE_OF_ONE_PROMPT):
+        problem = (
+            f"{count:,} of its {total:,} rows open with the same prompt, and rows are held out by their "
+            "first prompt, so those land on one side. Give the held-out data in files of its own."
+        )
+        if not all(map(len, sides)):
+            raise train.origin.error(problem)
+        yield f"{train.origin.name}: {problem}"
 
 
 def _held_out_label_warnings(labels: Labels, train: SplitWriter) -> Iterator[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trials.data.cells import as_list, as_text
+from trials.data.conversations.layouts import column_roles, has_turns
 from trials.errors import InputError, suggestion
 from trials.spec import Role
 from trials.tasks import TASK_NAMES, find_task
@@ -53,7 +54,8 @@ def inference_options(folder: Path, given: InferenceOptions) -> InferenceOptions
         raise InputError(f"--{name.replace('_', '-')}: a {task} model generates no text. Remove it")
     if given.prefix and head.roles[0].kind != "text":
         raise InputError(f"--prefix: a {task} model reads {head.roles[0].kind}, and takes none. Remove it")
-    roles = {role.name for role in head.roles}
+    # Even the name of an answer's column says which layout a model was trained on.
+    roles = column_roles(find_task(task).roles if has_turns(head.roles) else head.roles)
     return replace(
         given,
         task=task,

@@ -12,6 +12,9 @@ import torch
 from safetensors import SafetensorError
 
 from trials.batching.memory.oom import classify
+from trials.data.conversations.layouts import has_turns, layouts
+from trials.data.conversations.messages import as_json
+from trials.data.conversations.turns import TurnError, prompt
 from trials.data.errors import CellError
 from trials.errors import InputError
 from trials.inference.batcher import AdaptiveBatcher
@@ -86,6 +89,8 @@ class Predictor:
         return self._head.combine(outputs)
 
     def _columns(self, window: list[tuple[int, Mapping[str, Any]]]) -> Columns:
+        if has_turns(roles := self._head.roles):
+            return {roles[0].name: [self._prompt(number, row) for number, row in window]}
         columns: Columns = {}
         for role in self._head.roles:
             if not (role.required or any(role.name in row for _, row in window)):
@@ -101,6 +106,14 @@ class Predictor:
         if self.options.prefix and (first := self._head.roles[0]).kind == "text":
             columns[first.name] = [self.options.prefix + text for text in columns[first.name]]
         return columns
+
+    def _prompt(self, number: int, row: Mapping[str, Any]) -> str:
+        if not any(layout[0].name in row for layout in layouts(self._head.roles)):
+            raise InputError(f"row {number} has no {self._head.roles[0].name!r}, only {list(row)}. Add it")
+        try:
+            return as_json(prompt(row))
+        except TurnError as error:
+            raise InputError(f"row {number}: {error.role!r} {error}") from None
 
 
 def _load(folder: Path, task: str) -> tuple[Any, Any]:

@@ -6,8 +6,10 @@ from typing import Any
 import pandas
 
 from trials.data.columns import folded
+from trials.data.conversations.layouts import has_turns
 from trials.errors import InputError
 from trials.prediction.predictor import Predictor
+from trials.prediction.served_prompts import prompt_rows
 
 
 class Served:
@@ -27,8 +29,13 @@ class Served:
 
         Args:
             given: A data frame, a mapping, a text, or a list of texts, pairs, lists of words or mappings.
+                A model that reads conversations also takes a list of messages, or a list of such lists.
         """
-        results = pandas.DataFrame(self._predictor.predict(map(self._by_role, self._examples(given))))
+        if has_turns(self._roles):
+            rows = prompt_rows(given, self._columns)
+        else:
+            rows = list(map(self._by_role, self._examples(given)))
+        results = pandas.DataFrame(self._predictor.predict(rows))
         return results.astype(object).where(results.notna(), None) if "error" in results else results
 
     def _by_role(self, example: Any) -> dict[str, Any]:

@@ -19,8 +19,13 @@ _NEEDED = (
     "numpy",
     "pandas",
     "psutil",
+    "jinja2",
 )
-_EXAMPLES = {"text": "Does this model answer?", "words": ["Does", "this", "model", "answer", "?"]}
+_EXAMPLES = {
+    "text": "Does this model answer?",
+    "words": ["Does", "this", "model", "answer", "?"],
+    "prompt": [{"role": "user", "content": "Does this model answer?"}],
+}
 
 
 class DoesNotLoad(Exception):

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -28,12 +29,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items() if item is not None}
+        return {str(key): kept for key, item in value.items() if (kept := plain(item)) is not None}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if isinstance(value, Decimal):
-        return float(value)
-    if value is None or isinstance(value, int | float):
+    if isinstance(value, Decimal | float):
+        return None if math.isnan(value) else float(value)
+    if value is None or isinstance(value, int):
         return value
     return as_text(value if isinstance(value, str | bytes) else str(value))
 

@@ -62,6 +62,8 @@ def preference(cells: Cells) -> tuple[list[Message], list[Message], list[Message
 
 def prompt(cells: Cells) -> list[Message]:
     """Returns the turns to answer. A row of training data loses its answer."""
+    # A table of several layouts has nulls in the columns of the others.
+    cells = {role: cell for role, cell in cells.items() if cell is not None} or cells
     if whole := first_role(cells, WHOLE):
         turns = _read(cells, whole, as_messages, "user")
     elif cells.keys() >= set(PAIR):
@@ -70,8 +72,15 @@ def prompt(cells: Cells) -> list[Message]:
         turns = _asked(cells)
     turns = turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
     if not turns:
-        raise TurnError(whole or next(iter(cells)), "has no turn to answer. Add one, or delete the row.")
+        role = first_role(cells, (*WHOLE, "prompt", "text", "instruction")) or next(iter(cells))
+        raise TurnError(role, "has no turn to answer. Add one, or delete the row.")
     return _completed(cells, turns)
+
+
+def drops_prompt(cells: Cells, turns: list[Message]) -> bool:
+    """Says whether a whole conversation took the place of a prompt that it does not hold."""
+    contents = [turn["content"] for turn in turns]
+    return any(all(asked["content"].strip() not in each for each in contents) for asked in _asked(cells))
 
 
 def first_role(cells: Cells, roles: tuple[str, ...]) -> str | None:
@@ -86,7 +95,7 @@ def _read(cells: Cells, role: str, convert: Callable[..., Read], *arguments: Any
 
 
 def _asked(cells: Cells) -> list[Message]:
-    if role := first_role(cells, ("prompt", "text")):
+    if role := first_role(cells, ("prompt", "conversations", "text")):
         return _read(cells, role, as_messages, "user")
     if "instruction" not in cells:
         return []

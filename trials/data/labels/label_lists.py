@@ -1,6 +1,7 @@
 """Reads the cells of a column in which a row has any number of classes."""
 
 import ast
+import csv
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trials.data.cells import PRINTED_LIST, as_list, as_text
-from trials.data.errors import CellError, excerpt
+from trials.data.errors import CellError, NoLabel, excerpt
 
 # In order of precedence, since a name holds a comma more often than a bar.
 SEPARATORS = ("|", "\n", ";", ",")
@@ -27,10 +28,13 @@ class ListForm:
 
     separator: str | None = None
     width: int | None = None  # of its vectors, if it has a 0 or a 1 for each class
+    are_digits_joined: bool = False  # as in 0101
 
     def items(self, cell: Any, known: Collection[str] = ()) -> list[Any]:
         """Returns a cell's items. A text that is one of the `known` classes stays whole."""
         found = _listed(cell, known)
+        if self.are_digits_joined and isinstance(found, str):
+            return list(found)
         if not isinstance(found, str):
             return found
         parts = found.split(self.separator) if self.separator else [found]
@@ -44,7 +48,7 @@ class ListForm:
         if items and len(items) != self.width:
             problem = f"has {len(items)} numbers, but the column is read as {self.width} of 0 or 1 a row"
             raise CellError(f"{problem}. Give every row one for each class, or list its classes by name.")
-        return [at for at, item in enumerate(items) if is_set(item)]
+        return [at for at, item in enumerate(items) if _is_set(item, at)]
 
 
 def find_form(
@@ -57,6 +61,8 @@ def find_form(
             if isinstance(text := _listed(cell, known), str):
                 present.update(separator for separator in SEPARATORS if separator in text)
     form = ListForm(next((separator for separator in SEPARATORS if separator in present), None))
+    if width := _joined_digits(cells()):
+        return ListForm(None, width, are_digits_joined=True)
     widths: dict[int, None] = {}
     has_repeats, are_shares = False, True
     for cell in cells():
@@ -77,9 +83,22 @@ def find_form(
     return form
 
 
-def is_set(item: Any) -> bool:
+def _joined_digits(cells: Iterable[Any]) -> int | None:
+    """Returns the width of vectors such as 0101. Without a leading zero, they may be ids."""
+    widths, has_leading_zero = set(), False
+    for cell in cells:
+        if not isinstance(cell, str) or not re.fullmatch(r"([01]{3,})?", text := cell.strip()):
+            return None
+        widths |= {len(text)} - {0}
+        has_leading_zero |= text.startswith("0")
+    return max(widths) if has_leading_zero else None
+
+
+def _is_set(item: Any, name: object) -> bool:
     if (number := _number(item)) not in (0, 1):
-        raise CellError(f"has {excerpt(item)}, where a 0 or a 1 belongs. Say whether the row has the class.")
+        raise CellError(
+            f"has {excerpt(item)} for the class {excerpt(name)}. Give 1 if the row has it, or else 0."
+        )
     return number == 1
 
 
@@ -91,7 +110,9 @@ def _number(item: Any) -> float | None:
 def _listed(cell: Any, known: Collection[str]) -> list[Any] | str:
     """Returns a cell's items, or the text that a separator has to split."""
     if isinstance(cell, Mapping):
-        return [name for name, switch in cell.items() if switch is not None and is_set(switch)]
+        if cell and all(_number(switch) == -1 for switch in cell.values()):
+            raise NoLabel(-1)
+        return [name for name, switch in cell.items() if switch is not None and _is_set(switch, name)]
     if isinstance(cell, list | tuple | set | frozenset | np.ndarray):
         return list(cell)
     if isinstance(cell, int):
@@ -113,6 +134,10 @@ def _listed(cell: Any, known: Collection[str]) -> list[Any] | str:
     for parse in (json.loads, ast.literal_eval):
         with suppress(SyntaxError, ValueError, TypeError, RecursionError):
             return _listed(parse(text), known)
+    if (
+        text[0] == "{" and ":" not in inside and "'" not in inside[:1]
+    ):  # SQL quotes only some of an array's items.
+        return next(csv.reader([inside]))
     if inside[0] in "'\"":
         raise CellError(f"holds a broken list, {excerpt(text)}. Write it as JSON, or as a|b.")
     return inside

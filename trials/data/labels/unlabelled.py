@@ -45,20 +45,22 @@ def hidden_answer(table: Table, finder: ColumnFinder, labels: Collection[str] = 
     answers = [
         (at, name) for at, (role, name) in enumerate(table.columns.items()) if is_answer(finder.roles[role])
     ]
-    first = None
+    kinds, first = [finder.roles[role].kind for role in table.columns], None
     for place, cells in table.rows():
-        marks = [_marks(cells[at]) for at, _ in answers]
+        marks = [_marks(cells[at], kinds[at]) for at, _ in answers]
         if not answers or not all(each is not None and not each & set(labels) for each in marks):
             return None
         first = first or (place, f"column {answers[0][1]!r} is {min(marks[0] or ['empty'])}")
     return first
 
 
-def _marks(cell: Any) -> set[str] | None:
+def _marks(cell: Any, kind: str) -> set[str] | None:
     """Returns the marks in a cell, of which an empty one has none, or None if it has anything else."""
     if cell is ABSENT:
         return None
     with suppress(CellError):
+        if kind == "reply":  # -1 may be the answer to a question.
+            return None if as_text(cell).strip() else set()
         items = {as_text(item) for item in as_list(cell)} - {""}
         return items if all(map(NUMBER_MARK.fullmatch, items)) else None
     return None

@@ -1,5 +1,6 @@
 """Reads Parquet files, Arrow files and `datasets.Dataset` objects."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ def read_parquet(origin: Origin, finder: ColumnFinder) -> Table:
         with pq.ParquetFile(origin.name, buffer_size=READ_BUFFER_BYTES, pre_buffer=False) as file:
             yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
 
-    return _table(origin, finder.find(schema.names, origin.name), _features(schema), batches)
+    return _table(origin, finder, schema.names, _features(schema), batches)
 
 
 def read_arrow(origin: Origin, finder: ColumnFinder, is_stream: bool) -> Table:
@@ -36,28 +37,46 @@ def read_arrow(origin: Origin, finder: ColumnFinder, is_stream: bool) -> Table:
         return mapped().select(columns).to_batches(BATCH_ROWS)
 
     schema = mapped().schema
-    return _table(origin, finder.find(schema.names, origin.name), _features(schema), batches)
+    return _table(origin, finder, schema.names, _features(schema), batches)
 
 
 def read_dataset(origin: Origin, dataset: "Dataset", finder: ColumnFinder) -> Table:
     def batches(columns: list[str]) -> Iterator[pa.Table]:
         return dataset.with_format("arrow", columns=columns).iter(BATCH_ROWS)
 
-    return _table(origin, finder.find(dataset.column_names, origin.name), dataset.features, batches)
+    return _table(origin, finder, dataset.column_names, dataset.features, batches)
 
 
 def _table(
     origin: Origin,
-    columns: dict[str, str],
+    finder: ColumnFinder,
+    header: list[str],
     features: Mapping[str, Any],
     batches: Callable[[list[str]], Iterable[pa.RecordBatch | pa.Table]],
 ) -> Table:
+    columns = finder.find(header, origin.name)
+
+    def cells(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+        values = column.to_pylist()
+        # `datasets` stores objects of uneven shapes, as messages are, as JSON text.
+        if finder.rows_may_differ and "arrow.json" in str(column.type):
+            return [_decoded(value, column.type) for value in values]
+        return values
+
     def rows() -> Iterator[tuple[Any, ...]]:
         for batch in batches(list(dict.fromkeys(columns.values()))):
-            yield from zip(*(batch[column].to_pylist() for column in columns.values()), strict=True)
+            yield from zip(*(cells(batch[column]) for column in columns.values()), strict=True)
 
     names = {role: _class_names(features.get(column)) for role, column in columns.items()}
     return Table(origin, columns, lambda: origin.numbered(rows()), class_names=names)
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
+    return json.loads(value) if value is not None and isinstance(kind, pa.JsonType) else value
 
 
 def _features(schema: pa.Schema) -> Mapping[str, Any]:
