@@ -52,7 +52,8 @@ def _describe(setting: Setting) -> dict[str, Any]:
         single = _TEXT["type"] if setting.key in SHORT_FORMS else ["string"] if takes_null else []
         single = [*single, "array"] if is_short_form(setting.key, []) else single
         schema |= {"type": ["object", *single, *(["null"] if takes_null else [])], **_keys(setting)}
-        return schema if setting.key in SHORT_FORMS else schema | {"pattern": _VARIABLE["pattern"]}
+        texts = [_VARIABLE["pattern"], *(f"^{word}$" for word in setting.arguments_of(Literal))]
+        return schema if setting.key in SHORT_FORMS else schema | {"pattern": "|".join(texts)}
     return schema | {"anyOf": [*_forms(setting), _VARIABLE, *([{"type": "null"}] if takes_null else [])]}
 
 

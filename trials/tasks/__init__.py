@@ -8,6 +8,7 @@ from trials.tasks.base import Task
 _TASKS = {
     "text-classification": "text_classification:TextClassification",
     "text-regression": "text_regression:TextRegression",
+    "multi-label-classification": "multi_label_classification:MultiLabelClassification",
     "token-classification": "token_classification:TokenClassification",
     "causal-lm": "causal_lm:CausalLM",
     "seq2seq": "seq2seq:Seq2Seq",

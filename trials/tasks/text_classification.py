@@ -1,15 +1,24 @@
 """Predicts one class for each text, or for each pair of texts."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy
+from pydantic import NonNegativeFloat
 
 from trials.errors import SettingError
 from trials.spec import Role, Settings
-from trials.tasks.base import Task
+from trials.tasks.base import Option, Task
 from trials.tasks.heads.base import DECIMALS, TEXTS, Columns, Head, Result
+from trials.tasks.metrics import class_weights
 from trials.tasks.metrics.base import Metric, paired
 from trials.tasks.metrics.losses import LOSS
+
+CLASS_WEIGHTS = Option(
+    class_weights.KEY,
+    None,
+    "Weights of the labels in the training loss: balanced, or a mapping from label to weight.",
+    annotation=Literal["balanced"] | dict[str, NonNegativeFloat] | None,
+)
 
 
 def _macro_f1(pairs: numpy.ndarray) -> float:
@@ -34,7 +43,7 @@ class ClassificationHead(Head):
 
 
 class SequenceTask(Task):
-    """Holds what the tasks share that give a whole text, or a pair, one `label`."""
+    """Holds what the tasks share that label a whole text, or a pair."""
 
     auto_class = "AutoModelForSequenceClassification"
     peft_task = "SEQ_CLS"
@@ -48,6 +57,12 @@ class SequenceTask(Task):
             problem = "XLNet's head needs left padding, and this task pads on the right. Use a custom Trainer"
             raise SettingError("model.name", problem)
 
+    def weighted_by(self, trainer_class: type) -> dict[str, Any]:
+        """Returns the keywords of a WeightedTrainer, or none if the labels have no weights."""
+        if not (weights := self.settings.get(CLASS_WEIGHTS.key)):
+            return {}
+        return {"trainer_class": trainer_class, "class_weights": weights, "labels": self.labels}
+
 
 class TextClassification(SequenceTask):
     roles = (*TEXTS, Role("label", "class"))
@@ -57,6 +72,7 @@ class TextClassification(SequenceTask):
         "loss": LOSS,
     }
     head = ClassificationHead
+    options = (CLASS_WEIGHTS,)
 
     @classmethod
     def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:
@@ -64,6 +80,11 @@ class TextClassification(SequenceTask):
 
     def load_model(self, source: str, **options: Any) -> Any:
         return super().load_model(source, problem_type="single_label_classification", **options)
+
+    def trainer_keywords(self, model: Any) -> dict[str, Any]:
+        from trials.tasks.trainers.weighted import WeightedClassTrainer
+
+        return super().trainer_keywords(model) | self.weighted_by(WeightedClassTrainer)
 
 
 def has_one_output(config: dict[str, Any]) -> bool:

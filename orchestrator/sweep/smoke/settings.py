@@ -76,6 +76,8 @@ def suspects(settings: Settings, catalog: Catalog) -> list[Changes]:
         {key: None}
         for key, value in flatten(dict(settings)).items()
         if key.startswith(sections) and (Affects.MEMORY in catalog.affects(key) or not _is_number(value))
+        # A name with a dot in it cannot be addressed, and an option that is off cannot be at fault.
+        if key in settings and not (value is None and key in catalog.options)
     ]
     if not catalog.custom_trainer:
         length = settings["data.max_length"] - SPARE_POSITIONS

@@ -34,7 +34,7 @@ def test_defaults(load, folder):
         "quantization": None,
         "kernels": False,
     }
-    assert settings["training"] == {"batch_size": 32}
+    assert settings["training"] == {"batch_size": 32, "class_weights": None}
     assert settings["data.max_length"] == 128
     assert "data.prefix" not in settings
 
@@ -61,6 +61,7 @@ def test_values_take_their_fields_types(load):
             "logging_steps": 10,
             "warmup_steps": 0.1,
             "lr_scheduler_kwargs": {"num_cycles": 2},
+            "class_weights": None,
         }
     )
     assert loaded.memory() == MemorySpec(4, 3 * 2**29, "shrink", True)

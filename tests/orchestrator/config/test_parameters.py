@@ -157,8 +157,8 @@ def test_swept_values_reach_the_settings_of_their_trial_alone(load):
     loaded = load("parameters: {model.lora.rank: [4], training.optim_kwargs.eps: [0.1]}")
     settings = loaded.settings({"model.lora.rank": 4, "training.optim_kwargs.eps": 0.1})
     assert settings["model.lora"] == {"rank": 4, "alpha": 16, "dropout": 0, "target_modules": None}
-    assert settings["training"] == {"batch_size": 32, "optim_kwargs": {"eps": 0.1}}
-    assert loaded.settings({})["training"] == {"batch_size": 32}
+    assert settings["training"] == {"batch_size": 32, "class_weights": None, "optim_kwargs": {"eps": 0.1}}
+    assert loaded.settings({})["training"] == {"batch_size": 32, "class_weights": None}
 
 
 def test_a_whole_section_as_a_value_gets_its_defaults(load):

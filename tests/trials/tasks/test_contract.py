@@ -45,6 +45,7 @@ from trials.training.setup.components import built_in_components
 PIPELINES = {
     "text-classification": "text-classification",
     "text-regression": "text-classification",
+    "multi-label-classification": "text-classification",
     "token-classification": "token-classification",
     "causal-lm": "text-generation",
     "dual-encoder": "feature-extraction",
@@ -181,7 +182,9 @@ def test_a_checkpoint_without_its_record_is_recognised(trained, task, tmp_path):
     assert inference_options(folder, InferenceOptions()).task == task
     if find_task(task).recognises.__func__ is not Task.recognises.__func__:
         shutil.copy(folder / "config.json", tmp_path)
-        assert inference_options(tmp_path, InferenceOptions()).task == task
+        # Unless asked for every label, `predict` gives a foreign multi-label checkpoint's likeliest one.
+        expected = "text-classification" if task == "multi-label-classification" else task
+        assert inference_options(tmp_path, InferenceOptions()).task == expected
 
 
 @every_task

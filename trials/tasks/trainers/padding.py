@@ -24,6 +24,12 @@ def pad_rows(tokenizer: Any, rows: list[dict[str, Any]]) -> dict[str, torch.Tens
     }
 
 
+def pad_multi_label_rows(tokenizer: Any, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """Binary cross-entropy takes its targets as floats, and a split holds them as integers."""
+    batch = pad_rows(tokenizer, rows)
+    return batch | {"labels": batch["labels"].float()}
+
+
 def _padded(sequences: list[list[int]], filler: int) -> torch.Tensor:
     table = numpy.full((len(sequences), max(map(len, sequences))), filler, numpy.int64)
     for row, sequence in zip(table, sequences, strict=True):

@@ -20,6 +20,7 @@ from tests.trials.batching.support import (
     trained_stock,
     weight_gap,
 )
+from trials.tasks.trainers.weighted import WeightedClassTrainer
 
 
 def train(team, folder, options, oom=None, checkpoint=None):
@@ -82,6 +83,15 @@ def test_an_accumulation_window_is_replayed_by_one_rank(tmp_path):
 
 def test_class_weights_with_a_count(tmp_path):
     assert_as_one_process(tmp_path, 2, Given(cls=WeightedAndCounted), {})
+
+
+class BuiltInWeighted(WeightedClassTrainer):
+    def __init__(self, **keywords):
+        super().__init__({"a": 0, "c": 5}, ["a", "b", "c"], **keywords)
+
+
+def test_class_weights_of_a_built_in_task(tmp_path):
+    assert_as_one_process(tmp_path, 2, Given(cls=BuiltInWeighted, args={"label_smoothing_factor": 0.2}), {})
 
 
 def cached():
