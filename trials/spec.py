@@ -10,7 +10,7 @@ from typing import Any, Literal
 from trials.storage import Storage
 
 Goal = Literal["maximize", "minimize"]
-Job = Literal["train", "test", "dry_run", "score", "smoke"]
+Job = Literal["train", "merge", "test", "dry_run", "score", "smoke"]
 TRAINING_JOBS = ("train", "dry_run")
 
 # These are the entries of a trial's folder.

@@ -68,7 +68,7 @@ class ArtifactStore:
                 self.storage.discard(self.trial(trial_id) / name)
         self.close()
 
-    def _kept(self, state: SweepState) -> set[str]:
+    def kept(self, state: SweepState) -> set[str]:
         best = state.ranking()[: self._keep_models]
         # Any finalist may still win, and so may the leader if the reruns are stopped.
         if finalists := state.finalists():
@@ -86,7 +86,7 @@ class ArtifactStore:
             shutil.rmtree(temporary_path(self.trial(trial_id) / MODEL), ignore_errors=True)
             for name in CHECKPOINTS:
                 self.storage.discard(self.trial(trial_id) / name)
-        kept = self._kept(state)
+        kept = self.kept(state)
         for trial_id in self._with_models.union(finished) - kept:
             self.storage.discard(self.trial(trial_id) / MODEL)
             shutil.rmtree(self._folder.model(trial_id), ignore_errors=True)
@@ -96,20 +96,21 @@ class ArtifactStore:
         """Copies the logs and the kept models from the shared storage into the sweep's own folder."""
         if self._place is None:
             return
-        kept = self._kept(state)
+        kept = self.kept(state)
         for trial_id in state.trials:
             for name in (LOG, TENSORBOARD, *([MODEL] if trial_id in kept else [])):
                 stored, local = self.trial(trial_id) / name, self._folder.trial(trial_id) / name
                 if self.storage.receive(stored) and stored != local:
                     local.parent.mkdir(parents=True, exist_ok=True)
                     if stored.is_dir():
-                        shutil.copytree(stored, local, dirs_exist_ok=True)
+                        shutil.rmtree(local, ignore_errors=True)  # It may hold an adapter, since merged.
+                        shutil.copytree(stored, local)
                     else:
                         shutil.copy(stored, local)
 
     def restore_paths(self, state: SweepState) -> None:
         """Lets a kept adapter name its base model by the user's own path, as the snapshot is deleted."""
-        for trial_id in self._kept(state):
+        for trial_id in self.kept(state):
             for name in _FILES_WITH_PATHS:
                 for path in self._folder.model(trial_id).rglob(name):
                     if (text := with_original_paths(path.read_text())) != path.read_text():

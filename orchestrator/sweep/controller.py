@@ -1,7 +1,7 @@
 """Decides what runs next and what stops, and writes each decision to the ledger. It starts nothing itself."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from orchestrator.cluster.artifacts import ArtifactStore
@@ -35,6 +35,7 @@ from trials.records import (
     Tested,
     Unread,
 )
+from trials.spec import Job
 
 # A trial's cost goes into the ledger in amounts of this size, so a killed driver loses no more of it.
 DEVICE_SECONDS_A_LINE = 30
@@ -64,7 +65,8 @@ class SweepController:
         self._unverified_pruner = Pruner(make_scheduler(config.scheduler), config.metric.goal)
         self._clock_started = time.monotonic() - state.seconds
         self._running = 0
-        self._test_restarts = 0
+        self._restarts: Counter[tuple[str, Job]] = Counter()  # of merges and tests, by trial
+        self._merged: set[str] = set()  # or given up. A merge that a resume repeats finds nothing to do.
         self._rejections = 0
         self._unwritten: dict[str, DeviceUsed] = {}  # by trial
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
@@ -78,12 +80,11 @@ class SweepController:
         """Returns None if nothing can start now. If nothing is running either, the sweep is over."""
         if self.stopping:
             return None
+        attempt: Attempt | None
         if trial := self._next_trial():
             self._append(events.TrialLaunched(trial.id))
             attempt = Attempt(trial, "train")
-        elif not self._running and (winner := self._state.winner()) and winner.test_metrics is None:
-            attempt = Attempt(winner, "test")
-        else:
+        elif self._running or not (attempt := self._next_on_kept_models()):
             return None
         self._running += 1
         return attempt
@@ -106,7 +107,8 @@ class SweepController:
         if ended:
             self._running -= 1
             self._write_cost(trial.id)
-            (self._end_training if attempt.job == "train" else self._end_test)(trial, ended)
+            ends = {"train": self._end_training, "merge": self._end_merge, "test": self._end_test}
+            ends[attempt.job](trial, ended)
         return ended is None
 
     def stop(self, status: str, reason: str) -> None:
@@ -134,6 +136,22 @@ class SweepController:
         if not self._queue and not self._running and self._unfinished():
             self._start_next_round()
         return self._queue.popleft() if self._queue else None
+
+    def _next_on_kept_models(self) -> Attempt | None:
+        """Merges and checks the winner, then merges the others. Each may need the host's memory to itself."""
+        if (winner := self._state.winner()) is None:
+            return None
+        if winner.test_metrics is None:
+            needs_merge = self._trains_adapter(winner) and winner.id not in self._merged
+            return Attempt(winner, "merge" if needs_merge else "test")
+        kept = self._artifacts.kept(self._state) - self._merged
+        # A trial that was checked as an earlier winner is merged.
+        waiting = (each for each in self._state.ranking() if each.id in kept and each.test_metrics is None)
+        return next((Attempt(each, "merge") for each in waiting if self._trains_adapter(each)), None)
+
+    def _trains_adapter(self, trial: Trial) -> bool:
+        is_built_in = not self._loaded.catalog.custom_trainer
+        return is_built_in and bool(self._loaded.settings(trial.params).get("model.lora"))
 
     def _start_next_round(self) -> None:
         for each in self._scheduler.on_round_end(
@@ -242,18 +260,39 @@ class SweepController:
         if trial.is_finished:
             self._artifacts.clean_up(trial, self._state)
 
-    def _end_test(self, trial: Trial, ended: Ended) -> None:
-        self._artifacts.clean_up(trial, self._state)
+    def _end_merge(self, trial: Trial, ended: Ended) -> None:
         if trial.is_rejected:
-            self._rejections += 1
-            # The next in rank takes its place, if its model was kept.
-            if self._rejections >= self._config.keep_models or self._state.winner() is None:
-                self.stop("failed", f"trial {trial.id} is no winner: {trial.reason}")
+            self._reject(trial)
+        elif ended.outcome == "completed":
+            self._merged.add(trial.id)
+        elif self.stopping or self._may_restart(trial, "merge", ended):
             return
-        if trial.test_metrics is not None or self.stopping:
+        elif trial is self._state.winner() or ended.fault in SWEEP_FAULTS:
+            # Its adapter stays, so a resume can merge it once the cause is gone.
+            self.stop("interrupted", redact_text(f"trial {trial.id} could not be merged: {ended.reason}"))
+        else:
+            self._merged.add(trial.id)
+            self._write(trial, Caveat(f"it could not be merged, so only its adapter is kept: {ended.reason}"))
+
+    def _reject(self, trial: Trial) -> None:
+        """Lets the next in rank take the trial's place, if its model was kept."""
+        self._artifacts.clean_up(trial, self._state)
+        self._rejections += 1
+        winner = self._state.winner()
+        if winner is None or (self._rejections >= self._config.keep_models and winner.test_metrics is None):
+            self.stop("failed", f"trial {trial.id} is no winner: {trial.reason}")
+
+    def _may_restart(self, trial: Trial, job: Job, ended: Ended) -> bool:
+        self._restarts[trial.id, job] += 1
+        is_left = self._restarts[trial.id, job] <= self._config.recovery.max_restarts
+        return is_left and ended.fault not in (None, "setup")
+
+    def _end_test(self, trial: Trial, ended: Ended) -> None:
+        if trial.is_rejected:
+            self._reject(trial)
             return
-        if ended.fault not in (None, "setup") and self._test_restarts < self._config.recovery.max_restarts:
-            self._test_restarts += 1
+        self._artifacts.clean_up(trial, self._state)
+        if trial.test_metrics is not None or self.stopping or self._may_restart(trial, "test", ended):
             return
         if ended.fault in SWEEP_FAULTS:
             self.stop("interrupted", ended.reason or "")

@@ -1,14 +1,16 @@
 """Loads the winner again, checks it against its validation results, and scores any test split."""
 
+from dataclasses import replace
 from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
 from trials.records import Caveat, Record, Rejected, Tested
-from trials.spec import TrialSpec
+from trials.spec import Settings, TrialSpec
 from trials.training.callbacks.best_model import read_score_file
 from trials.training.callbacks.reporter import Send, real_metrics
 from trials.training.outcomes import outcome_of_error, print_traceback
+from trials.training.saving.adapter import trains_adapter
 from trials.training.saving.verification import Reference, verify
 from trials.training.saving.weights import load_custom_model, load_weights
 from trials.training.setup.components import components_for, with_batch_size
@@ -29,7 +31,7 @@ def check_and_test(spec: TrialSpec, send: Send) -> None:
     is_models_fault = not is_custom  # A script may fail for reasons of its own.
     try:
         components = components_for(spec, for_test=True)
-        trainer = build_trainer(spec, components)
+        trainer = build_trainer(_without_bf16(spec) if trains_adapter(spec) else spec, components)
         if is_custom:
             is_models_fault, load = True, load_custom_model if "reference" in kept else load_weights
             if caveat := load(trainer, spec.model_dir):
@@ -58,3 +60,9 @@ def check_and_test(spec: TrialSpec, send: Send) -> None:
             send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
     finally:
         trainer.end()
+
+
+def _without_bf16(spec: TrialSpec) -> TrialSpec:
+    """Autocast would round merged weights back toward the bf16 base, and so score another model."""
+    training = spec.settings["training"] | {"bf16": False, "bf16_full_eval": False}
+    return replace(spec, settings=Settings({**spec.settings, "training": training}))

@@ -99,6 +99,7 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
 
     from trials.training import jobs
     from trials.training.cpu.kernels import use_faster_kernels
+    from trials.training.merging import merge_job
     from trials.training.smoke.job import smoke_test
 
     spec = assignment.spec
@@ -106,6 +107,8 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
     use_faster_kernels(spec)
     if assignment.job == "test":
         return jobs.test(replace(spec, workers=1), send)
+    if assignment.job == "merge":
+        return merge_job(spec, send)
     if assignment.job == "smoke":
         return smoke_test(spec, send)
     if assignment.job == "score":

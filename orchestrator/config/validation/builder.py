@@ -1,5 +1,6 @@
 """Builds a SweepConfig from the written tree, checking the keys that must agree with each other."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> Sweep
     )
     if not catalog.custom_trainer and isinstance(tree.get("data"), dict):
         _check_data_source(tree["data"], parameters, errors)
+    if not catalog.custom_trainer and isinstance(tree.get("model"), dict):
+        _check_quantization(values.get("model"), parameters, errors)
     _check_precision(config.training, parameters, errors)
     _check_whole_gpus(config.resources, errors)
     _check_swept_keys_nest(as_plain_data(values), parameters, errors)
@@ -97,6 +100,18 @@ def _check_data_source(data: dict[str, Any], parameters: Space, errors: ConfigEr
     if "loader" not in given:
         for place in ["data.loader_kwargs"] if data.get("loader_kwargs") else swept:
             errors.add(place, "these are the arguments of data.loader, which is not set")
+
+
+def _check_quantization(model: Any, parameters: Space, errors: ConfigErrors) -> None:
+    def values_of(name: str) -> Sequence[Any]:
+        space = parameters.get(f"model.{name}")
+        if not isinstance(space, Choice):
+            return [getattr(model, name, None)]
+        return [] if space.when else space.values  # Loading the model checks what a condition leads to.
+
+    if any(values_of("quantization")) and None in values_of("lora") and not errors.found_in("model"):
+        place = ("parameters." if "model.quantization" in parameters else "") + "model.quantization"
+        errors.add(place, "only adapters can train on a 4-bit model. Set model.lora for every such trial")
 
 
 def _check_precision(training: TrainingConfig, parameters: Space, errors: ConfigErrors) -> None:

@@ -81,7 +81,7 @@ def suspects(settings: Settings, catalog: Catalog) -> list[Changes]:
     ]
     if not catalog.custom_trainer:
         length = settings["data.max_length"] - SPARE_POSITIONS
-        found = [{"model.lora": None}, *found] if settings.get("model.lora") else found
+        found = [{key: None} for key in ("model.quantization", "model.lora") if settings.get(key)] + found
         found = [{"data.max_length": length}, *found] if length > SPARE_POSITIONS else found
     return found[:MAX_SUSPECTS]
 

@@ -13,7 +13,9 @@ from trials import records
 from trials.data.loading import load_splits
 from trials.spec import Settings, TrialSpec
 from trials.tasks import TASK_NAMES, find_task
+from trials.training import jobs
 from trials.training.callbacks.best_model import save_best
+from trials.training.merging import merge_saved
 from trials.training.setup.components import built_in_components
 from trials.training.setup.trainer import build_trainer
 
@@ -147,8 +149,11 @@ def make_trainer(spec, max_rows=None):
 
 
 def run(job, spec, **options):
+    """Runs a job. As in a sweep, a trial that has trained an adapter is then merged."""
     sent = []
     assert job(spec, sent.append, **options) == records.Ended("completed")
+    if job is jobs.train:
+        merge_saved(spec)
     return sent
 
 
@@ -192,4 +197,5 @@ def saved_and_scored(spec):
     trainer = make_trainer(spec)
     trainer.train()
     save_best(trainer, spec, 0.0)
+    merge_saved(spec)
     return trainer.model.eval(), find_task(spec.task).from_pretrained(str(spec.model_dir))

@@ -17,6 +17,7 @@ from trials.spec import Settings
 from trials.tasks import TASK_NAMES
 from trials.tasks.models.hub_kernels import uses_kernels
 from trials.training import jobs
+from trials.training.merging import merge_job
 from trials.training.setup.components import built_in_components
 
 needs_kernels = pytest.mark.skipif(
@@ -73,6 +74,7 @@ def test_every_use_of_a_model_follows_the_config(kernels_in, model_folder, tmp_p
     assert recorded(sent) == {json.dumps(expected)}
     assert json.loads((spec.model_dir / "score.json").read_text()).get("kernels", False) is expected
 
+    complete(merge_job, spec, sent)
     assert kernels_in(complete, jobs.test, spec, sent) == {expected}
     for metric in ("accuracy", "loss"):
         scoring = scoring_spec(spec, metric)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -7,15 +9,23 @@ from tests.trials.tasks.support import (
     LORA,
     PAD,
     make_spec,
+    make_tokenizer,
     make_trainer,
     run,
     save_as,
     saved_and_scored,
     weights,
 )
-from trials.errors import SettingError
-from trials.tasks.models.lora import merged_copy
-from trials.training import jobs
+from trials import records
+from trials.errors import InputError, SettingError
+from trials.prediction.serving import Served
+from trials.tasks import find_task
+from trials.tasks.models.lora import merge
+from trials.training import jobs, winner_check
+from trials.training.callbacks.best_model import save_best
+from trials.training.merging import merge_saved
+
+FOUR_BITS = "model.quantization=4bit"
 
 
 def trained_names(trainer):
@@ -53,13 +63,20 @@ def test_unknown_layers_are_refused_with_the_known_ones(spec_for):
     assert ended.reason.startswith("model.lora.target_modules: ['q_proj']") and "c_attn" in ended.reason
 
 
-def test_merging_leaves_the_training_model_alone_under_mixed_precision_and_checkpointing(spec_for):
+def merged_copy(model):
+    return merge(copy.deepcopy(model))
+
+
+def test_saving_leaves_the_training_model_alone_under_mixed_precision_and_checkpointing(spec_for):
     options = ["training.bf16=true", "training.gradient_checkpointing=true", "training.max_steps=2"]
-    trainer = make_trainer(spec_for("dual-encoder", "model.lora={}", *options))
+    spec = spec_for("dual-encoder", "model.lora={}", *options)
+    trainer = make_trainer(spec)
     untrained = weights(merged_copy(trainer.model))
     trainer.train()
     before = weights(trainer.model)
-    merged = merged_copy(trainer.model)
+    save_best(trainer, spec, 0.0)
+    merge_saved(spec)
+    merged = transformers.AutoModel.from_pretrained(spec.model_dir)
     assert type(merged) is transformers.BertModel
     assert not weights(merged).equal(untrained)
     assert weights(trainer.model).equal(before)
@@ -67,7 +84,7 @@ def test_merging_leaves_the_training_model_alone_under_mixed_precision_and_check
 
 def test_a_dual_encoder_takes_only_the_encoder_of_t5(spec_for):
     spec = spec_for("dual-encoder", "model.lora={}", "training.max_steps=1", kind="t5")
-    assert jobs.train(spec, lambda record: None).outcome == "completed"
+    run(jobs.train, spec)
     assert jobs.test(spec, lambda record: None).outcome == "completed"
     assert transformers.AutoConfig.from_pretrained(spec.model_dir).architectures == ["T5EncoderModel"]
 
@@ -132,6 +149,9 @@ def test_every_new_weight_trains(tmp_path, task, architecture, overrides, new):
     before = merged_copy(trainer.model).state_dict()
     trainer.train()
     after = merged_copy(trainer.model).state_dict()
+    save_best(trainer, spec, 0.0)
+    merge_saved(spec)
+    torch.testing.assert_close(find_task(task).from_pretrained(str(spec.model_dir)).state_dict(), after)
     assert f"base_model.model.{new}" in [
         name.replace(".modules_to_save.default", "") for name in trained_names(trainer)
     ]
@@ -162,6 +182,8 @@ def test_a_four_bit_checkpoint_trains_adapters_and_is_saved_as_scored(tmp_path, 
     assert scored.is_quantized and not hasattr(saved.config, "quantization_config")
     run(jobs.train, spec)
     run(jobs.test, spec)
+    with pytest.raises(InputError, match="quantized already"):
+        make_trainer(make_spec(tmp_path / "again", task, base, LORA, FOUR_BITS))
 
 
 def test_saving_leaves_an_eight_bit_model_fit_to_train_on(tmp_path):
@@ -175,3 +197,94 @@ def test_saving_leaves_an_eight_bit_model_fit_to_train_on(tmp_path):
     )
     ids = torch.tensor([[3, 5, 6]])
     torch.testing.assert_close(saved(ids).logits, scored(input_ids=ids).logits, atol=1e-2, rtol=0)
+
+
+def dtypes(model, is_trained):
+    return {each.dtype for each in model.parameters() if each.requires_grad == is_trained}
+
+
+@pytest.mark.parametrize(
+    ("options", "frozen"),
+    [
+        ([], torch.float32),
+        (["training.bf16=true"], torch.bfloat16),
+        (["training.bf16=true", "model.config.dtype=float32"], torch.float32),
+        (["model.config.dtype=bfloat16"], torch.bfloat16),
+    ],
+)
+def test_only_the_frozen_base_is_held_in_16_bits(spec_for, options, frozen):
+    trainer = make_trainer(spec_for("text-classification", LORA, "training.max_steps=1", *options))
+    trainer.train()
+    assert (dtypes(trainer.model, False), dtypes(trainer.model, True)) == ({frozen}, {torch.float32})
+
+
+def test_a_model_that_is_trained_whole_stays_in_float32_under_bf16(spec_for):
+    assert dtypes(make_trainer(spec_for("causal-lm", "training.bf16=true")).model, True) == {torch.float32}
+
+
+def test_an_update_that_bf16_would_round_away_is_in_the_winner_and_in_its_check(spec_for, monkeypatch):
+    options = ("training.bf16=true", "training.max_steps=1", "training.learning_rate=1e-3")
+    spec = spec_for("causal-lm", LORA, *options, kind="llama")
+    scored, saved = saved_and_scored(spec)
+    layer, weight = scored.model.model.layers[0].mlp.up_proj, saved.model.layers[0].mlp.up_proj.weight
+    base, update = layer.base_layer.weight, layer.get_delta_weight("default")
+    assert ((base + update).bfloat16() == base).float().mean() > 0.9
+    assert (weight - base - update).norm() < 0.05 * update.norm()
+
+    built, build = [], winner_check.build_trainer
+    monkeypatch.setattr(winner_check, "build_trainer", lambda *given: built.append(build(*given)) or built[0])
+    run(jobs.test, spec)
+    assert not built[0].args.bf16
+
+
+@pytest.mark.parametrize(
+    ("task", "architecture", "overrides"),
+    [
+        ("causal-lm", "GPT2LMHeadModel", ["model.config.n_layer=2"]),
+        ("seq2seq", "BartForConditionalGeneration", []),
+        ("dual-encoder", "BertForMaskedLM", []),
+        ("text-classification", "BertForMaskedLM", []),
+        ("text-regression", "RobertaForSequenceClassification", []),
+    ],
+)
+def test_qlora_saves_the_scored_model_as_a_plain_one(tmp_path, task, architecture, overrides):
+    base = save_as(architecture, tmp_path / "base", hidden_size=64)
+    options = (LORA, FOUR_BITS, "training.max_steps=2", "training.learning_rate=0.5", *overrides)
+    scored, saved = saved_and_scored(spec := make_spec(tmp_path / "trial", task, base, *options))
+    assert {each.weight.quant_type for each in scored.modules() if hasattr(each, "compute_dtype")} == {"nf4"}
+    assert dtypes(scored, True) == dtypes(saved, True) == {torch.float32}
+    assert "quant" not in (spec.model_dir / "config.json").read_text()
+    ids = torch.tensor([[3, 5, 6, 7, 8, 1]])
+    with torch.no_grad():
+        torch.testing.assert_close(saved(input_ids=ids)[0], scored(input_ids=ids)[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("bf16", "dtype", "error"), [(False, torch.float32, 1e-4), (True, torch.bfloat16, 0.05)]
+)
+def test_qlora_is_exact_when_split_and_its_winner_is_served(tmp_path, bf16, dtype, error):
+    base = save_as("LlamaForCausalLM", tmp_path / "base", make_tokenizer("llama"), hidden_size=64)
+    options = (LORA, FOUR_BITS, f"training.bf16={bf16}", "training.max_steps=2")
+    spec = make_spec(tmp_path / "trial", "causal-lm", base, *options)
+    updates = []
+    for max_rows in (None, 5):
+        trainer = make_trainer(spec, max_rows)
+        trained = torch.nn.ParameterList(each for each in trainer.model.parameters() if each.requires_grad)
+        before = weights(trained)
+        trainer.train()
+        updates.append(weights(trained) - before)
+    assert (trainer.settled_batch_size, trainer.exactness) == (5, "exact")
+    assert (updates[0] - updates[1]).norm() < error * updates[0].norm()
+    assert {each.compute_dtype for each in trainer.model.modules() if hasattr(each, "compute_dtype")} == {
+        dtype
+    }
+
+    run(jobs.train, spec)
+    assert [type(each) for each in run(jobs.test, spec)] == [records.Tested]
+    assert "error" not in Served(str(spec.model_dir)).predict("w1 w2")
+
+
+def test_a_condition_cannot_lead_to_four_bits_without_adapters(spec_for):
+    spec = spec_for("causal-lm", LORA, FOUR_BITS)
+    spec.settings["model"]["lora"] = None
+    assert jobs.train(spec, lambda record: None).reason.endswith("Set model.lora")

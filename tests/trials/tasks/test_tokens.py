@@ -15,6 +15,7 @@ from tests.trials.tasks.support import (
     make_spec,
     make_tokenizer,
     make_trainer,
+    run,
     save_model,
     score_all,
     scores,
@@ -154,7 +155,7 @@ def test_the_saved_model_keeps_its_prefix_and_generation(spec_for, generation, e
     options = [f"model.generation={generation}", "data.prefix='say '", "training.label_smoothing_factor=0.1"]
     spec = spec_for("seq2seq", *options, "model.lora={}", "training.max_steps=1")
     assert make_trainer(spec).train_dataset[0]["input_ids"] == [VOCABULARY["say"], EOS]
-    assert jobs.train(spec, lambda record: None).outcome == "completed"
+    run(jobs.train, spec)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(spec.model_dir)
     saved = model.generation_config
     assert (saved.num_beams, saved.length_penalty, saved.max_new_tokens, saved.max_length) == expected

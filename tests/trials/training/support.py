@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from trials.records import Ended, Evaluated, Notice, Progress, Started
 from trials.spec import MemorySpec, Settings, TrialSpec
 from trials.training import jobs
+from trials.training.merging import merge_saved
 
 WORDS, WIDTH, CLASSES = 30, 8, 3
 ROWS, BATCH = 22, 8  # three steps an epoch, the last one short
@@ -176,6 +177,8 @@ def run(spec, stop_at=None, expect="completed", share=lambda: None):
     finally:
         jobs.build_trainer = build_trainer
     assert ended.outcome == ("interrupted" if stop_at and expect == "completed" else expect), ended.reason
+    if ended.outcome == "completed":
+        merge_saved(spec)
     return Run(spec, ended, records, witness)
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from tests.trials.tasks.support import LORA
 from tests.trials.training.support import SGD, Pairs, make_spec, parts, run
 from trials.records import Caveat, Ended, Evaluated, Progress, Saving
 from trials.training import jobs
@@ -55,14 +54,14 @@ def disk(monkeypatch):
     return disk
 
 
-@pytest.fixture(params=["script", "built-in", "lora"])
+@pytest.fixture(params=["script", "built-in"])
 def spec(request, new_folder, classifier):
     """Two epochs. The first has the best score, since the goal is the highest loss."""
     if request.param == "script":
         rows = parts()["train_dataset"]
         spec = make_spec(new_folder(), lambda _: parts(eval_dataset=rows, test_dataset=rows), SGD)
     else:
-        spec = classifier("training.eval_strategy=epoch", *[LORA] * (request.param == "lora"))
+        spec = classifier("training.eval_strategy=epoch")
     return replace(spec, goal="maximize")
 
 

@@ -3,9 +3,6 @@
 import copy
 import json
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trials.errors import InputError
 from trials.tasks.base import Task
-from trials.tasks.models.quantized import dequantized_layers, prepare_for_adapters
+from trials.tasks.models.quantized import dequantize_with_adapters, prepare_for_adapters
 
 
 def with_lora(model: Any, task: Task, resumed_from: Path | None = None) -> Any:
@@ -38,8 +35,9 @@ def with_lora(model: Any, task: Task, resumed_from: Path | None = None) -> Any:
         modules_to_save=whole or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # GPT-2 has them.
     )
+    dtype = model.dtype
     try:
-        return get_peft_model(model, config)
+        wrapped = get_peft_model(model, config)  # It makes the adapters float32.
     except ValueError as error:
         if not lora["target_modules"]:
             raise
@@ -49,6 +47,9 @@ def with_lora(model: Any, task: Task, resumed_from: Path | None = None) -> Any:
             f"model.lora.target_modules: {lora['target_modules']!r} does not select layers that take "
             f"adapters. List some of {names}, or write all-linear"
         ) from error
+    if dtype != torch.float32:
+        _train_whole_layers_in_float32(wrapped, dtype)
+    return wrapped
 
 
 def _trained_whole(model: Any, task: Task) -> list[str]:
@@ -65,30 +66,36 @@ def _trained_whole(model: Any, task: Task) -> list[str]:
     return sorted(name for name in names if not any(name.startswith(f"{outer}.") for outer in names))
 
 
-def merged_copy(model: Any) -> Any:
-    """Returns a plain model with the adapters folded in. It is made on the host, and training goes on."""
-    return begin_merging(model)()
+def _train_whole_layers_in_float32(model: Any, dtype: torch.dtype) -> None:
+    """Casts around each such layer too, because `generate` runs the 16-bit base outside autocast."""
+    from peft.utils import ModulesToSaveWrapper
+
+    def cast(value: Any, to: torch.dtype) -> Any:
+        return value.to(to) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    for wrapper in model.modules():
+        if isinstance(wrapper, ModulesToSaveWrapper):
+            layer = wrapper.modules_to_save["default"].float()
+            layer.register_forward_pre_hook(lambda _, args: tuple(cast(each, torch.float32) for each in args))
+            layer.register_forward_hook(lambda _, args, output: cast(output, dtype))
 
 
-def begin_merging(model: Any) -> Callable[[], Any]:
-    """Copies the model to the host, and returns the merge of that copy, which may run in another thread."""
+def merge(model: Any) -> Any:
+    """Folds the adapters into the base, in place, and returns that plain model on the host.
+
+    It is in float32, because 16 bits would round away an update that is small beside its weight.
+    """
     base = model.get_base_model()
-    on_host = dequantized_layers(base)
-    for tensor in chain(model.parameters(), model.buffers()):
-        values = tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
-        on_host[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
-    return partial(_merged, copy.deepcopy(model, on_host), base)
-
-
-def _merged(twin: Any, base: Any) -> Any:
-    is_untied = _untie_if_changed(twin)
-    merged = twin.merge_and_unload()
-    if getattr(base, "is_quantized", False):
+    was_tied = getattr(base.config, "tie_word_embeddings", None)
+    dequantize_with_adapters(base)
+    model.to("cpu", torch.float32)
+    is_untied = _untie_if_changed(model)
+    merged = model.merge_and_unload()
+    if getattr(merged, "is_quantized", False):
         merged.hf_quantizer.remove_quantization_config(merged)
-    if hasattr(base.config, "tie_word_embeddings"):
+    if was_tied is not None:
         # In T5's family the key also scales the outputs. Loading never ties weights that differ.
-        stays = not is_untied or base.config.is_encoder_decoder
-        merged.config.tie_word_embeddings = base.config.tie_word_embeddings and stays
+        merged.config.tie_word_embeddings = was_tied and (not is_untied or merged.config.is_encoder_decoder)
     return merged
 
 

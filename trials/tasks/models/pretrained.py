@@ -1,5 +1,6 @@
 """Loads the tokenizer and the model that a built-in task starts from, or that a trial has saved."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,12 @@ from trials.spec import Settings
 from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import kept_head_notices, kept_labels, labels_of, listed
-from trials.tasks.models.quantized import dequantize_head, new_layers_unquantized
+from trials.tasks.models.quantized import (
+    dequantize_head,
+    four_bit_config,
+    new_layers_unquantized,
+    quantized_layers,
+)
 
 
 def source_options(settings: Settings) -> dict[str, Any]:
@@ -56,11 +62,22 @@ def load_base_model(task: Task, is_resumed: bool = False) -> Any:
     has_head = config is not None and _has_head(task, config)
     kept = kept_labels(config, labels) if has_head else None
     task.labels = kept or labels
-    # A checkpoint's own dtype is often 16 bits, in which small updates are lost.
-    options = {"dtype": "float32", **settings["model.config"], "use_kernels": asks_for_kernels(settings)}
-    with new_layers_unquantized():
-        model = task.load_model(settings["model.name"], **options | source_options(settings))
+    # A checkpoint's own dtype is often 16 bits, in which small updates are lost. A frozen base gets none.
+    dtype = "bfloat16" if settings.get("model.lora") and settings.get("training.bf16") else "float32"
+    options = {"dtype": dtype, **settings["model.config"], "use_kernels": asks_for_kernels(settings)}
+    if quantizes := bool(settings.get("model.quantization")):
+        options["quantization_config"] = four_bit_config(settings, load_config(settings), options["dtype"])
+    load = partial(task.load_model, settings["model.name"], **options | source_options(settings))
+    with new_layers_unquantized(only_body=quantizes):
+        model = load()
+    if new := [name for name in quantized_layers(model) if f"{name}.weight" in task.new_weights]:
+        with new_layers_unquantized(
+            quantizes, new
+        ):  # Only loading could show that the checkpoint lacks them.
+            model = load()
     dequantize_head(model)
+    if labels and is_resumed and getattr(model, "is_quantized", False):
+        _replace_head(task, model)  # It must have the shape of the trial's own.
     # A classifier finds each row's last token by the pad that the collator adds.
     if getattr(model.config, "pad_token_id", None) is None or settings.get("model.tokenizer.pad_token"):
         model.config.pad_token_id = task.tokenizer.pad_token_id

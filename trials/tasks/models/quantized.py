@@ -1,8 +1,9 @@
-"""Loads a checkpoint that bitsandbytes has quantized, and turns its layers into plain ones."""
+"""Loads a model that is quantized by bitsandbytes, and turns its layers into plain ones."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,30 +16,52 @@ from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
 from trials.batching.patching import replaced
 from trials.errors import InputError
+from trials.spec import Settings
+
+
+def four_bit_config(settings: Settings, config: Any, dtype: Any) -> Any:
+    """Returns the quantization of QLoRA, for a base model with this config that is loaded in `dtype`."""
+    if not settings.get("model.lora"):
+        raise InputError("model.quantization: only adapters can train on a 4-bit model. Set model.lora")
+    if getattr(config, "quantization_config", None):
+        raise InputError("model.quantization: the base model is quantized already. Remove this key")
+    if settings.get("training.bf16") or settings.get("training.fp16"):
+        dtype = "bfloat16" if settings.get("training.bf16") else "float16"
+    elif dtype == "auto":
+        dtype = config.dtype
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
 
 
 @contextmanager
-def new_layers_unquantized() -> Iterator[None]:
-    """Has `from_pretrained` quantize only what the checkpoint did. It cannot initialise a quantized head."""
-    choose = staticmethod(_plain_layers)
+def new_layers_unquantized(only_body: bool, lacking: Sequence[str] = ()) -> Iterator[None]:
+    """Has `from_pretrained` quantize only what the checkpoint holds. It cannot initialise a quantized layer.
+
+    A head is trained whole, so with `only_body` it is not rounded either.
+    """
+    choose = staticmethod(partial(_plain_layers, only_body, lacking))
     name = "get_modules_to_not_convert"
     with replaced(Bnb4BitHfQuantizer, name, choose), replaced(Bnb8BitHfQuantizer, name, choose):
         yield
 
 
-def _plain_layers(model: Any, *args: Any, **options: Any) -> list[str]:
+def _plain_layers(
+    only_body: bool, lacking: Sequence[str], model: Any, *args: Any, **options: Any
+) -> list[str]:
     saved_class = getattr(transformers, (model.config.architectures or [""])[0], type(model))
     with torch.device("meta"):
         saved = saved_class(copy.deepcopy(model.config))
     # A head may hold the body under a prefix, or be absent.
     known = {name.removeprefix(f"{saved.base_model_prefix}.") for name, _ in saved.named_modules()}
+    body = set(model.base_model.modules())
     new = [
         name
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | Conv1D)
-        and name.removeprefix(f"{model.base_model_prefix}.") not in known
+        if name.removeprefix(f"{model.base_model_prefix}.") not in known or (only_body and layer not in body)
     ]
-    return HfQuantizer.get_modules_to_not_convert(saved, *args, **options) + new
+    return [*HfQuantizer.get_modules_to_not_convert(saved, *args, **options), *new, *lacking]
 
 
 def prepare_for_adapters(model: Any) -> None:
@@ -53,26 +76,20 @@ def prepare_for_adapters(model: Any) -> None:
 def dequantize_head(model: Any) -> None:
     """Makes the layers outside the body plain, so that they can be trained whole."""
     body = set(model.base_model.modules())
-    for name, layer in _quantized_layers(model).items():
+    for name, layer in quantized_layers(model).items():
         if layer not in body:
             model.set_submodule(name, _plain(layer, 0, model.dtype, layer.weight.device))
 
 
-def dequantized_layers(model: Any) -> dict[int, Any]:
-    """Maps each quantized layer's id to a plain layer, as quantizing again would round its adapter away."""
-    from peft.tuners.lora import LoraLayer
-
-    adapters: dict[Any, Any] = {
-        each.base_layer: each for each in model.modules() if isinstance(each, LoraLayer)
-    }
-    plain_layers = {}
-    for layer in _quantized_layers(model).values():
-        delta = adapters[layer].get_delta_weight("default") if layer in adapters else 0
-        plain_layers[id(adapters.get(layer, layer))] = _plain(layer, delta, model.dtype, "cpu")
-    return plain_layers
+def dequantize_with_adapters(model: Any) -> None:
+    """Makes each quantized layer and its adapter one plain layer. Quantizing again would round that away."""
+    for name, layer in quantized_layers(model).items():
+        owner = name.removesuffix(".base_layer")
+        delta = 0 if owner == name else model.get_submodule(owner).get_delta_weight("default")
+        model.set_submodule(owner, _plain(layer, delta, torch.float32, "cpu"))
 
 
-def _quantized_layers(model: Any) -> dict[str, Any]:
+def quantized_layers(model: Any) -> dict[str, Any]:
     if getattr(model, "quantization_method", None) != "bitsandbytes":
         return {}
     from bitsandbytes.nn import Linear4bit, Linear8bitLt

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,7 +16,7 @@ from trials.records import Caveat
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed, temporary_path
 from trials.tasks.models.hub_kernels import uses_kernels
-from trials.tasks.models.lora import begin_merging, merged_copy
+from trials.training.saving.adapter import ADAPTER, Adapter, trains_adapter
 from trials.training.saving.host_copy import has_room_for, host_copy_of
 from trials.training.saving.verification import Reference
 from trials.training.saving.weights import is_saved_as_weights, save_custom_model, save_weights
@@ -28,11 +28,12 @@ _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os er
 def save_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None = None) -> None:
     """Saves the weights with their score beside them, so that the two agree wherever a kill lands."""
     temporary = temporary_path(spec.model_dir)
-    model = merged_copy(trainer.model) if _merges_lora(spec) else trainer.model
     shutil.rmtree(temporary, ignore_errors=True)
     with storing(temporary, "the model"):
-        if spec.splits is not None:
-            save_weights(model, temporary, as_published=True)
+        if trains_adapter(spec):
+            Adapter(trainer.model).write(temporary / ADAPTER)
+        elif spec.splits is not None:
+            save_weights(trainer.model, temporary, as_published=True)
         elif (caveat := save_custom_model(trainer, temporary)) and trainer.reporter is not None:
             trainer.reporter.send_once(Caveat(caveat))
         _save_other_files(trainer, spec, score, reference, temporary)
@@ -43,8 +44,8 @@ def begin_saving_best(
     trainer: Any, spec: TrialSpec, score: float, reference: Reference | None
 ) -> Future[None] | None:
     """Has a thread write a copy of the weights. If there can be none, it saves at once and returns None."""
-    copied = _copy_to_save(trainer, spec)
-    if copied is None:
+    model = _copy_to_save(trainer, spec)
+    if model is None:
         save_best(trainer, spec, score, reference)
         return None
     temporary = temporary_path(spec.model_dir)
@@ -54,7 +55,6 @@ def begin_saving_best(
         _save_other_files(trainer, spec, score, reference, temporary)  # A collator may use the tokenizer.
 
     def write() -> None:
-        model = copied()
         with storing(temporary, "the model"):
             save_weights(model, temporary, as_published=spec.splits is not None)
             spec.storage.publish(temporary, spec.model_dir)
@@ -65,25 +65,18 @@ def begin_saving_best(
     return written
 
 
-def _copy_to_save(trainer: Any, spec: TrialSpec) -> Callable[[], Any] | None:
-    """Copies the weights as they are now, and returns a function that gives the model to write."""
+def _copy_to_save(trainer: Any, spec: TrialSpec) -> Any:
+    """Returns a copy of the model as it is now, or None."""
     was_killed_for_memory = spec.memory.max_micro_batch is not None
-    if was_killed_for_memory or not has_room_for(trainer.model):
+    if was_killed_for_memory or not (is_saved_as_weights(trainer) and has_room_for(trainer.model)):
         return None
-    if _merges_lora(spec):
-        return begin_merging(trainer.model)
-    model = host_copy_of(trainer.model) if is_saved_as_weights(trainer) else None
-    return None if model is None else lambda: model
-
-
-def _merges_lora(spec: TrialSpec) -> bool:
-    return spec.splits is not None and bool(spec.settings.get("model.lora"))
+    return host_copy_of(trainer.model)
 
 
 def _save_other_files(
     trainer: Any, spec: TrialSpec, score: float, reference: Reference | None, folder: Path
 ) -> None:
-    if hasattr(trainer.processing_class, "save_pretrained"):
+    if hasattr(trainer.processing_class, "save_pretrained") and not trains_adapter(spec):
         trainer.processing_class.save_pretrained(folder)
     kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
     if spec.splits is not None:

@@ -19,6 +19,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from trials.batching.memory import oom
 from trials.batching.memory.share import SHARE
+from trials.batching.patching import replaced
 from trials.batching.private_transformers import checkpoint_folder, write_checkpoint
 from trials.errors import InputError
 from trials.records import Notice, Saving
@@ -26,6 +27,7 @@ from trials.spec import TrialSpec
 from trials.storage import StorageFailed
 from trials.training.callbacks.best_model import storing
 from trials.training.callbacks.reporter import Counters, Send
+from trials.training.saving.adapter import Adapter, trains_adapter
 from trials.training.saving.weights import complete_checkpoint
 
 FORMAT = 1
@@ -163,15 +165,22 @@ class Checkpointer(TrainerCallback):
         for leftover in temporary.parent.glob("checkpoint-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with storing(temporary, "a checkpoint"):
-            write_checkpoint(self._trainer)
-            complete_checkpoint(self._trainer.model, temporary)
-            if self._spec.splits is not None:  # Adapters are saved without it, and it names the labels.
-                self._trainer.model.config.save_pretrained(temporary)
+            self._write(temporary)
             _check_loadable(temporary)
             (temporary / POSITION).write_text(json.dumps(asdict(checkpoint)))
             (temporary / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": _checksums(temporary)}))
             self._spec.storage.publish(temporary, self._spec.checkpoint_dirs[checkpoint.slot])
         self._last = checkpoint
+
+    def _write(self, folder: Path) -> None:
+        trainer = self._trainer
+        if trains_adapter(self._spec):
+            # PEFT would add a model card, and any frozen embedding that has an adapter.
+            with replaced(trainer, "save_model", lambda *_, **__: Adapter(trainer.model).write(folder)):
+                write_checkpoint(trainer)
+        else:
+            write_checkpoint(trainer)
+            complete_checkpoint(trainer.model, folder)
 
 
 def _check_loadable(folder: Path) -> None:

@@ -16,8 +16,7 @@ SHARE_OF_FREE_RAM = 0.2
 
 
 def has_room_for(model: Any) -> bool:
-    """Counts in float32, to which a merge may convert. Quantized weights grow by more than that."""
-    size = 4 * sum(each.numel() for each in chain(model.parameters(), model.buffers()))
+    size = sum(each.nbytes for each in chain(model.parameters(), model.buffers()))
     is_quantized = getattr(model, "is_quantized", False)
     return not (is_quantized or has_process_limit()) and size < free_ram() * SHARE_OF_FREE_RAM
 

@@ -25,6 +25,7 @@ from trials.storage import Storage
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.training.callbacks.best_model import save_best
 from trials.training.callbacks.reporter import Counters, Reporter, check_has_stepped
+from trials.training.merging import merge_saved
 from trials.training.outcomes import outcome_of_error
 from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
 from trials.training.setup.trainer import build_trainer
@@ -198,6 +199,7 @@ class _Runs:
         self._stage = Stage.SAVING
         save_best(trainer, spec, 0.0)
         if spec.splits is not None:
+            merge_saved(spec)
             self._stage = Stage.RELOADING
             components = built_in_components(spec, True)
         self._stage = Stage.TEST

@@ -1,0 +1,90 @@
+"""A trial stores only its adapter, and a later job merges it."""
+
+import errno
+import shutil
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.trials.tasks.support import LORA
+from tests.trials.training.support import run, scored_on_test
+from trials.records import Ended, Rejected
+from trials.storage import Storage
+from trials.training import jobs, merging
+from trials.training.callbacks.best_model import read_score_file
+
+WEIGHTS = "adapter/adapter_model.safetensors"
+
+
+@pytest.fixture
+def unmerged(classifier):
+    spec = classifier(LORA, "training.max_steps=1")
+    assert jobs.train(spec, lambda record: None) == Ended("completed")
+    return spec
+
+
+def files(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def merged(spec):
+    records = []
+    return merging.merge_job(spec, records.append), records
+
+
+def test_no_frozen_weight_and_no_tokenizer_is_saved_or_checkpointed(classifier):
+    options = ("model.lora.target_modules=[word_embeddings, query]", "training.eval_strategy=epoch")
+    spec = run(classifier(*options), stop_at=4).spec
+    configs = {"adapter/adapter_config.json", "adapter/config.json"}
+    assert files(spec.model_dir).keys() == {WEIGHTS, "score.json", *configs}
+    checkpoint = spec.checkpoint_dirs[0]
+    assert not [name for name in files(checkpoint) if name.startswith(("tokenizer", "model", "README"))]
+    for path in (spec.model_dir / WEIGHTS, checkpoint / "adapter_model.safetensors"):
+        assert all("lora_" in name or "classifier" in name for name in load_file(path))
+
+
+def test_a_merge_that_fails_or_is_killed_loses_nothing_and_a_second_changes_nothing(unmerged, monkeypatch):
+    spec, adapter, score = unmerged, files(unmerged.model_dir), read_score_file(unmerged)["score"]
+
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    def kill_between_the_renames(self, temporary, folder):
+        folder.rename(folder.with_suffix(".old"))
+        raise SystemExit
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Storage, "publish", fail)
+        assert merged(spec)[0].fault == "storage"
+        assert files(spec.model_dir) == adapter
+        patch.setattr(Storage, "publish", kill_between_the_renames)
+        with pytest.raises(SystemExit):
+            merged(spec)
+
+    assert merged(spec) == (Ended("completed"), [])
+    model = files(spec.model_dir)
+    assert model["score.json"] == adapter["score.json"] and not any("adapter" in name for name in model)
+    assert list(spec.model_dir.parent.glob("model*")) == [spec.model_dir]
+    assert scored_on_test(spec)["loss"] == pytest.approx(score, abs=1e-6)
+    monkeypatch.setattr(merging, "built_in_components", fail)
+    assert merged(spec) == (Ended("completed"), []) and files(spec.model_dir) == model
+
+
+def test_a_merge_goes_through_the_bucket(unmerged, tmp_path):
+    (bucket := tmp_path / "bucket" / "sweep").mkdir(parents=True)
+    spec = replace(unmerged, storage=Storage(unmerged.model_dir.parent, bucket.parent.as_uri(), "sweep"))
+    spec.storage.send(spec.model_dir)
+    shutil.rmtree(spec.model_dir)
+    assert merged(spec) == (Ended("completed"), [])
+    shutil.rmtree(spec.model_dir)
+    assert scored_on_test(spec)["loss"] == pytest.approx(read_score_file(spec)["score"], abs=1e-6)
+
+
+def test_a_damaged_adapter_is_rejected(unmerged):
+    path = unmerged.model_dir / WEIGHTS
+    save_file({name: each.clone() for name, each in list(load_file(path).items())[1:]}, path)
+    for _ in ("a weight is missing", "the file is cut short"):
+        ended, records = merged(unmerged)
+        assert records == [Rejected(ended.reason)] and "its saved adapter cannot be loaded" in ended.reason
+        path.write_bytes(path.read_bytes()[:-9])
