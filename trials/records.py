@@ -61,6 +61,7 @@ class Progress:
     exactness: str
     metrics: dict[str, float] = field(default_factory=dict)  # empty in a heartbeat
     was_split: bool = False  # in training or in evaluation, in any attempt so far
+    was_rescued: bool = False  # by activation checkpointing, in any attempt so far
 
 
 @dataclass(frozen=True)

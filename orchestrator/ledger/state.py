@@ -35,6 +35,7 @@ class Trial:
     fraction_done: float = 0
     exactness: str | None = None
     was_split: bool = False
+    was_rescued: bool = False  # by activation checkpointing
     is_running: bool = False
     tier: int = 0
     restarts: int = 0
@@ -199,6 +200,7 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> Non
                 # An earlier release's records lack `was_split`, and only their sizes tell.
                 is_short = 0 < progress.settled_batch_size * workers < (trial.batch_size or 0)
                 trial.was_split = progress.was_split or is_short
+                trial.was_rescued = progress.was_rescued
         case events.Reported(record=Evaluated() as evaluated):
             trial.score, trial.last_score = evaluated.best, evaluated.score
         case events.Reported(record=DeviceUsed() as used):

@@ -12,6 +12,7 @@ from trials.spec import LOG
 
 MAX_ROWS = 20
 LEGEND = "batch: examples per optimizer step. settled: rows per micro-batch that fit on one device."
+RESCUED = "rescued: too few rows fit without activation checkpointing, so memory.rescue turned it on."
 PROGRAM = "python -m orchestrator"
 MOSTLY_EMPTY = 1 / 3  # of a GPU's memory
 
@@ -26,7 +27,8 @@ def closing_lines(
     lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
     lines += ["", *formatting.aligned([header, *rows[:MAX_ROWS]])]
     lines += [f"... and {len(rows) - MAX_ROWS} more"] if len(rows) > MAX_ROWS else []
-    lines += ["", LEGEND, ""]
+    was_rescued = any(trial["was_rescued"] for trial in summary["trials"])
+    lines += ["", LEGEND, *([RESCUED] if was_rescued else []), ""]
     return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary, arguments)]
 
 

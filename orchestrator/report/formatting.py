@@ -60,7 +60,7 @@ def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
             number(trial["rank"]),
             trial["trial_id"],
             *(number(trial[name]) for name in (*scores, "batch_size", "settled_batch_size")),
-            (trial["outcome"] or "running") + _exactness_mark(trial),
+            (trial["outcome"] or "running") + _marks(trial),
             short_params(trial["params"]),
         ]
         for trial in sorted(trials, key=lambda trial: trial["rank"] or math.inf)
@@ -68,9 +68,11 @@ def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
-def _exactness_mark(trial: dict[str, Any]) -> str:
+def _marks(trial: dict[str, Any]) -> str:
     is_unverified = trial["exactness"] == "unverified" and trial["was_split"]
-    return f" ({trial['exactness']})" if is_unverified or trial["exactness"] == "approximate" else ""
+    marks = [trial["exactness"]] if is_unverified or trial["exactness"] == "approximate" else []
+    marks += ["rescued"] if trial["was_rescued"] else []
+    return f" ({', '.join(marks)})" if marks else ""
 
 
 def outcome_name(outcome: str | None) -> str:

@@ -15,6 +15,7 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
     reasons = []
     for each in plan["settings"]:
         outcome = each["outcome"] + (f" on tier {each['tier']}" if each["tier"] else "")
+        outcome += " (rescued)" if each["was_rescued"] else ""
         sizes = [each[name] for name in _SIZES]
         shown = [number(round(size) if size and size >= 100 else size) for size in sizes]
         shown.append(duration(each["seconds"]))

@@ -55,6 +55,7 @@ class Finding:
     tier: int = 0
     batch_size: int | None = None
     settled_batch_size: int | None = None
+    was_rescued: bool = False
     peak_memory_mb: float | None = None
     examples_per_second: float | None = None
     seconds: float | None = None  # of a whole trial's steps
@@ -99,6 +100,7 @@ class DryRunController:
                 finding.batch_size = trial.batch_size = record.batch_size
             elif isinstance(record, Progress):
                 finding.settled_batch_size = trial.settled_batch_size = record.settled_batch_size
+                finding.was_rescued = record.was_rescued
                 finding.peak_memory_mb = record.metrics.get("peak_memory_mb", finding.peak_memory_mb)
             elif isinstance(record, DeviceUsed):
                 finding.needed_gpu_share = record.needed_share or finding.needed_gpu_share

@@ -125,6 +125,7 @@ class RunUpdateBuilder:
                 steps.logged |= dict.fromkeys(fresh, steps.reached)
                 self._log(change, fresh, steps.reached)
                 change.tags["exactness"] = progress.exactness
+                change.tags["rescued"] = _text(progress.was_rescued)
             case events.Reported(record=DeviceUsed()):
                 self._log(change, {"device_seconds": trial.device_seconds}, steps.reached)
             case events.Reported(record=Notice() as notice):

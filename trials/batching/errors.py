@@ -17,12 +17,14 @@ class BatchCollapsed(_Picklable):
         min_batch_size: The required minimum.
         length: The sequence length that was tried, or None if the model does not fit even without rows.
         cause: Why more rows do not fit, usually the text of the out-of-memory error.
+        rescue: A sentence on what activation checkpointing reached or would reach, if it has any bearing.
     """
 
     settled_batch_size: int
     min_batch_size: int
     length: int | None
     cause: str
+    rescue: str = ""
 
     @property
     def finding(self) -> str:
@@ -38,7 +40,7 @@ class BatchCollapsed(_Picklable):
         )
 
     def __str__(self) -> str:
-        return f"{self.finding} ({self.cause})"
+        return f"{self.finding} ({self.cause})" + (self.rescue and f". {self.rescue}")
 
 
 @dataclass(eq=False)
@@ -49,17 +51,20 @@ class CannotSplit(_Picklable):
         batch_size: The requested batch size.
         rows_that_fit: The largest batch that was seen to fit whole, over all workers.
         evidence: Why the batch cannot be split.
+        rescue: A sentence on what activation checkpointing reached or would reach, if it has any bearing.
     """
 
     batch_size: int
     rows_that_fit: int
     evidence: str
+    rescue: str = ""
 
     def __str__(self) -> str:
         return (
             f"A batch of {self.batch_size} does not fit whole (about {self.rows_that_fit} rows do), and it "
             f"cannot be split exactly: {self.evidence}. Class weights, BatchNorm, router losses and "
-            "in-batch negatives do this. The ways out: (1) give the Trainer a count_loss_items(inputs) "
+            f"in-batch negatives do this. {self.rescue and f'{self.rescue}. '}"
+            "The ways out: (1) give the Trainer a count_loss_items(inputs) "
             "method, if the loss is a weighted mean; (2) give it encode_rows(model, inputs) and "
             "loss_from_encodings(model, encodings, inputs), for gradient caching; (3) lower the real batch, "
             "which a sweep does with `memory.on_oom: shrink`; (4) accept the approximation with "

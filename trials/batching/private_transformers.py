@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+# This names the attribute with which a layer runs its `forward` under activation checkpointing.
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+
 
 class PrivateTrainerNames:
     # This overrides Trainer's count in evaluation, which includes a first token that GPT-2 never predicts.

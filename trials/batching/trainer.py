@@ -32,6 +32,7 @@ from trials.batching.options import Splitting, check_options, refuse_if_distribu
 from trials.batching.patching import replaced
 from trials.batching.private_transformers import PrivateTrainerNames
 from trials.batching.sizing.optimizer_memory import refuse_if_fused_with_backward
+from trials.batching.sizing.rescue import Rescue
 from trials.batching.sizing.size_finder import MicroBatchSizeFinder
 from trials.batching.steps.data_parallel import CachedTeamStep, TeamStep
 from trials.batching.steps.evaluation import Evaluation
@@ -64,6 +65,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         memory_limit: Bytes, or an amount such as "8GB", that the device may use.
         splitting: "exact" raises `CannotSplit` if a batch must be split and that would change its gradient.
             "always" accepts the change. "never" raises `CannotSplit` whenever a training batch does not fit.
+        rescue: Whether to turn on activation checkpointing before raising `BatchCollapsed` or `CannotSplit`.
         max_micro_batch: The most rows in any micro-batch of probing, training or evaluation.
         team: The processes that share each batch. The batch sizes in `args` are then the whole team's.
         findings: The `findings` of earlier runs with the same model, data, precision, optimizer, device and
@@ -83,6 +85,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         min_batch_size: int = 1,
         memory_limit: int | str | None = None,
         splitting: Splitting = "exact",
+        rescue: bool = False,
         max_micro_batch: int | None = None,
         team: Team | None = None,
         findings: MeasurementTable | None = None,
@@ -103,6 +106,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self.accelerator.dataloader_config.non_blocking |= copies_in_order(self.args.device)
         self.min_batch_size = min_batch_size
         self._splitting = splitting
+        self._may_rescue = rescue
+        self._rescue: Rescue | None = None
         self._max_rows = max_micro_batch or sys.maxsize
         self._memory_measurements = Measurements(findings, trust_findings)
         self._oom_guard = OomGuard(device_memory(self.args.device, memory_limit, self._resident_tensors))
@@ -129,6 +134,11 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
     def settled_batch_size(self) -> int | None:
         """Returns the training micro-batch size at the data's 99th-percentile length, once it is measured."""
         return self._batching_stats().settled_batch_size
+
+    @property
+    def was_rescued(self) -> bool:
+        """Returns whether `rescue` has turned on activation checkpointing in the latest `train`."""
+        return self._batching_stats().was_rescued
 
     @property
     def settled_eval_batch_size(self) -> int:
@@ -191,13 +201,14 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             self._oom_guard.memory.peak_bytes() if with_peak else None,  # Reading it is slow on CUDA.
             self._split_statuses,
             self._memory_measurements.own,
+            self._rescue is not None and self._rescue.has_rescued,
         )
 
     def _together(self) -> AbstractContextManager[None]:
         return nullcontext() if self._team_sync is None else self._team_sync.together()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._size_finder = self._batching_step = None
+        self._size_finder = self._rescue = self._batching_step = None
         self._memory_measurements.own = {}  # Free memory may have changed since an earlier call.
         self._split_statuses = self._split_dependent = frozenset()
         self._batches_trained = 0
@@ -207,6 +218,8 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
                 return super().train(*args, **kwargs)
         finally:
             self._batching_step = None
+            if self._rescue is not None:
+                self._rescue.close()
             self._loaders.close()
 
     def _epoch_loader(self, loader: Any) -> Any:
@@ -226,11 +239,10 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         batch = loss_of.batch(inputs, self._loaded_batches.source_of(inputs))
         if self._team_sync is not None:
             batch, num_items_in_batch = self._team_sync.same_batch(batch, num_items_in_batch)
-        size_finder = self._size_finder or self._find_size(
-            Gradients(loss_of, model, super().training_step), batch
-        )
+        rescue = self._rescue or self._find_size(Gradients(loss_of, model, super().training_step), batch)
+        size_finder = rescue.finder
         if self._batching_step is None or self._batching_step.number != self.state.global_step:
-            self._batching_step = self._new_step(size_finder)
+            self._batching_step = self._new_step(rescue)
         self._batches_trained += 1
         with self._oom_guard.memory.measuring() if self._batches_trained <= MEASURED_STEPS else nullcontext():
             loss = self._batching_step.add(batch, num_items_in_batch)
@@ -253,13 +265,13 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             )
         return super().floating_point_ops(inputs)
 
-    def _new_step(self, size_finder: MicroBatchSizeFinder) -> Step:
+    def _new_step(self, rescue: Rescue) -> Step:
         if self._team_sync is None:
-            return Step(self.state.global_step, size_finder)
-        step_class = CachedTeamStep if size_finder.gradients.loss.is_cached else TeamStep
-        return step_class(self.state.global_step, size_finder, self._team_sync)
+            return Step(self.state.global_step, rescue)
+        step_class = CachedTeamStep if rescue.finder.gradients.loss.is_cached else TeamStep
+        return step_class(self.state.global_step, rescue, self._team_sync)
 
-    def _find_size(self, gradients: Gradients, first: Batch) -> MicroBatchSizeFinder:
+    def _find_size(self, gradients: Gradients, first: Batch) -> Rescue:
         """Checks and probes at the first step, when the model is wrapped and any checkpoint is loaded."""
         refuse_if_fused_with_backward(self.optimizer)
         if self._team_sync is not None:
@@ -269,14 +281,14 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         size_finder = MicroBatchSizeFinder(
             gradients, self._oom_guard, self._memory_measurements, *bounds, known
         )
-        self._size_finder = size_finder
+        self._size_finder, self._rescue = size_finder, Rescue(size_finder, self._may_rescue)
         size_finder.check(self.callback_handler.train_dataloader, first)
         if self._team_sync is not None:
             self._team_sync.agree(size_finder)
-        size_finder.find_size(first)
+        self._rescue.find_size(first)
         if size_finder.exactness.status == "unverified":
             logger.warning(f"Splitting is unverified for this run: {size_finder.exactness.evidence}.")
-        return size_finder
+        return self._rescue
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.settled_batch_size is not None and ("loss" in logs or "train_loss" in logs):

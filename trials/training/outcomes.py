@@ -22,7 +22,8 @@ def outcome_of_error(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
     if isinstance(error, SystemExit):
         return Ended("failed", f"the script called sys.exit({error.code!r}){_place(error, spec)}")
     if isinstance(error, BatchCollapsed):
-        return Ended("collapsed", error.finding, advice=f"{_remedies(error, spec)}. Cause: {error.cause}")
+        advice = filter(None, (error.rescue, _remedies(error, spec), f"Cause: {error.cause}"))
+        return Ended("collapsed", error.finding, advice=". ".join(advice))
     if isinstance(error, Diverged):
         return Ended("diverged", str(error), advice="Try a lower training.learning_rate")
     if isinstance(error, InputError | CannotSplit):
@@ -70,10 +71,6 @@ def _remedies(collapse: BatchCollapsed, spec: TrialSpec) -> str:
         remedies.append("choose a smaller model" + (" or model.lora" if spec.splits else ""))
     else:
         remedies.append("lower data.max_length" if spec.splits else "shorten the rows")
-        names = ("gradient_checkpointing", "activation_checkpointing")
-        # A script's own model need not support it.
-        if spec.splits and not any(spec.settings.get(f"training.{name}") for name in names):
-            remedies.append("turn on training.gradient_checkpointing")
     if collapse.settled_batch_size:
         remedies.append(f"lower memory.min_batch_size to {collapse.settled_batch_size}")
     return f"To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}"

@@ -1,7 +1,13 @@
+from dataclasses import replace
+
+from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.summary import summarise
-from orchestrator.report.final_summary import closing_lines
+from orchestrator.report.final_summary import RESCUED, closing_lines
 from orchestrator.report.formatting import printable, short_params
+from orchestrator.report.page.document import report_html
+from orchestrator.tracking.run_updates import RunUpdateBuilder
 from tests.orchestrator.support import Play, collapse, configured, training
+from trials.records import Progress
 
 
 def test_keys_are_shortened_only_where_that_is_clear():
@@ -33,3 +39,21 @@ def test_the_closing_lines_rank_the_trials_that_can_win(tmp_path):
         ["2", "002", "0.4", "10", "8", "completed", "x=0.4"],
         ["-", "001", "-", "10", "2", "collapsed", "x=0"],
     ]
+
+
+def test_every_view_says_which_trial_was_rescued(tmp_path):
+    def records_of(trial):
+        flag = {"was_rescued": bool(trial.params["x"]), "metrics": {"train_loss": 1.0}}
+        return [replace(each, **flag) if isinstance(each, Progress) else each for each in training([0.5])]
+
+    play = Play(configured(tmp_path, {"x": [0, 1]}, memory={"rescue": True})).run(records_of)
+    summary, updates = summarise(play.state, play.folder), RunUpdateBuilder()
+    assert [trial["was_rescued"] for trial in summary["trials"]] == [False, True]
+    lines = closing_lines(summary)
+    assert (["completed (rescued)" in line for line in lines[4:6]], RESCUED in lines) == ([False, True], True)
+    for event, _ in read_events(play.folder.ledger):
+        updates.take(event)
+    assert [updates.pending[trial].tags["rescued"] for trial in ("001", "002")] == ["false", "true"]
+    assert '"was_rescued": false' not in play.folder.ledger.read_text()
+    page = report_html(play.state, play.folder)
+    assert (page.count(" rescued</td>"), "Rescued: too few rows" in page) == (1, True)

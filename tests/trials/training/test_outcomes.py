@@ -41,7 +41,8 @@ def test_weights_that_are_not_numbers_cannot_win_on_another_metric(trial, sets):
 def test_a_collapse_says_what_fits_and_what_to_change(trial):
     ran = trial(lambda _: parts(Pairs(max_rows=2)), memory={"min_batch_size": 8}, expect="collapsed")
     assert ran.ended.reason.startswith(
-        "only 2 rows fit at length 12, under the minimum of 8. To make it fit, use a device with more "
+        "only 2 rows fit at length 12, under the minimum of 8. memory.rescue would not help: the model does "
+        "not support activation checkpointing. To make it fit, use a device with more "
         "memory, shorten the rows, or lower memory.min_batch_size to 2. Cause: "
     )
     assert CUDA_OOM in ran.ended.reason
@@ -51,7 +52,7 @@ def test_a_collapse_says_what_fits_and_what_to_change(trial):
 @pytest.mark.parametrize(
     ("limit", "advice"),
     [
-        (120_000, "raise memory.limit, lower data.max_length, or turn on training.gradient_checkpointing"),
+        (120_000, "more rows. To make it fit, raise memory.limit, or lower data.max_length"),
         (10_000, "raise memory.limit, or choose a smaller model or model.lora"),
     ],
 )

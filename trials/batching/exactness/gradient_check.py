@@ -118,7 +118,7 @@ class _GradientComparison(Comparison):
         super().__init__(gradients.loss, batch, start, methods)
         self._gradients = gradients
         self._num_items = stock_item_count(self.trainer, batch.whole())
-        self._weight = 1 if self.trainer.accelerator.scaler is None else SCALER_HEADROOM
+        self._weight = loss_weight(self.trainer)
         self._sizes: torch.Tensor | None = None  # These are set while the gradients are the whole batch's.
 
     def of_gradients(self) -> ExactnessResult:
@@ -216,28 +216,21 @@ class _GradientComparison(Comparison):
     def _whole_norms(self) -> torch.Tensor:
         self._gradients.drop()
         self._gradients.add_whole(self.batch.whole(), self._num_items, self._weight)
-        return self._norms()
+        return gradient_norms(self._gradients)
 
     def _difference(self, split: MicroBatches | None, rule: str, passes_later: int = 0) -> float:
         """Returns the relative change from the whole gradient to that of `split`, or of a second run."""
         gradients, own = self._gradients, self._gradients.own_metrics
         sizes = self._prepare(self.run_whole) if self._sizes is None else self._sizes
         self._sizes = None
-        # Adding the second gradient to the negated first needs no copy of either.
-        for parameter in gradients.parameters():
-            if parameter.grad is not None:
-                parameter.grad.neg_()
+        negate_gradients(gradients)
         if split is None:
             work = partial(self._add_whole_again, passes_later)
         else:
             work = partial(gradients.add_split, split, rule, self._num_items, self._weight)
         if self.run_split(work) is None:
             return math.inf
-        errors = self._norms()
-        if self.tolerance <= FULL_PRECISION_TOLERANCE:
-            difference = float((errors / (sizes + NOISE_FLOOR * sizes.norm())).max())
-        else:
-            difference = float(errors.norm() / sizes.norm())
+        difference = relative_change(gradient_norms(gradients), sizes, self.tolerance)
         if not math.isfinite(difference):
             self.failure = self.failure or "a micro-batch has a gradient that is not finite"
             return math.inf
@@ -250,8 +243,26 @@ class _GradientComparison(Comparison):
             setattr(owner, name, getattr(owner, name, 0) + passes_later)
         return self._gradients.add_whole(self.batch.whole(), self._num_items, self._weight)
 
-    def _norms(self) -> torch.Tensor:
-        return torch.tensor([_norm(parameter.grad) for parameter in self._gradients.parameters()])
+
+def loss_weight(trainer: Any) -> float:
+    return 1 if trainer.accelerator.scaler is None else SCALER_HEADROOM
+
+
+def gradient_norms(gradients: Gradients) -> torch.Tensor:
+    return torch.tensor([_norm(parameter.grad) for parameter in gradients.parameters()])
+
+
+def negate_gradients(gradients: Gradients) -> None:
+    """Makes the next pass leave the difference of two gradients, which needs no copy of either."""
+    for parameter in gradients.parameters():
+        if parameter.grad is not None:
+            parameter.grad.neg_()
+
+
+def relative_change(errors: torch.Tensor, sizes: torch.Tensor, tolerance: float) -> float:
+    if tolerance <= FULL_PRECISION_TOLERANCE:
+        return float((errors / (sizes + NOISE_FLOOR * sizes.norm())).max())
+    return float(errors.norm() / sizes.norm())
 
 
 def _has_router_loss(model: Any) -> bool:

@@ -2,7 +2,8 @@
 
     {"probe": {"512": {"fit": 20, "fail": 21}}, "evaluation": {"480": {"fail": 64}}}
 
-For each kind of work and each length, it holds the most rows seen to fit and the fewest seen to fail.
+For each kind of work and each length, it holds the most rows seen to fit and the fewest seen to fail. Work
+under a rescue's activation checkpointing is of other kinds, such as "checkpointed probe".
 """
 
 from collections.abc import Sequence
@@ -59,14 +60,15 @@ class Measurements:
         self._trusted = self._earlier if trusted else {}
         # The table is replaced and never mutated, so that a caller can compare it with an earlier one.
         self.own: MeasurementTable = {}
+        self.is_checkpointed = False
 
     def record(self, kind: Kind, rows: int, length: int, fitted: bool) -> None:
-        self.own = merge(self.own, {kind: {str(length): {"fit" if fitted else "fail": rows}}})
+        self.own = merge(self.own, {self._name(kind): {str(length): {"fit" if fitted else "fail": rows}}})
 
     def fits(self, kind: Kind, rows: int, length: int) -> bool | None:
         """Returns whether the size is known to fit, or None if it has to be tried."""
         for table in (self.own, self._trusted):
-            bounds = table.get(kind, {}).get(str(length), {})
+            bounds = table.get(self._name(kind), {}).get(str(length), {})
             if rows >= bounds.get("fail", rows + 1):
                 return False
             if rows <= bounds.get("fit", 0):
@@ -75,5 +77,8 @@ class Measurements:
 
     def likely_rows(self, length: int) -> int | None:
         """Returns the size at which earlier probes reached the limit, if they did."""
-        bounds = self._earlier.get("probe", {}).get(str(length), {})
+        bounds = self._earlier.get(self._name("probe"), {}).get(str(length), {})
         return bounds.get("fit", 0) if "fail" in bounds else None
+
+    def _name(self, kind: Kind) -> str:
+        return f"checkpointed {kind}" if self.is_checkpointed and kind != "evaluation" else kind

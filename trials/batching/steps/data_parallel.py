@@ -11,7 +11,7 @@ from trials.batching.gradients.gradient_cache import EncodedChunk, GradientCache
 from trials.batching.memory.oom_guard import OomFailure
 from trials.batching.microbatch.batch import Batch
 from trials.batching.microbatch.collated import split_by
-from trials.batching.sizing.size_finder import MicroBatchSizeFinder
+from trials.batching.sizing.rescue import Rescue
 from trials.batching.state_snapshot import seeded
 from trials.batching.steps.train import Step
 from trials.batching.team.trainer_sync import TrainerSync
@@ -21,15 +21,15 @@ from trials.batching.transfers import to_host
 class TeamStep(Step):
     """Runs this rank's rows. A rank that runs out of memory redoes them alone."""
 
-    def __init__(self, number: int, size_finder: MicroBatchSizeFinder, sync: TrainerSync) -> None:
-        super().__init__(number, size_finder)
+    def __init__(self, number: int, rescue: Rescue, sync: TrainerSync) -> None:
+        super().__init__(number, rescue)
         self._sync, self._team = sync, sync.team
         self._trainer = self._gradients.loss.trainer
         enter_training_mode(self._trainer, self._gradients.model)  # This rank may get no rows.
 
     def add(self, batch: Batch, num_items: Any) -> torch.Tensor:
         # All ranks have the same batch and verdict, so they come to this check together.
-        if self._finder.needs_check(batch):
+        if self._rescue.needs_check(batch):
             self._forget_progress()
             self._check_again(batch)
         self.statuses.add(self._finder.exactness.status)

@@ -26,7 +26,8 @@ from trials.batching.microbatch.outputs import Part, Prediction, join_outputs
 from trials.batching.microbatch.partition import even_size, partition_rows
 from trials.batching.patching import replaced
 from trials.batching.sizing.cost_model import evaluation_cost
-from trials.batching.sizing.size_finder import MAX_RECHECKS, MicroBatchSizeFinder
+from trials.batching.sizing.size_finder import MicroBatchSizeFinder
+from trials.batching.sizing.split_checker import MAX_RECHECKS
 from trials.batching.state_snapshot import TrainerSnapshot
 from trials.batching.steps.train import MAX_TRIES_AT_SMALLEST_SIZE
 from trials.batching.team.group import Team

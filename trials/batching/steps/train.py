@@ -10,7 +10,7 @@ from transformers.utils import logging
 from trials.batching.errors import BatchCollapsed, CannotSplit
 from trials.batching.memory.oom_guard import OomFailure
 from trials.batching.microbatch.batch import Batch, MicroBatches
-from trials.batching.sizing.size_finder import MicroBatchSizeFinder
+from trials.batching.sizing.rescue import Rescue
 from trials.batching.state_snapshot import Snapshot
 
 logger = logging.get_logger("transformers.auto_batch")
@@ -23,7 +23,8 @@ class Step:
 
     _split: MicroBatches  # These micro-batches are running.
 
-    def __init__(self, number: int, size_finder: MicroBatchSizeFinder) -> None:
+    def __init__(self, number: int, rescue: Rescue) -> None:
+        self._rescue, size_finder = rescue, rescue.finder
         self.number = number
         self.statuses: set[str] = set()  # These are the verdicts under which batches were split.
         self._finder, self._gradients, self._guard = size_finder, size_finder.gradients, size_finder.guard
@@ -66,7 +67,7 @@ class Step:
 
     def _needs_check(self, batch: Batch) -> bool:
         split = self._plan(batch, range(batch.rows))
-        return _is_split(split) and id(batch) not in self._checked and self._finder.needs_check(batch)
+        return _is_split(split) and id(batch) not in self._checked and self._rescue.needs_check(batch)
 
     def _check_again(self, batch: Batch) -> None:
         before = self._finder.exactness
@@ -75,7 +76,7 @@ class Step:
         self._agree()
         after = self._finder.exactness
         if (after.method, after.trim) != (before.method, before.trim) or not self._finder.may_split:
-            self._finder.find_size(batch)
+            self._rescue.find_size(batch)
 
     def _agree(self) -> None:
         """Settles a new verdict with the other ranks, if there are any."""
@@ -107,6 +108,10 @@ class Step:
         rows, length = self._split.shape()
         # This is only recorded: a later run that avoided this shape would sample other dropout masks.
         self._finder.measurements.record("training", rows, length, fitted=False)
+        if self._rescue.run(partial(self._lower, rows, length, failure), self._split.batch, is_late=True):
+            self._max_rows, self._irreducible_failures = self._finder.max_rows, 0
+
+    def _lower(self, rows: int, length: int, failure: OomFailure) -> None:
         self._irreducible_failures += rows == 1 or not self._finder.may_split
         last_chance = self._irreducible_failures == MAX_TRIES_AT_SMALLEST_SIZE
         if not self._finder.may_split:

@@ -13,6 +13,7 @@ class BatchingStats(NamedTuple):
     peak_bytes: int | None
     statuses: frozenset[str]  # These are the verdicts under which batches were split.
     findings: MeasurementTable
+    was_rescued: bool
 
 
 def of_team(ranks: Sequence[BatchingStats]) -> BatchingStats:
@@ -23,4 +24,5 @@ def of_team(ranks: Sequence[BatchingStats]) -> BatchingStats:
         max((each.peak_bytes for each in ranks if each.peak_bytes is not None), default=None),
         frozenset().union(*(each.statuses for each in ranks)),
         most_cautious([each.findings for each in ranks]),
+        any(each.was_rescued for each in ranks),
     )

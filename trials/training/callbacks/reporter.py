@@ -27,6 +27,7 @@ Send = Callable[[Record], None]
 # The heartbeat interval is this share of the time so far, within bounds.
 HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS = 0.01, 1, 30
 _BOOKKEEPING = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
+RESCUED = "too few rows fit without activation checkpointing, so memory.rescue has turned it on"
 _NO_METRICS = (
     "Trainer gives no metrics without labels: name their inputs with label_names in the script's "
     "TrainingArguments, or give the model's forward a return_loss=True argument"
@@ -42,6 +43,7 @@ class Counters:
     is_approximate: bool = False
     is_unverified: bool = False  # It was split while nothing had shown that to be exact.
     was_split: bool = False
+    was_rescued: bool = False
 
 
 def real_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -147,7 +149,8 @@ class Reporter(TrainerCallback):
             earlier.is_unverified or (is_split and trainer.exactness == "unverified")
         )
         ooms, was_split = earlier.oom_count + trainer.oom_count, earlier.was_split or is_split
-        return Counters(self.examples_seen, ooms, is_approximate, is_unverified, was_split)
+        was_rescued = earlier.was_rescued or trainer.was_rescued
+        return Counters(self.examples_seen, ooms, is_approximate, is_unverified, was_split, was_rescued)
 
     def _is_split(self) -> bool:
         trainer, args = self._trainer, self._trainer.args
@@ -169,6 +172,8 @@ class Reporter(TrainerCallback):
         """Sends a `Progress`. If `metrics` are given, even empty ones, it adds the sizes and the memory."""
         trainer = self._trainer
         settled, counters = trainer.settled_batch_size, self.counters
+        if trainer.was_rescued:
+            self.send_once(Notice(RESCUED))
         if metrics is not None:
             sizes = {
                 "batch_size": trainer.args.per_device_train_batch_size,
@@ -186,9 +191,8 @@ class Reporter(TrainerCallback):
         position = self.examples_seen, steps, steps / all_steps
         exactness = "unverified" if counters.is_unverified else trainer.exactness
         exactness = "approximate" if counters.is_approximate else exactness
-        self._send(
-            Progress(*position, settled, counters.oom_count, exactness, metrics or {}, counters.was_split)
-        )
+        history = counters.was_split, counters.was_rescued
+        self._send(Progress(*position, settled, counters.oom_count, exactness, metrics or {}, *history))
 
     def record_batch(self, rows: int, loss: Any) -> None:
         self._rows_in_step = rows

@@ -51,6 +51,7 @@ def build_trainer(
         args=args,
         min_batch_size=memory.min_batch_size,
         memory_limit=limit,
+        rescue=memory.rescue,
         max_micro_batch=memory.max_micro_batch,
         team=team,
         findings=known and known.findings,
