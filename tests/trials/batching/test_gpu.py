@@ -59,6 +59,21 @@ def test_a_limited_run_matches_a_stock_trainer(tmp_path, args, tolerance):
     assert weight_gap(stock, trainer) < tolerance
 
 
+def test_a_rescued_run_matches_a_stock_trainer_with_dropout_on(tmp_path):
+    """The 24 layers keep over 1.5 GB of activations, and their inputs take 50 MB."""
+
+    def deep():
+        shape = {"num_hidden_layers": 24, "hidden_size": 64, "intermediate_size": 1024}
+        model, rows = build_model("bert", dropout=0.1, **shape), make_rows("bert", 128, lengths=(128, 128))
+        return {"model": model, "rows": rows, "args": options(max_steps=2)["args"]}
+
+    trainer = make_trainer(tmp_path, memory_limit=f"{LIMIT_MB}MB", min_batch_size=64, rescue=True, **deep())
+    trainer.train()
+    assert (trainer.was_rescued, trainer.settled_batch_size) == (True, 64)
+    assert trainer.peak_memory_mb <= LIMIT_MB
+    assert weight_gap(trained_stock(tmp_path, **deep()), trainer) < 1e-5
+
+
 def test_a_share_is_outgrown_and_not_split_and_the_measured_need_is_enough(tmp_path):
     SHARE.start(1, limit=None)
     alone = make_trainer(tmp_path, **options())

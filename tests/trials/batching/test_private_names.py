@@ -55,6 +55,15 @@ def test_trainer_counts_items_and_moves_inputs(tmp_path):
     assert "self._get_num_items_in_batch(" in inspect.getsource(Trainer.prediction_step)
 
 
+def test_a_layer_is_checkpointed_with_the_function_that_we_set():
+    model, calls = build_model("llama").train(), []
+    layer = model.model.layers[0]
+    layer.gradient_checkpointing = True
+    setattr(layer, private_transformers.CHECKPOINT_FUNCTION, lambda run, *args: calls.append(1) or run(*args))
+    model(torch.tensor([[2, 3]]), use_cache=False)
+    assert calls == [1]
+
+
 def test_trainer_keeps_its_evaluation_loaders_where_we_clear_them():
     assert "self._eval_dataloaders" in inspect.getsource(Trainer.get_eval_dataloader)
 
