@@ -104,7 +104,9 @@ def test_only_a_completion_is_learned(data):
     ]
 
 
-@pytest.mark.parametrize("text", ["[1] is a note", '[{"role": "admin", "content": "x"}]', "[]", '["a", "b"]'])
+@pytest.mark.parametrize(
+    "text", ["[1] is a note", '[{"role": "admin", "content": "x"}]', "[]", f"{json.dumps([Q])} Why?"]
+)
 def test_a_text_that_starts_with_a_bracket_stays_text(data, text):
     loaded = data.load(lines({"prompt": text, "completion": text}), "jsonl", "conversation")
     assert turns(loaded) == [[[user(text), bot(text)]]]
@@ -202,6 +204,11 @@ def test_shared_turns_are_the_prompt_and_equal_replies_are_warned_of(data):
         ("conversation", {"messages": ["Hi", "Hello"]}, "which has no role"),
         ("conversation", {"messages": "Hi"}, "where a list of messages belongs"),
         ("conversation", {"prompt": json.dumps([Q])[:-2], "completion": "3"}, "'prompt' holds a broken list"),
+        (
+            "pair",
+            {"prompt": "x", "chosen": json.dumps([A]).replace('"', "\u201d"), "rejected": "4"},
+            "broken list",
+        ),
         ("conversation", {"messages": [SYSTEM, Q, A], "system": "Be long."}, "Keep only one"),
         ("conversation", {"messages": [Q, A], "tools": "add"}, "a list of JSON schemas"),
         ("conversation", {"prompt": "", "completion": "3"}, "the prompt is empty in 1 of 1"),
@@ -222,6 +229,11 @@ def test_a_prompt_that_its_conversations_lack_is_warned_of(data):
     loaded = data.load(lines(*rows), "jsonl", "pair")
     assert turns(loaded) == [[[Q], [A], [B]]] * 2
     assert "jsonl:2: column 'prompt' is not read" in loaded.warning()
+
+
+def test_an_empty_turn_is_warned_of(data):
+    loaded = data.load(lines({"messages": [SYSTEM, {"role": "user"}, A]}), "jsonl", "conversation")
+    assert "jsonl:1: a turn is empty" in loaded.warning()
 
 
 def test_columns_of_two_layouts_are_refused(data):

@@ -24,10 +24,11 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_KEYS = ("image", "images", "audio", "video")
+QUOTE = r"""\\?['"\u2018\u2019\u201c\u201d]+"""  # Editors curl them, and exports escape or double them.
 # Any other text that starts with a bracket, such as an answer in JSON, is only a text.
 MEANT_AS_MESSAGES = re.compile(
-    rf"""\s*\[\s*\{{(?=.*?['"](content|value|tool_calls)['"]\s*:)
-    .*?['"](role|from)['"]\s*:\s*['"]({"|".join(ROLES)})['"]""",
+    rf"""\s*\[\s*\{{(?=.*?\b(content|value|tool_calls){QUOTE}\s*:)
+    .*?\b(role|from){QUOTE}\s*:\s*{QUOTE}({"|".join(ROLES)}){QUOTE}""",
     re.DOTALL | re.IGNORECASE | re.VERBOSE,
 )
 EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
@@ -80,7 +81,11 @@ def opening(messages: list[Message]) -> list[Message]:
 def _is_list(text: str, role_of_text: str | None) -> bool:
     if role_of_text is None:
         return text.lstrip().startswith("[")
-    return bool(MEANT_AS_MESSAGES.match(text))
+    if not MEANT_AS_MESSAGES.match(text):
+        return False
+    with suppress(ValueError, RecursionError):  # A question may quote a list, and go on.
+        return json.JSONDecoder().raw_decode(text.strip())[1] == len(text.strip())
+    return True
 
 
 def _transposed(item: dict[str, Any]) -> list[Any]:

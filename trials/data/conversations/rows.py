@@ -65,6 +65,8 @@ def _doubts(row: list[list[Message]], cells: Cells, table: Table) -> Iterator[Do
         return
     if all(is_empty(turn) for turn in turns if turn["role"] != "assistant"):
         yield Doubt("the prompt is empty")
+    elif any(is_empty(turn) for turn in turns if turn["role"] in ("user", "assistant")):
+        yield Doubt("a turn is empty", may_be_in_all=True)
     if (asked := first_role(cells, ("prompt", "instruction"))) and drops_prompt(cells, turns):
         problem = f"column {table.columns[asked]!r} is not read, as the reply has a prompt of its own,"
         yield Doubt(problem, may_be_in_all=True)
