@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 from orchestrator.config.loader import load_config
 from orchestrator.preflight.inputs import Inputs
+from trials.tasks import find_task
 
 REPOSITORY = Path(__file__).parents[1]
 CONFIGS = REPOSITORY / "configs"
@@ -18,6 +19,7 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 OFFLINE_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 COLUMNS = {
     "banking77": ("text", "category"),
+    "instructions": ("instruction", "output"),
     "mts_dialog": ("text", "label"),
     "tatoeba_de_en": ("de", "en"),
     "wikitext2": ("text",),
@@ -58,10 +60,14 @@ def test_an_example_config_is_valid(path, tmp_path, monkeypatch):
     assert loaded.warnings == []
     is_built_in = ":" not in loaded.config.task
     stand_in = [f"model.name={stand_in_model(loaded.config.task, tmp_path / 'model')}"] * is_built_in
-    stand_in += ["model.config.is_decoder=true"] * (loaded.config.task == "causal-lm")
+    is_decoder = is_built_in and find_task(loaded.config.task).auto_class == "AutoModelForCausalLM"
+    stand_in += ["model.config.is_decoder=true"] * is_decoder
+    has_template = "model.chat_template" in loaded.catalog.options
+    stand_in += ["model.chat_template=plain", "model.tokenizer.eos_token='[SEP]'"] * has_template
     inputs = Inputs(load_config(path, stand_in), tmp_path / "checked")
     recorded = [name for name in inputs.check() if name != "git commit"]  # An export has none.
-    assert recorded == (["data", "base model"] if is_built_in else ["code", "data files"])
+    expected = ["data", "base model"] if is_built_in else ["code", "data files"]
+    assert recorded == expected + ["chat template"] * has_template
 
 
 def test_the_readmes_config_is_valid(tmp_path):

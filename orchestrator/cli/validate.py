@@ -33,7 +33,16 @@ def validate(config: Config, overrides: Overrides = None) -> None:
         for splits in inputs.all_splits():
             rows = ", ".join(f"{count:,} {name}" for name, count in splits.rows.items())
             terminal.result(f"Rows: {rows}" + (f". Labels: {len(splits.labels)}" if splits.labels else ""))
+        if inputs.example:
+            terminal.result(f"A training row, as the model reads it:\n{labelled(inputs.example)}")
         terminal.result(smoke.tally)
+
+
+def labelled(texts: list[tuple[str, str]]) -> str:
+    """Puts each text's label in the margin, where no text can imitate it, and shows its line breaks."""
+    width = max(len(label) for label, _ in texts)
+    lines = [(label, line) for label, text in texts for line in text.replace("\n", "\\n\n").split("\n")]
+    return "\n".join(f"  {label:>{width}} | {line}" for label, line in lines if line)
 
 
 def schema() -> None:

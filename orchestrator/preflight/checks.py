@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from trials.errors import InputError, SettingError, suggestion
-from trials.spec import Settings
+from trials.spec import Settings, Splits
 from trials.tasks import find_task, is_custom_trainer
 from trials.tasks.models.languages import check_codes
 from trials.tasks.models.load_errors import advice, first_line
 from trials.tasks.models.positions import max_tokens
+
+Example = list[tuple[str, str]]
 
 # `from_pretrained` takes these itself, beside the config's own keys.
 _LOADING_OPTIONS = ("dtype", "attn_implementation", "trust_remote_code")
@@ -76,8 +78,25 @@ def check_model(task: str, settings: Settings) -> str:
     _check_overrides(settings, config)
     find_task(task).check_model(config, settings)
     _check_architecture(task, settings)
-    find_task(task).check_tokenizer(_configured_tokenizer(settings, tokenizer), config, settings)
+    tokenizer = _configured_tokenizer(settings, tokenizer)
+    find_task(task).prepare_tokenizer(tokenizer, settings)
+    find_task(task).check_tokenizer(tokenizer, config, settings)
     return folder.name
+
+
+def check_rows(task: str, metric: str, settings: Settings, splits: Splits) -> tuple[list[str], Example]:
+    """Tokenizes the splits into the trials' cache. Returns the task's warnings, and its example."""
+    import datasets
+
+    from trials.data.tokenization import tokenized_splits
+    from trials.tasks.models.pretrained import load_tokenizer
+
+    datasets.disable_progress_bars()
+    reader = find_task(task)(settings, load_tokenizer(settings), splits.labels)
+    reader.prepare_tokenizer(reader.tokenizer, settings)
+    reader.objective = metric
+    rows = tokenized_splits(splits, splits.rows, reader)
+    return reader.notices, reader.example(rows["train"])
 
 
 def _check_overrides(settings: Settings, config: Any) -> None:

@@ -39,7 +39,9 @@ class Inputs:
         self.snapshot = Snapshot(directory / "snapshot", _outputs(loaded))
         self._commits: dict[tuple[str, str | None], str] = {}  # by a Hub model's name and revision
         self._fixed: dict[str, str] = {}
+        self._others: dict[str, list[str]] = {}  # the task's own inputs, as paths or fingerprints
         self.warnings: list[str] = []
+        self.example: checks.Example = []
 
     def check(
         self, warn: Callable[[str], None] = lambda warning: None, base_model: str = ""
@@ -63,6 +65,7 @@ class Inputs:
                 idle = checks.idle_settings(task, settings["training"], swept)
                 warnings += [str(loaded.error(key, warning)) for key, warning in idle.items()]
             self._check_models(samples, _COMMIT.findall(base_model))
+            warnings += self._check_rows() if find_task(task).is_tokenized_ahead else []
         try:
             self._take_snapshot()
         except OSError as error:
@@ -130,6 +133,8 @@ class Inputs:
             if key in checked:
                 continue
             checked.add(key)
+            for name, text in find_task(task).other_inputs(settings).items():
+                self._others.setdefault(name, []).append(text)
             if (model := _hub_model(settings)) not in on_hub:
                 checks.check_model(task, settings)
                 continue
@@ -140,8 +145,21 @@ class Inputs:
                         self._commits[model] = checks.check_model(task, at_commit(settings, commit))
             self._commits[model] = checks.check_model(task, at_commit(settings, self._commits.get(model)))
 
+    def _check_rows(self) -> list[str]:
+        config, checked = self._loaded.config, set()
+        warnings: list[str] = []
+        for params in self.samples:
+            settings, splits = self._loaded.settings(params), self.splits(params)
+            key = digest([settings["model"], settings["data"]])
+            if splits is not None and key not in checked:
+                checked.add(key)
+                pinned = at_commit(settings, self.commit_of(settings))
+                found, example = checks.check_rows(config.task, config.metric.name, pinned, splits)
+                warnings, self.example = warnings + found, self.example or example
+        return warnings
+
     def _named(self, format: int = FINGERPRINT_FORMAT) -> dict[str, list[str]]:
-        """Returns the base models, as paths or commits, and the values of a script's `data.files`."""
+        """Returns the base models, as paths or commits, a script's `data.files` and the task's inputs."""
         swept = self._loaded.config.parameters
         counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
         max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
@@ -154,7 +172,10 @@ class Inputs:
             for key, value in flatten(dict(settings)).items():
                 if self._loaded.catalog.custom_trainer and is_within(key, "data.files"):
                     files += map(str, value if isinstance(value, list) else [value])
-        return {BASE_MODEL: list(dict.fromkeys(models)), DATA_FILES: list(dict.fromkeys(files))}
+        return {
+            BASE_MODEL: list(dict.fromkeys(models)),
+            DATA_FILES: list(dict.fromkeys(files)),
+        } | self._others
 
     def _take_snapshot(self) -> None:
         snapshot = self.snapshot

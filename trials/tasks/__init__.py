@@ -11,6 +11,7 @@ _TASKS = {
     "multi-label-classification": "multi_label_classification:MultiLabelClassification",
     "token-classification": "token_classification:TokenClassification",
     "causal-lm": "causal_lm:CausalLM",
+    "chat": "chat:Chat",
     "seq2seq": "seq2seq:Seq2Seq",
     "dual-encoder": "dual_encoder:DualEncoder",
 }

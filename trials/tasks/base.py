@@ -29,7 +29,7 @@ class Option:
     affects: Affects = Affects.RESULTS | Affects.MEMORY
     bounds: dict[str, float] = field(default_factory=dict)  # The keys are gt, ge, lt or le.
     is_per_model: bool = False  # `retrain` scores each model with the `data` value that it trained with.
-    annotation: Any = None
+    annotation: Any = None  # A pydantic validator in it gets the config's folder as its context.
 
 
 class Task(ABC):
@@ -50,6 +50,8 @@ class Task(ABC):
     ignored_arguments: ClassVar[dict[str, str]] = {}  # Training arguments map to what makes them idle.
     # A loss by token must cover the same tokens, so `retrain` gives two models the shorter `data.max_length`.
     shares_max_length: ClassVar[bool] = False
+    # The head node then encodes every row before any trial, for `review_splits` and `example`.
+    is_tokenized_ahead: ClassVar[bool] = False
 
     def __init__(self, settings: Settings, tokenizer: Any, labels: list[str]) -> None:
         self.settings = settings
@@ -70,6 +72,27 @@ class Task(ABC):
         own, answer = {label: at for at, label in enumerate(self.labels)}, self.roles[-1].name
         ids = numpy.array([own.get(label, UNKNOWN_LABEL) for label in labels])
         return self.encode({**rows, answer: [ids[cell].tolist() for cell in rows[answer]]})
+
+    def encode_for_trials(self, rows: Columns, labels: list[str]) -> Columns:
+        """Returns what trials share through a cache. `review_splits` takes any further columns out again."""
+        return self.encode_split(rows, labels)
+
+    def review_splits(self, splits: dict[str, Any]) -> dict[str, Any]:
+        """Returns the Trainer's data sets from the cached ones. It may add notices, or raise SettingError."""
+        return splits
+
+    def example(self, rows: Iterable[dict[str, Any]]) -> list[tuple[str, str]]:
+        """Returns one of the Trainer's rows for `validate` to show, as texts that each follow a label."""
+        return []
+
+    @classmethod
+    def other_inputs(cls, settings: Settings) -> dict[str, str]:
+        """Returns, by name, what else decides the results: an absolute path to freeze, or a fingerprint."""
+        return {}
+
+    @classmethod  # noqa: B027
+    def prepare_tokenizer(cls, tokenizer: Any, settings: Settings) -> None:
+        """Changes the base model's tokenizer. A trained model saves it, and is read with it as it is."""
 
     @classmethod
     def recognises(cls, architecture: str, config: dict[str, Any]) -> bool:

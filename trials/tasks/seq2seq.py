@@ -1,6 +1,5 @@
 """Generates a target text from a source text, as in translation and summarisation."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,13 +11,12 @@ from trials.tasks.heads.generation import GenerationHead
 from trials.tasks.metrics.base import REFERENCE, Metric
 from trials.tasks.metrics.losses import IGNORED_LABEL, LOSS, cross_entropies
 from trials.tasks.metrics.private_sacrebleu import BLEU, CHRF
+from trials.tasks.models.generation_config import GENERATION, set_generation
 from trials.tasks.models.languages import check_languages, first_tokens, has_language_tags
 from trials.tasks.models.positions import max_tokens
 
 # It is smaller than other tasks', as the loss needs a logit for every token and word of the vocabulary.
 EVALUATION_BATCH_SIZE = 32
-_ONLY_WITH_BEAMS = ("length_penalty", "early_stopping")
-_ONLY_WITH_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 class Seq2Seq(Task):
@@ -28,7 +26,7 @@ class Seq2Seq(Task):
     auto_class = "AutoModelForSeq2SeqLM"
     peft_task = "SEQ_2_SEQ_LM"
     options = (
-        Option("model.generation", {}, "GenerationConfig overrides, for tasks that generate text."),
+        GENERATION,
         Option("data.max_target_length", 128, "Targets are truncated to this many tokens.", bounds={"ge": 1}),
         Option("data.prefix", "", "Text put before every input, such as an instruction.", is_per_model=True),
     )
@@ -65,9 +63,7 @@ class Seq2Seq(Task):
         model.config.prefix = settings["data.prefix"]  # The pipelines of transformers look for it there.
         for name, token in first_tokens(self.tokenizer, model.config).items():
             setattr(model.generation_config, name, token)
-        _set_generation(
-            model.generation_config, settings["model.generation"], settings["data.max_target_length"]
-        )
+        set_generation(model.generation_config, settings[GENERATION.key], settings["data.max_target_length"])
         return model
 
     def trainer_keywords(self, model: Any) -> dict[str, Any]:
@@ -98,19 +94,3 @@ def _with_decoder_inputs(collate: Any, config: Any, rows: list[dict[str, Any]]) 
     shifted = batch["labels"].roll(1, dims=1)
     shifted[:, 0] = config.decoder_start_token_id
     return batch | {"decoder_input_ids": shifted.masked_fill(shifted == IGNORED_LABEL, config.pad_token_id)}
-
-
-def _set_generation(config: Any, chosen: Mapping[str, Any], max_target_length: int) -> None:
-    """Changes the model's own generation config, which is saved with it."""
-    chosen = {name: value for name, value in chosen.items() if value is not None}
-    limit = None if "max_length" in chosen else max_target_length
-    for name, value in ({"max_length": None, "max_new_tokens": limit} | chosen).items():
-        setattr(config, name, value)
-    # Saving refuses a setting that has no effect, which sweeping num_beams or do_sample leaves behind.
-    idle = [] if config.do_sample else list(_ONLY_WITH_SAMPLING)
-    for name in idle + ([] if (config.num_beams or 1) > 1 else list(_ONLY_WITH_BEAMS)):
-        setattr(config, name, None)
-    try:
-        config.validate(strict=True)
-    except ValueError as error:
-        raise SettingError("model.generation", " ".join(str(error).split())) from error

@@ -78,9 +78,21 @@ def make_rows(task, count, seed):
     rows = []
     for number in range(count):
         words = [rng.choice(WORDS) + rng.choice(["", "", "s"]) for _ in range(number and rng.randint(1, 11))]
-        row = {first.name: words if first.kind == "words" else " ".join(words)}
+        row = {first.name: _first_cell(first.kind, words, rng)}
         rows.append(row | {role.name: _cell(role.kind, words, rng) for role in others})
     return rows
+
+
+def _first_cell(kind, words, rng):
+    if kind != "conversation":
+        return words if kind == "words" else " ".join(words)
+    # Every third has two answers. The answers repeat, so that some that are generated match.
+    questions = [words] if len(words) % 3 else [words[:1], words[1:]]
+    return [
+        {"role": role, "content": " ".join(text)}
+        for question in questions
+        for role, text in (("user", question), ("assistant", WORDS[: rng.randint(1, 3)]))
+    ]
 
 
 def _cell(kind, words, rng):
@@ -118,6 +130,11 @@ def make_spec(folder, task, model, *overrides, train=None, validation=None):
     config["data"] = {"files": files, "max_length": 12} | (
         {"max_target_length": 6} if task == "seq2seq" else {}
     )
+    keys = [option.key for option in find_task(task).options]
+    if "model.chat_template" in keys:
+        config["model"] |= {"chat_template": "plain", "generation": {"max_new_tokens": 3}}
+    if "training.predict_with_generate" in keys:
+        training["predict_with_generate"] = True
     (folder / "sweep.yaml").write_text(json.dumps(config, indent=1))
     loaded = load_config(folder / "sweep.yaml", overrides)
     splits = load_splits(loaded.data_source({}), find_task(task).roles, folder / "data")

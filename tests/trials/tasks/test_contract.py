@@ -48,6 +48,7 @@ PIPELINES = {
     "multi-label-classification": "text-classification",
     "token-classification": "token-classification",
     "causal-lm": "text-generation",
+    "chat": "text-generation",
     "dual-encoder": "feature-extraction",
 }
 every_task = pytest.mark.parametrize("task", TASK_NAMES)
@@ -86,10 +87,10 @@ def test_it_declares_the_whole_interface(trained, task):
     declared, settings = find_task(task), trained(task).spec.settings
     assert "loss" in declared.metrics and declared.head.result_names and declared.peft_task
     assert {metric.goal for metric in declared.metrics.values()} <= {"maximize", "minimize"}
-    assert {(role.name, role.kind) for role in declared.head.roles} <= {
-        (role.name, role.kind) for role in declared.roles
-    }
-    assert all(type(settings[option.key]) is type(option.default) for option in declared.options)
+    # A conversation's prompt is its turns before the answer.
+    own = {(role.name, role.kind.replace("conversation", "prompt")) for role in declared.roles}
+    assert {(role.name, role.kind) for role in declared.head.roles} <= own
+    assert all(each.annotation or type(settings[each.key]) is type(each.default) for each in declared.options)
     assert declared.ignored_arguments.keys() <= transformers.TrainingArguments.__dataclass_fields__.keys()
     assert check_model(task, settings)
 

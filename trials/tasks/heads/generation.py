@@ -2,12 +2,10 @@
 
 import zlib
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from trials.errors import InputError
 from trials.tasks.heads.base import TEXTS, Columns, Head, Result
-
-NEW_TOKENS = 64  # This applies where the model's generation config sets no length.
 
 
 class GenerationHead(Head):
@@ -16,6 +14,7 @@ class GenerationHead(Head):
     roles = TEXTS[:1]
     result_names = ("generated_text",)
     generates = True
+    new_tokens: ClassVar[int] = 64  # This applies where the model's generation config sets no length.
 
     def __init__(self, task: Any, model: Any, max_new_tokens: int | None = None, **options: Any) -> None:
         from trials.inference.generation import Sizes
@@ -28,6 +27,11 @@ class GenerationHead(Head):
         self.options |= self._length_options(max_new_tokens)
         self._request = Request(model, self.options)
         self._oom_guard, self._sizes = oom_guard_for(model, None), Sizes()
+
+    @classmethod
+    def usual_new_tokens(cls, generation_config: Any, positions: int | None) -> int:
+        usual = generation_config.max_new_tokens or cls.new_tokens
+        return positions // 2 if positions and usual >= positions else usual
 
     @property
     def oom_count(self) -> int:
@@ -74,10 +78,7 @@ class GenerationHead(Head):
             and self.model.config.is_encoder_decoder
         ):
             return {}
-        usual = config.max_new_tokens or NEW_TOKENS
-        if positions and usual >= positions:
-            usual = positions // 2
-        return {"max_new_tokens": given or usual, "max_length": None}
+        return {"max_new_tokens": given or self.usual_new_tokens(config, positions), "max_length": None}
 
     def _alone(self, batch: dict[str, Any]) -> Any:
         """Seeds by the row, so that what it samples depends on neither its neighbours nor a restart."""

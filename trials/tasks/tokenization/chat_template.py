@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from trials.tasks.metrics.losses import IGNORED_LABEL
@@ -13,6 +14,7 @@ from trials.tasks.tokenization.turns import Message, TemplateError, TurnFinder
 DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUOTED_LENGTH = 60
+_TEXT = "ANY-ANSWER"
 
 
 class ChatTemplate:
@@ -24,9 +26,22 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        added = [token.content for token in tokenizer.added_tokens_decoder.values()]
-        self._turns = TurnFinder(self._render, added, tokenizer.eos_token)
-        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(self._turns.stop_tokens)
+
+    @cached_property
+    def _turns(self) -> TurnFinder:
+        added = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
+        return TurnFinder(self._render, added, self._tokenizer.eos_token)
+
+    def stop_ids(self) -> list[int]:
+        """Returns the tokens that end an answer or a tool call."""
+        return self._tokenizer.convert_tokens_to_ids(self._turns.stop_tokens)
+
+    def opening(self) -> str:
+        """Returns the visible text with which every answer starts, such as Qwen3's empty thought."""
+        reply = self._turns.reply(
+            [{"role": "user", "content": "?"}], [{"role": "assistant", "content": _TEXT}]
+        )
+        return self._tokenizer.decode(self._ids(reply.partition(_TEXT)[0]), skip_special_tokens=True).strip()
 
     def encode(self, messages: Sequence[Message], max_length: int | None) -> tuple[list[int], list[int]]:
         """Returns the ids and labels of a row, which loses its end if it is long.
@@ -37,7 +52,8 @@ class ChatTemplate:
         """
         turns = [at for at, each in enumerate(messages) if at and is_learned(each)]
         if not turns:
-            ids = self.prompt(messages, None)[:max_length]
+            with _naming(messages):
+                ids = self._render(messages, False, tokenize=True)[:max_length]
             return ids, [IGNORED_LABEL] * len(ids)
         *earlier, last = turns
         with _naming(messages):
@@ -45,13 +61,14 @@ class ChatTemplate:
             spans = self._turns.history(messages[:last], earlier)
         labels = [IGNORED_LABEL] * len(prompt)
         for span in spans:
-            # A token that reaches over the end of the header is part of the answer.
-            start, end = (_shared_length(self._ids(text[:place]), prompt) for place in span)
+            start, end = (self._tokens_within(text[:place], prompt) for place in span)
             labels[start:end] = prompt[start:end]
         return (prompt + reply)[:max_length], [IGNORED_LABEL, *(labels + reply)[1:max_length]]
 
     def prompt(self, messages: Sequence[Message], max_length: int | None) -> list[int]:
         """Returns the ids that ask for the next turn. A long prompt loses its start."""
+        if not messages:
+            raise TemplateError("there is no message to answer")
         with _naming(messages):
             return self._keep_end(self._render(messages, True, tokenize=True), max_length)
 
@@ -114,6 +131,17 @@ class ChatTemplate:
                 return ids[len(start) :]
         return self._ids(reply)
 
+    def _tokens_within(self, start: str, ids: list[int]) -> int:
+        """Counts the tokens of a text that lie wholly in its start. On its own, that may end in others."""
+        own, decode = self._ids(start), self._tokenizer.decode
+        pairs = enumerate(zip(own, ids, strict=False))
+        if (count := next((at for at, (one, other) in pairs if one != other), None)) is None:
+            return len(own)
+        first = max(count - 1, 0)  # Decoding may drop the space before a first token.
+        while count < len(ids) and decode(own[first:]).startswith(decode(ids[first : count + 1])):
+            count += 1
+        return count
+
     def _keep_end(self, ids: list[int], max_length: int | None) -> list[int]:
         if max_length is None or len(ids) <= max_length:
             return ids
@@ -123,11 +151,6 @@ class ChatTemplate:
 
 def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig, Trainer, TrainingArguments, set_seed
 
 from trials.data.loading import open_split
-from trials.data.tokenization import tokenized_split
+from trials.data.tokenization import tokenized_splits
 from trials.prediction.model_info import loading_options
 from trials.spec import Settings, TrialSpec
 from trials.tasks import find_task
@@ -25,6 +25,7 @@ from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.user_script import call_build, find_build
 
 ROWS_SEARCHED = 1000  # for special tokens, by each trial
+_DATASET_KEYWORDS = {"train": "train_dataset", "validation": "eval_dataset", "test": "test_dataset"}
 _SMOOTHED_OBJECTIVE = (
     "Trainer's validation loss includes label smoothing, so it does not compare trials that differ in "
     "training.label_smoothing_factor. To sweep that, rank by another metric"
@@ -73,14 +74,10 @@ def built_in_components(
             columns = open_split(spec.splits, "train")[:ROWS_SEARCHED]
             task.notices += as_text_notices(task.tokenizer, chain(*columns.values()))
     task.objective = spec.metric
-    names = {"eval_dataset": "validation"} | (
-        {"test_dataset": "test"} if for_test else {"train_dataset": "train"}
+    rows = tokenized_splits(
+        spec.splits, ("validation", "test") if for_test else ("train", "validation"), task
     )
-    data = {
-        key: tokenized_split(spec.splits, name, task)
-        for key, name in names.items()
-        if name in spec.splits.rows
-    }
+    data = {_DATASET_KEYWORDS[name]: each for name, each in rows.items()}
     given = {"model": model, "processing_class": task.tokenizer, "compute_metrics": task.compute_metrics}
     given |= data | task.trainer_keywords(model)
     base = arguments.BUILT_IN_DEFAULTS | given.pop("args", {})
@@ -93,6 +90,7 @@ def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None
     if labels and resumed_from and (config := resumed_from / "config.json").exists():
         labels = labels_of(PreTrainedConfig(id2label=json.loads(config.read_bytes()).get("id2label")))
     task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
+    task.prepare_tokenizer(task.tokenizer, settings)
     _seed(spec)
     model = load_base_model(task, is_resumed=resumed_from is not None)
     wants_tokens = (settings.get("model.tokenizer") or {}).get("split_special_tokens") is False
