@@ -69,7 +69,7 @@ def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
 
 
 def _marks(trial: dict[str, Any]) -> str:
-    is_unverified = trial["exactness"] == "unverified" and trial["was_split"]
+    is_unverified = trial["exactness"] == "unverified" and trial["was_split"] and trial["score"] is not None
     marks = [trial["exactness"]] if is_unverified or trial["exactness"] == "approximate" else []
     marks += ["rescued"] if trial["was_rescued"] else []
     return f" ({', '.join(marks)})" if marks else ""

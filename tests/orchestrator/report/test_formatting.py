@@ -57,3 +57,11 @@ def test_every_view_says_which_trial_was_rescued(tmp_path):
     assert '"was_rescued": false' not in play.folder.ledger.read_text()
     page = report_html(play.state, play.folder)
     assert (page.count(" rescued</td>"), "Rescued: too few rows" in page) == (1, True)
+
+
+def test_a_trial_that_is_pruned_without_running_is_not_called_unverified(tmp_path):
+    started, *_, ended = collapse()
+    records = [started, Progress(0, 0, 0, 2, 0, "unverified"), ended]
+    play = Play(configured(tmp_path, {})).run(lambda trial: records)
+    assert closing_lines(summarise(play.state, play.folder))[4].split()[-2:] == ["2", "collapsed"]
+    assert " unverified</td>" not in report_html(play.state, play.folder)
