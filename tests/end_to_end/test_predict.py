@@ -9,6 +9,7 @@ import sys
 from types import SimpleNamespace
 
 import pandas
+import pyarrow.parquet as pq
 import pytest
 from filelock import FileLock
 
@@ -20,7 +21,9 @@ from orchestrator.tracking.connection import open_client
 from tests.end_to_end.cluster import Cluster
 from tests.end_to_end.support import needs_isolation
 from tests.trials.inference.support import assert_same, make_texts, save_for
+from trials.prediction.model_info import InferenceOptions
 from trials.prediction.predictor import Predictor
+from trials.tasks.heads.chat import ChatHead
 
 TEXTS = make_texts(30)
 
@@ -99,6 +102,84 @@ def test_each_format_in_and_out(predict, classifier, tmp_path, form):
     assert "8 of 30 rows" in run.err
     assert "Settled batch size: " in run.out
     assert [path.name for path in (tmp_path / "new").iterdir()] == [f"out.{form}"]
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "parquet"])
+def test_several_labels_and_their_scores_are_written(predict, classifier, tmp_path, form):
+    task = "multi-label-classification"
+    predict(classifier, "--task", task, output=f"out.{form}")
+    if form == "csv":
+        found = pandas.read_csv("out.csv")[["labels", "scores"]].map(json.loads).to_dict("records")
+    else:
+        found = (
+            read_rows(tmp_path / "out.jsonl") if form == "jsonl" else pq.read_table("out.parquet").to_pylist()
+        )
+    wanted = list(Predictor(classifier, InferenceOptions(task)).predict({"text": text} for text in TEXTS))
+    assert_same([{name: row[name] for name in ("labels", "scores")} for row in found], wanted)
+
+
+SYSTEM, QUESTION = {"role": "system", "content": "w0"}, {"role": "user", "content": "w1\n\nw2"}
+ANSWER = {"role": "assistant", "content": "w3"}
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = save_for("causal-lm", tmp_path_factory.mktemp("chat"))
+    template = "{% for turn in messages %}{{ turn.content }} [EOS] {% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    saved = {"task": "chat", "data": {"columns": {"prompt": "question", "completion": "answer"}}}
+    (folder / "score.json").write_text(json.dumps(saved))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "copied"),
+    [
+        ({"messages": [SYSTEM, QUESTION, ANSWER]}, "", "messages"),
+        ({"messages": [ANSWER], "question": QUESTION["content"], "system": "w0"}, "", "question system"),
+        (
+            {"id": 7, "instruction": "w1", "input": "w2", "system": "w0"},
+            "--keep id --keep input",
+            "id input instruction system",
+        ),
+        ({"body": [SYSTEM, QUESTION], "question": "w9"}, "--column prompt=body", "body"),
+        (
+            {"chosen": [SYSTEM, QUESTION, ANSWER], "rejected": [SYSTEM, QUESTION, ANSWER]},
+            "",
+            "chosen rejected",
+        ),
+    ],
+)
+def test_each_layout_gives_the_model_its_prompt(
+    predict, chat_model, tmp_path, monkeypatch, row, options, copied
+):
+    seen, encode = [], ChatHead.encode
+    monkeypatch.setattr(
+        ChatHead, "encode", lambda head, rows: seen.extend(rows["messages"]) or encode(head, rows)
+    )
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    predict(chat_model, "--max-new-tokens", "2", *options.split())
+    assert [json.loads(each) for each in seen] == [[SYSTEM, QUESTION]]
+    (found,) = read_rows(tmp_path / "out.jsonl")
+    assert isinstance(found.pop("generated_text"), str)
+    assert found == {"row": 1} | {name: row[name] for name in copied.split()}
+
+
+def test_prompts_may_be_lines_or_differ_in_layout_and_a_bad_one_is_named(predict, chat_model, tmp_path):
+    (tmp_path / "in.txt").write_text("w1, w2\nw3\n")
+    predict(chat_model, "--no-header", "--max-new-tokens", "2", given="in.txt")
+    assert [row["messages"] for row in read_rows(tmp_path / "out.jsonl")] == ["w1, w2", "w3"]
+    rows = [{"messages": [QUESTION]}, {"text": "w1"}, {"messages": [{"role": "robot", "content": "w1"}]}]
+    (tmp_path / "in.json").write_text(json.dumps(rows[:2]))
+    predict(chat_model, "--max-new-tokens", "2", given="in.json", output="out.parquet")
+    assert pq.read_table("out.parquet")["text"].to_pylist() == [None, "w1"]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    assert (
+        "(item 3): column 'messages' has a bad message 1"
+        in predict(chat_model, given="in.json", status=2).err
+    )
+    (tmp_path / "in.csv").write_text("body,id\nw1,1\n")
+    assert "Give --column prompt=NAME" in predict(chat_model, given="in.csv", status=2).err
 
 
 def test_a_winner_reads_the_columns_of_its_training_or_the_roles_own(predict, tmp_path):
