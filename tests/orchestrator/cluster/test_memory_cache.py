@@ -1,14 +1,16 @@
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 
 from orchestrator.cluster.memory_cache import MemoryCache, memory_key
 from orchestrator.cluster.memory_lookup import MemoryLookup
 from orchestrator.ledger.state import Trial
-from orchestrator.sweep.dry_run import Finding, expected_seconds, settings_to_probe
+from orchestrator.report.plan import plan_lines
+from orchestrator.sweep.dry_run import DryRunController, Finding, expected_seconds, settings_to_probe
 from tests.orchestrator.support import collapse, configured, progress
-from trials.records import Measured
+from trials.records import Ended, Measured
 from trials.spec import MemoryHint, MemorySpec, TrialSpec
 
 FINDINGS = {"some": "findings"}
@@ -106,6 +108,16 @@ def test_a_plan_probes_only_what_bears_on_memory_or_time(tmp_path):
     assert [tuple(each.values()) for each in probed] == [
         (1e-5, size, length) for size in (16, 64) for length in (32, 512)
     ]
+
+
+def test_a_plan_says_which_setting_is_rescued(loaded):
+    config, terminal = loaded.config, SimpleNamespace(say=print)
+    controller = DryRunController(config.parameters, loaded.catalog, config.resources, 0, terminal)
+    records = [replace(progress(10), was_rescued=True), Ended("completed")]
+    controller.on_records(controller.next_attempt(), records)
+    settings = [asdict(each) for each in controller.findings.values()]
+    lines = plan_lines({"settings": settings, "expected_seconds": None, "trials": 1, "trials_at_once": 1})
+    assert lines[2].startswith("fits (rescued)")
 
 
 def test_the_expected_time_counts_collapses_as_free():

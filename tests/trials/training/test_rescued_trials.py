@@ -47,8 +47,9 @@ def language_model(new_folder, base_model):
     return language_model
 
 
-def test_a_rescued_language_model_trains_as_with_ample_memory(language_model, squeezed):
-    ample, rescued = run(language_model(rescue=True)), squeezed(language_model(rescue=True))
+@pytest.mark.parametrize("task", ["causal-lm", "chat"])
+def test_a_rescued_language_model_trains_as_with_ample_memory(language_model, squeezed, task):
+    ample, rescued = run(language_model(task, rescue=True)), squeezed(language_model(task, rescue=True))
     assert (ample.last.was_rescued, RESCUED in ample.notices) == (False, False)
     assert (rescued.last.was_rescued, rescued.notices.count(RESCUED)) == (True, 1)
     assert (set(rescued.series("settled_batch_size")), rescued.last.exactness) == ({4}, "exact")
