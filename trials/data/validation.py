@@ -164,10 +164,13 @@ class RowChecker:
             return lambda cell: form.items(cell, known)
         if is_training and not known:
             self.labels.declare(map(str, range(form.width)))
-        if len(names := self.labels.names()) != form.width:
+        names, training = self.labels.names(), self._training_form
+        # Names that were only found in the training rows have no order that a vector could follow.
+        is_ordered = self.labels.are_given or (training and training.width)
+        if len(names) != form.width or not is_ordered:
             raise table.origin.error(
                 f"column {list(table.columns.values())[index]!r} has a 0 or a 1 for each of {form.width} "
-                f"classes, but there are {len(names)}: {excerpt(names)}. Name each, in order, in data.labels."
+                f"classes, and the labels are {excerpt(names)}. Name each, in order, in data.labels."
             )
         return lambda cell: [names[at] for at in form.positions(cell)]
 

@@ -69,6 +69,11 @@ def test_vectors_with_no_names_go_by_position_and_short_lists_of_ids_are_not_vec
     assert classes(ids) == [["0", "1"], ["1"]] and classes(ids, "validation") == [["0", "1"]]
 
 
+def test_vectors_are_not_matched_to_names_in_a_guessed_order(data):
+    with pytest.raises(SettingError, match="Name each, in order"):
+        data.load_files("classes", train=table("b", "a|c"), validation=table("[1, 0, 0]"))
+
+
 def test_the_separator_is_that_of_the_whole_column(data):
     loaded = data.load_files(
         "classes", train=table("food, drink", "food, drink|rent"), validation=table("food, drink")
@@ -104,7 +109,7 @@ def test_a_column_for_each_class_is_read_once_they_are_listed(data):
         (("[0, 0, 1]", "[0, 1]"), None, "csv:3: column 'labels' has 2 numbers"),
         (("[0.2, 0.8]", "[0.6, 0.4]"), None, "csv:2: column 'labels' has '0.2' for the class 0"),
         (("[1, -1, -1]", "[-1, 1, 1]"), None, "has '-1' for the class 1"),
-        (("[0, 1]", "[1, 1]"), NAMES, "each of 2 classes, but there are 3"),
+        (("[0, 1]", "[1, 1]"), NAMES, "each of 2 classes, and the labels are ['sad', 'good news', 'angry']"),
         (("sad|angri", "sad"), NAMES, "Did you mean angry?"),
         (("", "a"), None, "training needs at least 2 labels"),
     ],
