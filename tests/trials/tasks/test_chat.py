@@ -166,6 +166,12 @@ def test_answers_do_not_depend_on_memory(spec_for, generation):
     assert squeezed.oom_count > 0 == ample.oom_count
 
 
+def test_a_model_that_answers_nothing_scores_zero(spec_for):
+    spec = spec_for("chat", "model.generation={max_new_tokens: 1, forced_eos_token_id: 1}")
+    found = make_trainer(spec, max_rows=3).evaluate()
+    assert (found["eval_exact_match"], found["eval_chrf"]) == (0, 0)
+
+
 def test_thoughts_are_not_scored():
     assert Chat.metrics["exact_match"](["<think>a</think> b", "b"], ["b\n", "<think>b</think>c"]) == 0.5
 
