@@ -19,7 +19,7 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 OFFLINE_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 COLUMNS = {
     "banking77": ("text", "category"),
-    "instructions": ("instruction", "output"),
+    "instructions": ("instruction", "output", "chosen", "rejected"),
     "mts_dialog": ("text", "label"),
     "tatoeba_de_en": ("de", "en"),
     "wikitext2": ("text",),
@@ -30,6 +30,8 @@ COLUMNS = {
 def write_rows(path, columns):
     path.parent.mkdir(exist_ok=True)
     cells = [(f"{path.stem}-{number}", "ab"[number % 2]) for number in range(600)]
+    if "rejected" in columns:
+        cells = [(*each, "a", "b") for each in cells]
     if "tokens" in columns:
         cells = [([word, "too"], [tag, "a"]) for word, tag in cells]
     rows = [dict(zip(columns, each, strict=False)) for each in cells]

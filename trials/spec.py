@@ -16,6 +16,8 @@ TRAINING_JOBS = ("train", "dry_run")
 # These are the entries of a trial's folder.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
 CHECKPOINTS = ("checkpoint-a", "checkpoint-b")
+# In a job that scores a saved model, `model` names that one, and this key has the sweep's own `model`.
+BASE_MODEL = "base_model"
 
 
 class Affects(Flag):

@@ -58,6 +58,7 @@ class Inputs:
         samples = list(map(loaded.settings, self.samples))
         self._add_code(samples)
         if data:
+            find_task(task).check_objective(loaded.config.metric.name, swept)
             self._fixed["data"] = " ".join(dict.fromkeys(data))
             for settings in samples:
                 checks.check_arguments(settings["training"])

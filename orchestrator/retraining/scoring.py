@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.state import Attempt, Trial
-from orchestrator.preflight.inputs import Inputs
+from orchestrator.preflight.inputs import Inputs, at_commit
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import Comparison, compare
 from orchestrator.signals import Signals
@@ -16,6 +16,7 @@ from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.errors import InputError
 from trials.prediction.model_info import InferenceOptions, data_settings, inference_options
 from trials.records import Ended, Record, Scored
+from trials.spec import BASE_MODEL
 from trials.tasks import find_task
 
 CHALLENGER, CHAMPION = "challenger", "champion"
@@ -76,6 +77,9 @@ def compare_on_cluster(
     """Scores each model on the resources of the winner. `params` say which rows are held out."""
     config = loaded.config
     own_params = scoring_params(config.task, folders)
+    if find_task(config.task).is_scored_against_base:
+        trained = loaded.settings(winner.params)
+        params = params | {BASE_MODEL: at_commit(trained, inputs.commit_of(trained))["model"]}
     trials = [Trial(who, params | own, tier=winner.tier) for who, own in own_params.items()]
     scorer = _Scorer(trials, config.recovery.max_restarts)
     with scratch_session(loaded, terminal, list(folders), inputs=inputs) as session:

@@ -15,12 +15,12 @@ from trials.inference.errors import RowTooLarge
 from trials.inference.pipelines import WINDOW_ROWS
 from trials.prediction.model_info import loading_options
 from trials.prediction.predictor import Predictor, on_device
-from trials.spec import TrialSpec
+from trials.spec import BASE_MODEL, Settings, TrialSpec
 from trials.tasks import find_task
 from trials.tasks.base import Task
 from trials.tasks.heads.base import Result, examples_of
 from trials.tasks.metrics.base import REFERENCE
-from trials.tasks.models.pretrained import load_saved
+from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer
 
 
 def per_example_stats(spec: TrialSpec) -> numpy.ndarray:
@@ -42,19 +42,34 @@ def _results(spec: TrialSpec, rows: Any) -> Iterator[Result]:
 
 
 def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
-    folder = Path(spec.settings["model.name"])
-    task, model = load_saved(find_task(spec.task), spec.settings, folder, **loading_options(folder))
+    task_class, folder, base = find_task(spec.task), Path(spec.settings["model.name"]), None
+    if task_class.is_scored_against_base:
+        settings = Settings({**spec.settings, "model": spec.settings[BASE_MODEL], "training": {}})
+        task = task_class(settings, load_tokenizer(settings), labels)
+        task.prepare_tokenizer(task.tokenizer, settings)
+        base = _example_losses(task, load_base_model(task), spec, rows, labels)
+    task, model = load_saved(task_class, spec.settings, folder, **loading_options(folder))
+    return task.against_base(_example_losses(task, model, spec, rows, labels), base)
+
+
+def _example_losses(task: Task, model: Any, spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
     model = on_device(model, None)
     run = partial(_micro_batch_losses, task, model, task.trainer_keywords(model)["data_collator"])
     batcher, losses = AdaptiveBatcher(model, spec.memory.limit_bytes), {}
     for start in range(0, len(rows), WINDOW_ROWS):
         examples = examples_of(task.encode_split(rows[start : start + WINDOW_ROWS], labels))
-        items = [Item(example, len(example["input_ids"])) for example in examples]
+        items = [Item(example, _tokens(example)) for example in examples]
         for index, outcome in batcher.run(items, run):
             if isinstance(outcome, RowTooLarge):
                 raise InputError(f"held-out row {start + index + 1} {outcome.finding}")
             losses[start + index] = outcome
     return numpy.array([losses[index] for index in range(len(rows))], float)
+
+
+def _tokens(example: dict[str, Any]) -> int:
+    if "input_ids" in example:
+        return len(example["input_ids"])
+    return sum(len(ids) for name, ids in example.items() if name.endswith("_ids"))
 
 
 @torch.no_grad()

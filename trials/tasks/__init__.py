@@ -12,6 +12,7 @@ _TASKS = {
     "token-classification": "token_classification:TokenClassification",
     "causal-lm": "causal_lm:CausalLM",
     "chat": "chat:Chat",
+    "preference": "preference:Preference",
     "seq2seq": "seq2seq:Seq2Seq",
     "dual-encoder": "dual_encoder:DualEncoder",
 }

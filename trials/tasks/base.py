@@ -52,6 +52,8 @@ class Task(ABC):
     shares_max_length: ClassVar[bool] = False
     # The head node then encodes every row before any trial, for `review_splits` and `example`.
     is_tokenized_ahead: ClassVar[bool] = False
+    # `retrain` then runs the base model too, and gives both models' `example_losses` to `against_base`.
+    is_scored_against_base: ClassVar[bool] = False
 
     def __init__(self, settings: Settings, tokenizer: Any, labels: list[str]) -> None:
         self.settings = settings
@@ -111,6 +113,10 @@ class Task(ABC):
     def check_settings(cls, settings: Settings) -> None:
         """Raises SettingError, before any trial, for settings that the task cannot follow with any model."""
 
+    @classmethod  # noqa: B027
+    def check_objective(cls, metric: str, swept: Iterable[str]) -> None:
+        """Raises SettingError, before any trial, if the metric cannot rank trials over these keys."""
+
     @classmethod
     def from_pretrained(cls, source: str, **options: Any) -> Any:
         """Loads a checkpoint as it was saved, from a Hub name or a folder."""
@@ -153,6 +159,10 @@ class Task(ABC):
         """Returns the summed loss of each example in a collated batch, and its number of scored items."""
         labels = batch.pop("labels")
         return cross_entropies(model(**batch).logits, labels)
+
+    def against_base(self, own: Any, base: Any) -> Any:
+        """Returns the rows that the metrics aggregate."""
+        return own
 
     def compute_metrics(self, prediction: Any) -> dict[str, float]:
         decoded = self.decode_evaluation(prediction)

@@ -55,11 +55,14 @@ class LanguageModelTask(Task):
                 "Choose a decoder, or set model.config.is_decoder: true",
             )
 
-    def example_losses(self, model: Any, batch: dict[str, Any]) -> Any:
+    def chunked_head(self, model: Any) -> Any:
         from trials.tasks.metrics.chunked_head import ChunkedHead
 
         self._chunked_head = self._chunked_head or ChunkedHead(model)
-        return token_statistics(*(each.cpu() for each in self._chunked_head(batch).by_example()))
+        return self._chunked_head
+
+    def example_losses(self, model: Any, batch: dict[str, Any]) -> Any:
+        return token_statistics(*(each.cpu() for each in self.chunked_head(model)(batch).by_example()))
 
     def compute_metrics(self, prediction: Any) -> dict[str, float]:
         rows = token_statistics(*prediction.predictions[:2])

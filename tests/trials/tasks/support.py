@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from orchestrator.config.loader import load_config
 from trials import records
 from trials.data.loading import load_splits
-from trials.spec import Settings, TrialSpec
+from trials.spec import BASE_MODEL, Settings, TrialSpec
 from trials.tasks import TASK_NAMES, find_task
 from trials.training import jobs
 from trials.training.callbacks.best_model import save_best
@@ -146,7 +146,8 @@ def make_spec(folder, task, model, *overrides, train=None, validation=None):
 
 def scoring_spec(spec, metric, **changes):
     """Returns the spec with which `retrain` scores the trial's saved model."""
-    settings = Settings({**spec.settings, "model": spec.settings["model"] | {"name": str(spec.model_dir)}})
+    base = spec.settings["model"]
+    settings = Settings({**spec.settings, "model": base | {"name": str(spec.model_dir)}, BASE_MODEL: base})
     return replace(spec, settings=settings, metric=metric, **changes)
 
 
@@ -155,7 +156,7 @@ def make_trainer(spec, max_rows=None):
     trainer = build_trainer(spec, built_in_components(spec, for_test=False))
 
     def squeeze(module, inputs):
-        if len(inputs[0]) > max_rows:
+        if len(inputs[0]) > max_rows * (2 if spec.task == "preference" else 1):  # A pair is two rows.
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     if max_rows is not None:

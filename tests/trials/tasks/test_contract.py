@@ -1,6 +1,7 @@
 """What every registered task must do. Its rows and its tiny model follow from its roles and auto class."""
 
 import ast
+import copy
 import json
 import math
 import re
@@ -49,6 +50,7 @@ PIPELINES = {
     "token-classification": "token-classification",
     "causal-lm": "text-generation",
     "chat": "text-generation",
+    "preference": "text-generation",
     "dual-encoder": "feature-extraction",
 }
 every_task = pytest.mark.parametrize("task", TASK_NAMES)
@@ -71,10 +73,30 @@ class PlainContrastiveTrainer(transformers.Trainer):
         return (functional.cross_entropy(logits, eye) + functional.cross_entropy(logits.T, eye)) / 2
 
 
+class PlainPreferenceTrainer(transformers.Trainer):
+    """Computes DPO's loss from whole logits, with a frozen copy as the reference."""
+
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.reference, self.model_accepts_loss_kwargs = (
+            copy.deepcopy(self.model).requires_grad_(False),
+            False,
+        )
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        def margins(each):
+            logits = each(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+            tokens = logits[:, :-1].log_softmax(-1).gather(2, inputs["input_ids"][:, 1:, None])[..., 0]
+            return torch.sub(*(tokens * inputs["completion_mask"][:, 1:]).sum(1).chunk(2))
+
+        return -functional.logsigmoid(0.1 * (margins(model) - margins(self.reference))).mean()
+
+
 def stock_trainer(spec, args):
     given = built_in_components(spec, for_test=False).keywords
     rows = given["train_dataset"]
-    return (PlainContrastiveTrainer if spec.task == "dual-encoder" else transformers.Trainer)(
+    plain = {"dual-encoder": PlainContrastiveTrainer, "preference": PlainPreferenceTrainer}
+    return plain.get(spec.task, transformers.Trainer)(
         model=given["model"],
         args=args,
         data_collator=given["data_collator"],
@@ -89,6 +111,7 @@ def test_it_declares_the_whole_interface(trained, task):
     assert {metric.goal for metric in declared.metrics.values()} <= {"maximize", "minimize"}
     # A conversation's prompt is its turns before the answer.
     own = {(role.name, role.kind.replace("conversation", "prompt")) for role in declared.roles}
+    own |= {("messages", kind) for _, kind in own if kind == "prompt"}
     assert {(role.name, role.kind) for role in declared.head.roles} <= own
     assert all(each.annotation or type(settings[each.key]) is type(each.default) for each in declared.options)
     assert declared.ignored_arguments.keys() <= transformers.TrainingArguments.__dataclass_fields__.keys()

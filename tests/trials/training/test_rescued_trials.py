@@ -1,6 +1,7 @@
 """A trial's record says that it was rescued, also after a restart."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -20,13 +21,13 @@ def squeezed(monkeypatch):
     """Lets one row fit in training, or four under activation checkpointing."""
     build_trainer = jobs.build_trainer
 
-    def squeeze(body, args, kwargs):
-        if body.training and len(kwargs["input_ids"]) > (4 if body.gradient_checkpointing else 1):
+    def squeeze(rows, body, args, kwargs):
+        if body.training and len(kwargs["input_ids"]) > rows * (4 if body.gradient_checkpointing else 1):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def build(*args, **kwargs):
-        trainer = build_trainer(*args, **kwargs)
-        trainer.model.get_decoder().register_forward_pre_hook(squeeze, with_kwargs=True)
+    def build(spec, *args):
+        trainer, rows = build_trainer(spec, *args), 2 if spec.task == "preference" else 1
+        trainer.model.get_decoder().register_forward_pre_hook(partial(squeeze, rows), with_kwargs=True)
         return trainer
 
     def run_squeezed(spec, **options):
@@ -47,7 +48,7 @@ def language_model(new_folder, base_model):
     return language_model
 
 
-@pytest.mark.parametrize("task", ["causal-lm", "chat"])
+@pytest.mark.parametrize("task", ["causal-lm", "chat", "preference"])
 def test_a_rescued_language_model_trains_as_with_ample_memory(language_model, squeezed, task):
     ample, rescued = run(language_model(task, rescue=True)), squeezed(language_model(task, rescue=True))
     assert (ample.last.was_rescued, RESCUED in ample.notices) == (False, False)

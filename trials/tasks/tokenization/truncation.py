@@ -33,3 +33,26 @@ def truncation_notices(splits: dict[str, Lengths], max_length: int) -> list[str]
     if unprompted:
         found.append(f"{', '.join(unprompted)} have nothing to learn, as no prompt comes before their answer")
     return [". ".join(found)] if found else []
+
+
+class PairLengths(NamedTuple):
+    """Holds two numbers for each pair of replies."""
+
+    whole: numpy.ndarray  # It is the length of the prompt and the longer reply, before truncation.
+    differs: numpy.ndarray  # It is 1 if the replies still differ after it.
+
+
+def pair_truncation_notices(splits: dict[str, PairLengths], max_length: int) -> list[str]:
+    """Counts the pairs that are cut, and those that this makes alike. Refuses a split of only like ones."""
+    cut, advice = [], f"The longest row has {max(int(each.whole.max()) for each in splits.values()):,} tokens"
+    for name, (whole, differs) in splits.items():
+        is_cut = whole > max_length
+        if not differs.any() and is_cut.any():
+            problem = f"at {max_length:,} tokens, the two replies of every {name} row are alike. Raise it"
+            raise SettingError("data.max_length", f"{problem}. {advice}")
+        if not differs.any():
+            raise SettingError("data", f"the two replies of every {name} row are alike. Check data.columns")
+        if is_cut.any():
+            emptied = f"{int((differs[is_cut] == 0).sum()):,} left with nothing to learn"
+            cut.append(f"{int(is_cut.sum()):,} of {len(whole):,} {name} rows ({emptied})")
+    return [f"data.max_length: {max_length:,} truncates {', '.join(cut)}. {advice}"] * bool(cut)

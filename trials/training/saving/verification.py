@@ -67,8 +67,8 @@ class Reference:
 
 
 def loss_names(trainer: Any) -> list[str]:
-    sets = trainer.eval_dataset
-    return [f"eval_{name}_loss" for name in sets] if isinstance(sets, dict) else ["eval_loss"]
+    sets, loss = trainer.eval_dataset, getattr(trainer, "checked_loss", "loss")
+    return [f"eval_{name}_{loss}" for name in sets] if isinstance(sets, dict) else [f"eval_{loss}"]
 
 
 def sample_of(predictions: Any) -> list[float]:
