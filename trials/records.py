@@ -66,14 +66,20 @@ class Progress:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """Gives the score at the last `Progress`. If it is the best so far, its weights are already saved."""
+    """Gives the score at the last `Progress`. The best weights so far are saved, unless they are held."""
 
     score: float
     compare_at: int | None  # in examples seen, at points that every batch size reaches alike
     is_last: bool
-    best: float | None  # the score of the saved weights
+    best: float | None  # the score of those weights
     epoch_size: int | None = None
     reads: dict[str, str] = field(default_factory=dict)  # as in `Started`, but those since then
+    is_held: bool = False  # They are an adapter in the worker's memory, and are lost if no `Stored` follows.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Says that the adapter which was held is now saved."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +167,7 @@ Record = (
     | Unread
     | Progress
     | Evaluated
+    | Stored
     | Saving
     | Measured
     | Timed
@@ -175,4 +182,4 @@ Record = (
 def is_awaited(record: Record) -> bool:
     """Returns whether the trial waits until the head node has stored the record and acted on it."""
     may_save_weights = isinstance(record, Progress) and any(key.startswith("eval_") for key in record.metrics)
-    return may_save_weights or isinstance(record, Evaluated | Saving)
+    return may_save_weights or isinstance(record, Evaluated | Stored | Saving)

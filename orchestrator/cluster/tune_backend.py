@@ -38,6 +38,8 @@ MAX_SECONDS_AWAY = 1  # from Tune's loop, while trials end without running
 POLL_SECONDS = 0.05
 KEEP_ACTOR_SECONDS = 30  # for the node's next trial, which may have to wait for its share
 
+ShouldSave = Callable[[Attempt], bool]
+
 
 class Controller(Protocol):
     """Says what to run, and hears what comes of it."""
@@ -54,8 +56,11 @@ class Controller(Protocol):
 class _SharedState:
     """Holds what the searcher, the scheduler and the stopper share."""
 
-    def __init__(self, controller: Controller, session: ClusterSession, placement: Placement) -> None:
+    def __init__(
+        self, controller: Controller, session: ClusterSession, placement: Placement, should_save: ShouldSave
+    ) -> None:
         self.controller = controller
+        self.should_save = should_save
         self.session = session
         self.placement = placement
         self.launches: dict[str, Launch] = {}  # by Tune's id
@@ -136,7 +141,7 @@ class _TuneScheduler(FIFOScheduler):
                 until = time.monotonic() + KEEP_ACTOR_SECONDS
                 self._kept_actors.append((until, private_ray.keep_actor(tune_controller, trial)))
             return TrialScheduler.STOP
-        if shared.controller.stopping:
+        if shared.controller.stopping or shared.should_save(launch.attempt):
             actor.interrupt.remote()
         else:
             shared.placement.instruct(launch, actor)
@@ -195,11 +200,16 @@ class _TuneStopper(tune.Stopper):
 
 
 def run_attempts(
-    controller: Controller, session: ClusterSession, signals: Signals, warn: Callable[[str], None]
+    controller: Controller,
+    session: ClusterSession,
+    signals: Signals,
+    warn: Callable[[str], None],
+    should_save: ShouldSave = lambda attempt: False,
 ) -> None:
+    """Runs until the controller has no attempt left. One is interrupted once `should_save` says so."""
     os.environ.update(_TUNE_SETTINGS)
     placement = SharedPlacement(session) if session.shares_gpus else Placement(session)
-    shared = _SharedState(controller, session, placement)
+    shared = _SharedState(controller, session, placement, should_save)
     stopper = _TuneStopper(shared, signals, warn)
     with (
         closing(placement),

@@ -112,7 +112,13 @@ _KINDS = {
     for kind in (*Event.__subclasses__(), *TrialEvent.__subclasses__(), *get_args(Record))
 }
 # These fields are newer than the format, and are written only where they differ from their defaults.
-_ADDED_FIELDS: Any = (("fingerprint_format", 1), ("reads", {}), ("was_split", False), ("was_rescued", False))
+_ADDED_FIELDS: Any = (
+    ("fingerprint_format", 1),
+    ("reads", {}),
+    ("was_split", False),
+    ("was_rescued", False),
+    ("is_held", False),
+)
 
 
 def to_line(event: Event, **header: Any) -> str:

@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.ledger import events
-from trials.records import Caveat, DeviceUsed, Evaluated, Outcome, Progress, Rejected, Started, Tested, Unread
+from trials.records import (
+    Caveat,
+    DeviceUsed,
+    Evaluated,
+    Outcome,
+    Progress,
+    Rejected,
+    Started,
+    Stored,
+    Tested,
+    Unread,
+)
 from trials.spec import Goal, Job
 
 RANKED_OUTCOMES = ("completed", "stopped_early")
@@ -45,6 +56,8 @@ class Trial:
     repeat_of: str | None = None  # the finalist that it reruns with another seed
     repeats: list["Trial"] = field(default_factory=list, repr=False)
     last_score: float | None = None
+    holds_best: bool = False  # the adapter that got `score` is only in its worker's memory
+    stored_score: float | None = None  # of the saved weights, while it holds better ones
     rounds: int = 0  # of population-based training, that it has finished
     is_mutated: bool = False
     is_rejected: bool = False  # its saved model did not give its score
@@ -53,6 +66,12 @@ class Trial:
     codes: list[str] = field(default_factory=list)  # the hashes of the code that it has trained with
     device_seconds: float | None = None  # None until it has run, and if an earlier release ran it
     needed_gpu_share: float | None = None
+
+    def end_attempt(self) -> None:
+        """Takes back a score whose adapter was lost with the worker, so the record fits the saved model."""
+        if self.holds_best:
+            self.score, self.holds_best = self.stored_score, False
+        self.is_running = False
 
     @property
     def is_unverified(self) -> bool:
@@ -161,7 +180,7 @@ class SweepState:
                 self.status, self.reason = "running", None
                 self._add_code(self.codes)
                 for trial in self.trials.values():
-                    trial.is_running = False
+                    trial.end_attempt()
             case events.SweepEnded():
                 self.status, self.reason = event.status, event.reason
             case events.SweepLinked():
@@ -202,7 +221,11 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> Non
                 trial.was_split = progress.was_split or is_short
                 trial.was_rescued = progress.was_rescued
         case events.Reported(record=Evaluated() as evaluated):
+            trial.stored_score = trial.stored_score if trial.holds_best else trial.score
             trial.score, trial.last_score = evaluated.best, evaluated.score
+            trial.holds_best = evaluated.is_held
+        case events.Reported(record=Stored()):
+            trial.holds_best = False
         case events.Reported(record=DeviceUsed() as used):
             total = DeviceUsed(trial.device_seconds or 0, trial.needed_gpu_share) + used
             trial.device_seconds, trial.needed_gpu_share = round(total.seconds, 3), total.needed_share
@@ -221,6 +244,8 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> Non
             trial.score = trial.batch_size = None
         case events.TrialRequeued():
             trial.tier, trial.restarts = event.tier, event.restarts
-            trial.max_micro_batch, trial.is_running = event.max_micro_batch, False
+            trial.max_micro_batch = event.max_micro_batch
+            trial.end_attempt()
         case events.TrialEnded():
-            trial.outcome, trial.reason, trial.is_running = event.outcome, event.reason, False
+            trial.outcome, trial.reason = event.outcome, event.reason
+            trial.end_attempt()

@@ -39,6 +39,7 @@ from trials.spec import Job
 
 # A trial's cost goes into the ledger in amounts of this size, so a killed driver loses no more of it.
 DEVICE_SECONDS_A_LINE = 30
+SECONDS_TO_STORE = 300  # that a stop waits for a held adapter, in case its trial hangs
 
 
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
@@ -70,6 +71,7 @@ class SweepController:
         self._rejections = 0
         self._unwritten: dict[str, DeviceUsed] = {}  # by trial
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
+        self._waiting_stops: dict[str, tuple[Ended, float]] = {}  # by trial, with their deadlines
         reached = (target_reached(config.metric.target, state, each) for each in state.trials.values())
         self._reached = next(filter(None, reached), None)
         self.stopping: tuple[str, str] | None = None  # the sweep's status and its reason
@@ -104,12 +106,18 @@ class SweepController:
         may_stop = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
         if not ended and may_stop and (reason := self._stop_reason()):
             ended = Ended("stopped_early", reason)
-        if ended:
+        if ended := self._once_stored(trial, ended, may_stop):
             self._running -= 1
             self._write_cost(trial.id)
             ends = {"train": self._end_training, "merge": self._end_merge, "test": self._end_test}
             ends[attempt.job](trial, ended)
         return ended is None
+
+    def should_save(self, attempt: Attempt) -> bool:
+        """Says whether the trial, or the sweep for its target, is to stop once a held adapter is stored."""
+        trial, target = attempt.trial, self._config.metric.target
+        is_due = trial.id in self._waiting_stops or target_reached(target, self._state, trial) is not None
+        return trial.holds_best and is_due
 
     def stop(self, status: str, reason: str) -> None:
         self.stopping = self.stopping or (status, reason)
@@ -122,6 +130,20 @@ class SweepController:
         reason = self._searcher.end_reason or (self._stop_reason() if is_short else None)
         for event in closing_events(self._state, *self.stopping or ("completed", reason)):
             self._ledger.append(event)
+
+    def _once_stored(self, trial: Trial, ended: Ended | None, may_stop: bool) -> Ended | None:
+        """Delays a stop while the trial holds its best adapter, since a stopped trial can still win."""
+        if ended and ended.outcome == "stopped_early" and trial.holds_best:
+            self._waiting_stops.setdefault(trial.id, (ended, time.monotonic() + SECONDS_TO_STORE))
+            ended = None
+        if trial.id not in self._waiting_stops:
+            return ended
+        stop, deadline = self._waiting_stops[trial.id]
+        if ended is None and (time.monotonic() < deadline if trial.holds_best else not may_stop):
+            return None
+        del self._waiting_stops[trial.id]
+        # A lost worker is not restarted only to be stopped.
+        return ended if ended and ended.fault in (None, *SWEEP_FAULTS) else stop
 
     def _next_trial(self) -> Trial | None:
         if reason := self._stop_reason():
@@ -214,7 +236,8 @@ class SweepController:
         elif isinstance(record, Caveat):
             record = Caveat(redact_text(record.text))
         stop = self._append(events.Reported(trial.id, record))
-        self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
+        if not trial.holds_best:
+            self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
         return None if stop is None else Ended("stopped_early", stop)
 
     def _write_cost(self, trial_id: str) -> None:

@@ -121,7 +121,7 @@ def _run_trials(
 ) -> None:
     """Runs the trials. Any error goes into the ledger if it can, and leaves the sweep resumable."""
     try:
-        run_attempts(controller, session, signals, terminal.warn)
+        run_attempts(controller, session, signals, terminal.warn, controller.should_save)
     except SettingError as error:  # The user's sampler has failed, and a mended one can resume the sweep.
         traceback.print_exception(error)
         controller.stop("interrupted", f"{error} (the traceback is in driver.log)")

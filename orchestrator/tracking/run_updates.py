@@ -13,7 +13,18 @@ from orchestrator.ledger import events
 from orchestrator.ledger.caveats import caveats, trial_caveats
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.tracking.names import Keys
-from trials.records import Caveat, DeviceUsed, Evaluated, Notice, Progress, Rejected, Saving, Started, Tested
+from trials.records import (
+    Caveat,
+    DeviceUsed,
+    Evaluated,
+    Notice,
+    Progress,
+    Rejected,
+    Saving,
+    Started,
+    Stored,
+    Tested,
+)
 from trials.spec import Affects
 
 PARENT = ""  # in place of a trial's id
@@ -161,7 +172,7 @@ def _changes_a_run(event: events.Event) -> bool:
         case events.Reported(record=Progress() as progress):
             return bool(progress.metrics)
         case events.Reported():
-            return not isinstance(event.record, Saving | Evaluated)
+            return not isinstance(event.record, Saving | Evaluated | Stored)
     return not isinstance(
         event, events.SweepLinked | events.TrialLinked | events.TrialPaused | events.RoundStarted
     )

@@ -34,7 +34,7 @@ def test_the_pages_task_sampler_and_scheduler_work_in_every_command(project):
     (project.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     project.write(
         task="entailment",
-        model="google/bert_uncased_L-2_H-128_A-2",
+        model={"name": "google/bert_uncased_L-2_H-128_A-2", "lora": {}},
         data={"files": "rows.jsonl"},
         training={"num_train_epochs": 8, "batch_size": 16},
         parameters={"training.learning_rate": {"min": 1e-3, "max": 2e-3}, "training.seed": [1, 2, 3]},
@@ -51,6 +51,8 @@ def test_the_pages_task_sampler_and_scheduler_work_in_every_command(project):
     first, second = sweep["trials"]
     assert len(first["params"].items() & second["params"].items()) == 1
     assert all("the scheduler stopped it" in trial["reason"] for trial in sweep["trials"])
+    # Each stop has waited for the trial's adapter, and both kept adapters are merged.
+    assert len(list(Path(sweep["directory"]).glob("trials/*/model/model.safetensors"))) == 2
 
     output = project.folder / "predicted.jsonl"
     files = (sweep["best"]["model_dir"], project.folder / "rows.jsonl")

@@ -1,11 +1,15 @@
 """Plays sweeps of adapters through the controller."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 
-from tests.orchestrator.support import Play, configured, training
+from orchestrator.sweep import controller
+from tests.orchestrator.support import EPOCH, Play, configured, progress, training
 from trials import records
 from trials.errors import InputError
-from trials.records import Ended, Rejected
+from trials.records import Ended, Evaluated, Rejected, Stored
 
 DONE = Ended("completed")
 
@@ -13,7 +17,7 @@ DONE = Ended("completed")
 def sweep(folder, parameters=None, lora=True, **config):
     (folder / "rows.csv").touch()
     model = {"name": "org/model", "lora": {} if lora else None} | config.pop("model", {})
-    config |= {"task": "text-classification", "metric": "accuracy", "data": {"files": "rows.csv"}}
+    config = {"task": "text-classification", "metric": "accuracy", "data": {"files": "rows.csv"}} | config
     return configured(folder, parameters or {"training.seed": [1, 2, 3, 4]}, model=model, **config)
 
 
@@ -76,3 +80,52 @@ def test_quantization_is_swept_but_refused_wherever_it_meets_no_adapter(tmp_path
     for parameters, model in ((None, fixed), (swept, {}), ({"model.lora": [None, {}]}, fixed)):
         with pytest.raises(InputError, match=r"x.yaml:\d+: .*model.quantization: .*Set model.lora"):
             sweep(tmp_path, parameters, lora=False, model=model)
+
+
+def evaluated(score, best, epoch, is_held=True):
+    return [
+        progress(epoch * EPOCH, eval_accuracy=score),
+        Evaluated(score, epoch * EPOCH, False, best, EPOCH, is_held=is_held),
+    ]
+
+
+@pytest.fixture
+def pruned(tmp_path):
+    """The second trial has stored 0.1 and holds 0.2, where the scheduler has just stopped it."""
+    play = Play(sweep(tmp_path, scheduler={"type": "asha", "grace_epochs": 2}))
+    play.controller.on_records(play.controller.next_attempt(), training([0.9] * 3))
+    attempt = play.controller.next_attempt()
+    assert play.controller.on_records(attempt, [*evaluated(0.1, 0.1, 1), Stored()])
+    assert not play.controller.should_save(attempt)
+    assert play.controller.on_records(attempt, evaluated(0.2, 0.2, 2))
+    assert play.controller.should_save(attempt) and play.controller.on_records(attempt, [])
+    return play, attempt
+
+
+@pytest.mark.parametrize(("record", "score"), [(Stored(), 0.2), (Ended("failed", "killed", "crash"), 0.1)])
+def test_a_stop_waits_for_the_held_adapter_and_a_lost_one_takes_its_score_along(pruned, record, score):
+    play, attempt = pruned
+    assert not play.controller.on_records(attempt, [record])
+    assert play.results()[1][1:] == play.resumed().results()[1][1:] == ("stopped_early", score)
+
+
+def test_a_killed_driver_leaves_the_score_of_the_stored_adapter(pruned):
+    assert pruned[0].resumed().results()[1][1:] == ("stopped_early", 0.1)
+
+
+def test_a_trial_that_hangs_is_stopped_in_the_end(pruned, monkeypatch):
+    play, attempt = pruned
+    monkeypatch.setattr(controller, "time", SimpleNamespace(monotonic=lambda: math.inf))
+    assert not play.controller.on_records(attempt, [])
+    assert play.results()[1][1:] == ("stopped_early", 0.1)
+
+
+def test_only_a_stored_score_reaches_the_target(tmp_path):
+    play = Play(sweep(tmp_path, metric={"name": "accuracy", "target": 0.5}))
+    for record in (Ended("failed", "killed", "crash"), Stored()):
+        attempt = play.controller.next_attempt()
+        assert (attempt.trial.id, attempt.job, attempt.trial.score) == ("001", "train", None)
+        assert play.controller.on_records(attempt, evaluated(0.6, 0.6, 1))
+        assert play.controller.should_save(attempt)
+        assert not play.controller.on_records(attempt, [record])
+    assert after_training(play) == "merge 1, test 1" and play.state.winner().score == 0.6

@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.trials.tasks.support import LORA
 from tests.trials.training.support import run, scored_on_test
-from trials.records import Ended, Rejected
+from trials.records import Ended, Evaluated, Rejected, Stored
 from trials.storage import Storage
 from trials.training import jobs, merging
 from trials.training.callbacks.best_model import read_score_file
+from trials.training.saving.adapter import Adapter
 
 WEIGHTS = "adapter/adapter_model.safetensors"
 
@@ -88,3 +89,31 @@ def test_a_damaged_adapter_is_rejected(unmerged):
         ended, records = merged(unmerged)
         assert records == [Rejected(ended.reason)] and "its saved adapter cannot be loaded" in ended.reason
         path.write_bytes(path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize("goal", ["minimize", "maximize"])
+def test_the_best_adapter_is_written_once(classifier, monkeypatch, goal):
+    spec = replace(classifier(LORA, "training.eval_steps=2", "training.eval_strategy=steps"), goal=goal)
+    writes, write = [], Adapter.write
+    monkeypatch.setattr(Adapter, "write", lambda *given: writes.append(write(*given)))
+    ran = run(spec)
+    assert ran.scores[1] < ran.scores[0]
+    assert [each.is_held for each in ran.of(Evaluated)] == [True, True, False] and len(writes) == 1
+    best = (min if goal == "minimize" else max)(ran.scores)
+    assert read_score_file(spec)["score"] == best == pytest.approx(scored_on_test(spec)["loss"], abs=1e-6)
+
+
+@pytest.mark.parametrize("last", [Evaluated, Stored])
+def test_a_stopped_trial_writes_its_adapter_if_it_is_asked_to_and_no_checkpoint(classifier, last):
+    spec, records = classifier(LORA, "training.eval_steps=2", "training.eval_strategy=steps"), []
+
+    def send(record):
+        records.append(record)
+        if isinstance(record, last):
+            raise SystemExit
+
+    with pytest.raises(SystemExit):
+        jobs.train(spec, send, lambda: any(isinstance(each, Evaluated) for each in records))
+    [evaluated] = [each for each in records if isinstance(each, Evaluated)]
+    assert read_score_file(spec).get("score") == (evaluated.best if last is Stored else None)
+    assert not any(folder.exists() for folder in spec.checkpoint_dirs)

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -27,17 +27,33 @@ _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os er
 
 def save_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None = None) -> None:
     """Saves the weights with their score beside them, so that the two agree wherever a kill lands."""
+    if trains_adapter(spec):
+        hold_best(trainer, spec, score, reference)()
+        return
     temporary = temporary_path(spec.model_dir)
     shutil.rmtree(temporary, ignore_errors=True)
     with storing(temporary, "the model"):
-        if trains_adapter(spec):
-            Adapter(trainer.model).write(temporary / ADAPTER)
-        elif spec.splits is not None:
+        if spec.splits is not None:
             save_weights(trainer.model, temporary, as_published=True)
         elif (caveat := save_custom_model(trainer, temporary)) and trainer.reporter is not None:
             trainer.reporter.send_once(Caveat(caveat))
         _save_other_files(trainer, spec, score, reference, temporary)
         spec.storage.publish(temporary, spec.model_dir)
+
+
+def hold_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None) -> Callable[[], None]:
+    """Copies the adapter to the host, and returns its write, which a better evaluation may make needless."""
+    adapter, text = Adapter(trainer.model), _score_text(trainer, spec, score, reference)
+
+    def write() -> None:
+        temporary = temporary_path(spec.model_dir)
+        shutil.rmtree(temporary, ignore_errors=True)
+        with storing(temporary, "the adapter"):
+            adapter.write(temporary / ADAPTER)
+            (temporary / SCORE_FILE).write_text(text)
+            spec.storage.publish(temporary, spec.model_dir)
+
+    return write
 
 
 def begin_saving_best(
@@ -76,14 +92,18 @@ def _copy_to_save(trainer: Any, spec: TrialSpec) -> Any:
 def _save_other_files(
     trainer: Any, spec: TrialSpec, score: float, reference: Reference | None, folder: Path
 ) -> None:
-    if hasattr(trainer.processing_class, "save_pretrained") and not trains_adapter(spec):
+    if hasattr(trainer.processing_class, "save_pretrained"):
         trainer.processing_class.save_pretrained(folder)
+    (folder / SCORE_FILE).write_text(_score_text(trainer, spec, score, reference))
+
+
+def _score_text(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None) -> str:
     kept = {"metric": spec.metric, "score": score, "batch_size": trainer.args.per_device_train_batch_size}
     if spec.splits is not None:
         kept |= {"task": spec.task, "data": data_to_save(spec.task, spec.settings["data"])}
         kept |= {"kernels": True} if uses_kernels(trainer.model) else {}
     kept |= {"reference": asdict(reference)} if reference else {}
-    (folder / SCORE_FILE).write_text(json.dumps({"format": 1, **kept}))
+    return json.dumps({"format": 1, **kept})
 
 
 def receive_model(spec: TrialSpec) -> bool:

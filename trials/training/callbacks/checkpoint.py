@@ -126,6 +126,10 @@ class Checkpointer(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._steps_into_epoch += 1
 
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._trainer.reporter.holds_best and self._is_interrupted():  # An evaluation may take long.
+            self._trainer.reporter.store_best()
+
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch, self._steps_into_epoch = self._epoch + 1, 0
 
@@ -133,6 +137,8 @@ class Checkpointer(TrainerCallback):
         is_paused = self._epoch >= (self._spec.pause_at_epoch or math.inf)
         is_interrupted = is_paused or self._is_interrupted()
         is_due = is_interrupted or time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
+        if is_due:  # A trial that is being stopped ends here, before any checkpoint.
+            self._trainer.reporter.store_best()
         if is_due and self._can_save and step > self._last.step:
             self._trainer.reporter.catch_up()
             self._send(Saving(step))

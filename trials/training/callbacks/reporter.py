@@ -1,6 +1,7 @@
 """Watches a Trainer, and turns what happens into records."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from trials.errors import InputError, suggestion
-from trials.records import Evaluated, Measured, Notice, Progress, Record
+from trials.records import Evaluated, Measured, Notice, Progress, Record, Stored
 from trials.spec import TrialSpec, is_better
-from trials.training.callbacks.best_model import begin_saving_best, save_best
+from trials.training.callbacks.best_model import begin_saving_best, hold_best, save_best
 from trials.training.callbacks.divergence import Diverged, LossMonitor
 from trials.training.callbacks.outbox import Outbox
 from trials.training.callbacks.run_metadata import device_name
+from trials.training.saving.adapter import trains_adapter
 from trials.training.saving.private_trainer import has_own_format
 from trials.training.saving.verification import Reference, loss_names, sample_of
 from trials.training.saving.weights import checksum, save_custom_model, save_weights
@@ -79,6 +81,8 @@ class ReportingMixin:
         finally:
             if self.reporter is not None:  # However training ends, its best model is stored and reported.
                 self.reporter.outbox.flush()
+                if not isinstance(sys.exception(), SystemExit):  # Then the head node would not hear of it.
+                    self.reporter.store_best()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
@@ -133,6 +137,7 @@ class Reporter(TrainerCallback):
         self._rows_in_step = 0
         self._losses = LossMonitor(has_scaler=trainer.accelerator.scaler is not None)
         self._best = best
+        self._write_held: Callable[[], None] | None = None
         self._evaluated_step: int | None = None
         self._evaluated_weights: dict[int, float] = {}  # a checksum, by the step
         self._reported_sizes: tuple[int | None, int] | None = None
@@ -205,6 +210,17 @@ class Reporter(TrainerCallback):
         self.outbox.flush()
         self._losses.check()
 
+    @property
+    def holds_best(self) -> bool:
+        return self._write_held is not None
+
+    def store_best(self) -> None:
+        """Writes the best adapter, if it is only held."""
+        write, self._write_held = self._write_held, None
+        if write is not None:
+            write()
+            self._send(Stored())
+
     def record_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
         trainer, spec = self._trainer, self._spec
         self.catch_up()
@@ -227,12 +243,18 @@ class Reporter(TrainerCallback):
             is_exact = not (self.counters.is_approximate or self.counters.is_unverified)
             evaluated = self._evaluated_weights.get(trainer.state.global_step)
             reference = Reference.of(trainer, metrics, spec, is_exact, evaluated)
+            self._write_held = None
             if is_last or not trainer.is_in_train:
                 save_best(trainer, spec, score, reference)
+            elif trains_adapter(spec):
+                self._write_held = hold_best(trainer, spec, score, reference)
             else:
                 self.outbox.hold_until(begin_saving_best(trainer, spec, score, reference))
             self._best = score
-        self._send(Evaluated(score, self._comparison_point(), is_last, self._best, self._epoch_size))
+        if is_last:
+            self.store_best()
+        point, size = self._comparison_point(), self._epoch_size
+        self._send(Evaluated(score, point, is_last, self._best, size, is_held=self.holds_best))
 
     def _check_split_dependence(self) -> None:
         names = sorted(self._trainer.split_dependent_metrics)
