@@ -15,6 +15,8 @@ TRAINING_JOBS = ("train", "dry_run")
 
 # These are the entries of a trial's folder.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
+# Until the merge, a model's folder has only this subfolder and the score, so nothing loads it as a model.
+ADAPTER = "adapter"
 CHECKPOINTS = ("checkpoint-a", "checkpoint-b")
 # In a job that scores a saved model, `model` names that one, and this key has the sweep's own `model`.
 BASE_MODEL = "base_model"

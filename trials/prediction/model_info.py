@@ -10,7 +10,7 @@ from typing import Any
 from trials.data.cells import as_list, as_text
 from trials.data.conversations.layouts import column_roles, has_turns
 from trials.errors import InputError, suggestion
-from trials.spec import Role
+from trials.spec import ADAPTER, Role
 from trials.tasks import TASK_NAMES, find_task
 from trials.tasks.heads.base import Head
 
@@ -40,6 +40,11 @@ class InferenceOptions:
 
 def inference_options(folder: Path, given: InferenceOptions) -> InferenceOptions:
     """Checks the given options, and completes them from the model's folder."""
+    if (folder / ADAPTER).is_dir() and not (folder / "config.json").exists():
+        raise InputError(
+            f"{folder}: it holds only an adapter, which is merged when its sweep ends. "
+            "Let the sweep finish, or run it again with --resume"
+        )
     if not (folder / "config.json").exists():
         raise InputError(
             f"{folder}: this is not a model's folder, as it has no config.json. "

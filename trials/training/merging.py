@@ -4,14 +4,14 @@ import shutil
 
 from trials.prediction.model_info import SCORE_FILE
 from trials.records import Ended, Rejected
-from trials.spec import TrialSpec
+from trials.spec import ADAPTER, TrialSpec
 from trials.storage import temporary_path
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.tasks.models.lora import merge
 from trials.training.callbacks.best_model import receive_model, storing
 from trials.training.callbacks.reporter import Send
 from trials.training.outcomes import outcome_of_error, print_traceback
-from trials.training.saving.adapter import ADAPTER, DamagedAdapter, load_adapter
+from trials.training.saving.adapter import DamagedAdapter, load_adapter
 from trials.training.saving.weights import save_weights
 from trials.training.setup.components import built_in_components
 

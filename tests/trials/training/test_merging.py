@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.trials.tasks.support import LORA
 from tests.trials.training.support import run, scored_on_test
+from trials.errors import InputError
+from trials.prediction.predictor import Predictor
 from trials.records import Ended, Evaluated, Rejected, Stored
 from trials.storage import Storage
 from trials.training import jobs, merging
@@ -70,6 +72,11 @@ def test_a_merge_that_fails_or_is_killed_loses_nothing_and_a_second_changes_noth
     assert scored_on_test(spec)["loss"] == pytest.approx(score, abs=1e-6)
     monkeypatch.setattr(merging, "built_in_components", fail)
     assert merged(spec) == (Ended("completed"), []) and files(spec.model_dir) == model
+
+
+def test_predict_says_how_to_get_an_adapter_merged(unmerged):
+    with pytest.raises(InputError, match=r"holds only an adapter.*--resume"):
+        Predictor(unmerged.model_dir)
 
 
 def test_a_merge_goes_through_the_bucket(unmerged, tmp_path):

@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 
 from trials.prediction.model_info import SCORE_FILE, data_to_save
 from trials.records import Caveat
-from trials.spec import TrialSpec
+from trials.spec import ADAPTER, TrialSpec
 from trials.storage import StorageFailed, temporary_path
 from trials.tasks.models.hub_kernels import uses_kernels
-from trials.training.saving.adapter import ADAPTER, Adapter, trains_adapter
+from trials.training.saving.adapter import Adapter, trains_adapter
 from trials.training.saving.host_copy import has_room_for, host_copy_of
 from trials.training.saving.verification import Reference
 from trials.training.saving.weights import is_saved_as_weights, save_custom_model, save_weights

@@ -11,9 +11,6 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, GENERATION_CONFIG_NAME
 
 from trials.spec import TrialSpec
 
-# Until the merge, a model's folder has only this subfolder and the score, so nothing loads it as a model.
-ADAPTER = "adapter"
-
 
 class DamagedAdapter(Exception):
     pass
