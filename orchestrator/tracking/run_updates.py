@@ -61,6 +61,7 @@ class RunUpdateBuilder:
         self.pending: dict[str, RunChange] = {}
         self.created_at: dict[str, int] = {}
         self._steps: dict[str, _StepCounter] = defaultdict(_StepCounter)
+        self._notices: dict[str, list[str]] = {}
         self._metric_keys, self._param_keys = Keys(), Keys()
 
     def take(self, event: events.Event) -> None:
@@ -140,7 +141,8 @@ class RunUpdateBuilder:
             case events.Reported(record=DeviceUsed()):
                 self._log(change, {"device_seconds": trial.device_seconds}, steps.reached)
             case events.Reported(record=Notice() as notice):
-                change.tags["notice"] = _text(notice.text)
+                notices = self._notices[trial.id] = [*self._notices.get(trial.id, ()), notice.text]
+                change.tags["notice"] = _text("\n".join(dict.fromkeys(notices)))
             case events.TrialRequeued():
                 change.tags |= {"restarts": str(trial.restarts), "tier": str(trial.tier)}
                 change.tags["last_restart"] = _text(event.reason)
