@@ -11,9 +11,12 @@ training:
   num_train_epochs: 3
   batch_size: 64
   learning_rate: 1e-3
+  warmup_steps: 0.1
 parameters:
   training.class_weights: [null, balanced]
-  data.threshold: [0.3, 0.8]
+  # Weights raise every label's probability, so they need a higher threshold than the default of 0.5.
+  data.threshold: {values: [0.8], when: {training.class_weights: balanced}}
+metric: macro_f1
 memory:
   limit: 105MB
   min_batch_size: 4
