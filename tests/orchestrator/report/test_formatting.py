@@ -7,7 +7,7 @@ from orchestrator.report.formatting import printable, short_params
 from orchestrator.report.page.document import report_html
 from orchestrator.tracking.run_updates import RunUpdateBuilder
 from tests.orchestrator.support import Play, collapse, configured, training
-from trials.records import Progress
+from trials.records import Notice, Progress
 
 
 def test_keys_are_shortened_only_where_that_is_clear():
@@ -44,7 +44,8 @@ def test_the_closing_lines_rank_the_trials_that_can_win(tmp_path):
 def test_every_view_says_which_trial_was_rescued(tmp_path):
     def records_of(trial):
         flag = {"was_rescued": bool(trial.params["x"]), "metrics": {"train_loss": 1.0}}
-        return [replace(each, **flag) if isinstance(each, Progress) else each for each in training([0.5])]
+        records = [replace(each, **flag) if isinstance(each, Progress) else each for each in training([0.5])]
+        return [Notice("first"), Notice("second"), Notice("first"), *records]
 
     play = Play(configured(tmp_path, {"x": [0, 1]}, memory={"rescue": True})).run(records_of)
     summary, updates = summarise(play.state, play.folder), RunUpdateBuilder()
@@ -54,6 +55,7 @@ def test_every_view_says_which_trial_was_rescued(tmp_path):
     for event, _ in read_events(play.folder.ledger):
         updates.take(event)
     assert [updates.pending[trial].tags["rescued"] for trial in ("001", "002")] == ["false", "true"]
+    assert updates.pending["001"].tags["notice"] == "first\nsecond"
     assert '"was_rescued": false' not in play.folder.ledger.read_text()
     page = report_html(play.state, play.folder)
     assert (page.count(" rescued</td>"), "Rescued: too few rows" in page) == (1, True)
