@@ -65,6 +65,9 @@ class Inputs:
                 checks.check_task(task, settings)
                 idle = checks.idle_settings(task, settings["training"], swept)
                 warnings += [str(loaded.error(key, warning)) for key, warning in idle.items()]
+            for params, settings in zip(self.samples, samples, strict=True):
+                if splits := self.splits(params):
+                    find_task(task).check_labels(splits.labels, settings)
             self._check_models(samples, _COMMIT.findall(base_model))
             warnings += self._check_rows() if find_task(task).is_tokenized_ahead else []
         try:

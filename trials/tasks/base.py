@@ -117,6 +117,10 @@ class Task(ABC):
     def check_objective(cls, metric: str, swept: Iterable[str]) -> None:
         """Raises SettingError, before any trial, if the metric cannot rank trials over these keys."""
 
+    @classmethod  # noqa: B027
+    def check_labels(cls, labels: list[str], settings: Settings) -> None:
+        """Raises SettingError, before any trial, for settings that do not fit the data's labels."""
+
     @classmethod
     def from_pretrained(cls, source: str, **options: Any) -> Any:
         """Loads a checkpoint as it was saved, from a Hub name or a folder."""

@@ -57,6 +57,11 @@ class SequenceTask(Task):
             problem = "XLNet's head needs left padding, and this task pads on the right. Use a custom Trainer"
             raise SettingError("model.name", problem)
 
+    @classmethod
+    def check_labels(cls, labels: list[str], settings: Settings) -> None:
+        if (weights := settings.get(CLASS_WEIGHTS.key)) and isinstance(weights, dict):
+            class_weights.named_weights(weights, labels)
+
     def weighted_by(self, trainer_class: type) -> dict[str, Any]:
         """Returns the keywords of a WeightedTrainer, or none if the labels have no weights."""
         if not (weights := self.settings.get(CLASS_WEIGHTS.key)):
