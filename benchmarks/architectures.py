@@ -28,6 +28,7 @@ import huggingface_hub
 import psutil
 import torch
 import transformers
+from datasets import Dataset, disable_progress_bars
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers.models.auto import modeling_auto
 
@@ -36,10 +37,11 @@ from trials.batching import AutoBatchMixin, CannotSplit
 from trials.spec import Role, Settings
 from trials.tasks import TASK_NAMES, find_task
 from trials.tasks.base import Task
+from trials.tasks.metrics import chunked_head
 
 RESULTS = ("exact", "refused", "not buildable", "unverified", "differs")
 WORDS = (9, 2, 30, 5, 17, 3, 12, 24, 1, 7)  # There is a row of each length.
-MICRO_BATCH = 4
+MICRO_BATCH, CHUNK_TOKENS = 4, 16
 LABELS = ["O", "B-X", "I-X"]
 TOLERANCE = 1e-3
 # A parameter's error is relative to its own gradient plus this share of the whole, as some are only rounding.
@@ -117,18 +119,24 @@ def make_task(name: str) -> Task:
     for option in cls.options:
         section, key = option.key.split(".")
         tree[section][key] = option.default
-    return cls(Settings(tree), tokenizer, LABELS if cls.roles[-1].kind in ("class", "tags") else [])
+    if "chat_template" in tree["model"]:
+        tree["model"] |= {"chat_template": "plain", "lora": None}
+    cls.prepare_tokenizer(tokenizer, settings := Settings(tree))
+    return cls(settings, tokenizer, LABELS if cls.roles[-1].kind in ("class", "classes", "tags") else [])
 
 
 def make_examples(task: Task) -> list[dict[str, Any]]:
     draw = random.Random(0)
 
     def cell(role: Role, count: int) -> Any:
-        if role.kind == "text" and role != task.roles[0]:
+        if role.kind in ("text", "reply") and role != task.roles[0]:
             count = draw.choice(WORDS)
         words = [f"w{draw.randrange(FIRST_WORD, VOCABULARY)}" for _ in range(count)]
         tags = [draw.randrange(len(LABELS)) for _ in words]
         cells = {"text": " ".join(words), "class": tags[0], "number": draw.random(), "tags": tags}
+        user, assistant = ({"role": each, "content": cells["text"]} for each in ("user", "assistant"))
+        turns = {"prompt": [user], "reply": [assistant], "conversation": [user, assistant]}
+        cells |= {kind: json.dumps(each) for kind, each in turns.items()} | {"classes": sorted(set(tags[:2]))}
         return cells.get(role.kind, words)
 
     columns = task.encode({each.name: [cell(each, n) for n in WORDS] for each in task.roles if each.required})
@@ -175,8 +183,10 @@ def take_step(task: Task, model: Any, is_split: bool, seed: int = 0) -> Step:
     cls = keywords.pop("trainer_class", transformers.Trainer)
     if is_split:
         cls, keywords["max_micro_batch"] = type("Split", (AutoBatchMixin, cls), {}), MICRO_BATCH
+    elif task.is_scored_against_base:  # Its reference needs the mixin.
+        cls, keywords["splitting"] = type("Whole", (AutoBatchMixin, cls), {}), "never"
     with tempfile.TemporaryDirectory() as folder:
-        args = transformers.TrainingArguments(
+        args = keywords.pop("arguments_class", transformers.TrainingArguments)(
             folder,
             per_device_train_batch_size=len(WORDS),
             max_steps=1,
@@ -189,7 +199,13 @@ def take_step(task: Task, model: Any, is_split: bool, seed: int = 0) -> Step:
             disable_tqdm=True,
             **keywords.pop("args", {}),
         )
-        trainer = cls(model=model, args=args, train_dataset=make_examples(task), **keywords)
+        rows: Any = make_examples(task)
+        if task.is_scored_against_base:  # Its reference is stored beside the rows.
+            Dataset.from_list(rows).save_to_disk(f"{folder}/rows")
+            rows = keywords["eval_dataset"] = Dataset.load_from_disk(f"{folder}/rows")
+        trainer = cls(model=model, args=args, train_dataset=rows, **keywords)
+        if not is_split and hasattr(trainer, "chunked_head"):
+            trainer.chunked_head._body = None  # So the chunks are compared with whole logits too.
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.add_callback(recorder)
         return Step(trainer.train().training_loss, recorder.gradients, trainer)
@@ -330,8 +346,11 @@ def main() -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    disable_progress_bars()
+    chunked_head.CPU_LOGITS, chunked_head.MIN_TOKENS = 1, CHUNK_TOKENS
     # The children inherit what a first step imports.
-    compare(Case("causal-lm", "llama", "LlamaForCausalLM"), lambda _: None)
+    for task in ("causal-lm", "chat", "preference"):
+        compare(Case(task, "llama", "LlamaForCausalLM"), lambda _: None)
     done = []
     for case in survey(cases, options.processes):
         done.append(case)
