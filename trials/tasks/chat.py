@@ -29,6 +29,7 @@ _TEMPLATE = Option(
     annotation=template_sources.TemplateSource | None,
 )
 _GENERATES = Option("training.predict_with_generate", False, "Whether evaluations score generated answers.")
+_DROPS_THOUGHT = "drops_thought"
 
 
 class ConversationTask(LanguageModelTask):
@@ -116,7 +117,8 @@ class Chat(ConversationTask):
         return {name: encoded[name] for name in ("input_ids", "attention_mask", "labels")}
 
     def encode_for_trials(self, rows: Columns, labels: list[str]) -> Columns:
-        whole = [self.template.encode(json.loads(cell), None) for cell in rows["messages"]]
+        conversations = list(map(json.loads, rows["messages"]))
+        whole = [self.template.encode(each, None) for each in conversations]
         max_length = self.settings["data.max_length"]
         ids = [row[:max_length] for row, _ in whole]
         return {
@@ -125,6 +127,7 @@ class Chat(ConversationTask):
             "labels": [row[:max_length] for _, row in whole],
             "whole": [len(row) for row, _ in whole],
             "first_learned": [_first_learned(row) for _, row in whole],
+            _DROPS_THOUGHT: list(map(self.template.drops_thought, conversations)),
             REFERENCE: rows["messages"],
         }
 
@@ -134,6 +137,11 @@ class Chat(ConversationTask):
             for name, rows in splits.items()
         }
         self.notices += truncation_notices(lengths, self.settings["data.max_length"])
+        if count := sum(rows.data[_DROPS_THOUGHT].to_numpy().sum() for rows in splits.values()):
+            self.notices.append(
+                f"the chat template leaves out the thought of the last answer in {count:,} rows, so it is "
+                f"not learned. To learn it, set {_TEMPLATE.key} to a template that writes it"
+            )
         answered = [name for name in splits if name != "train" and self.generates]
         for name in answered:
             if count := sum("tool_calls" in json.loads(cell)[-1] for cell in splits[name][REFERENCE]):
@@ -142,7 +150,9 @@ class Chat(ConversationTask):
                     "Rank by loss, or remove those rows"
                 )
         return {
-            name: rows.remove_columns([*Lengths._fields, *[REFERENCE] * (name not in answered)])
+            name: rows.remove_columns(
+                [*Lengths._fields, _DROPS_THOUGHT, *[REFERENCE] * (name not in answered)]
+            )
             for name, rows in splits.items()
         }
 

@@ -260,9 +260,10 @@ def test_a_template_file_is_frozen_and_fingerprinted(checked, tmp_path):
 
 
 def test_validate_shows_the_first_row_that_is_learned_and_warns_of_the_others(checked):
-    rows = [{"messages": [user("four " * 300), assistant("four")]}, ROWS[1]]
+    rows = [{"messages": [user("four " * 300), assistant("four", thinking="so")]}, ROWS[1]]
     inputs = checked("base", "model.chat_template=plain", rows=rows)
-    assert "truncates 1 of 2 train rows (1 left with nothing to learn)" in inputs.warnings[-1]
+    assert "truncates 1 of 2 train rows (1 left with nothing to learn)" in inputs.warnings[-2]
+    assert "leaves out the thought of the last answer in 3 rows" in inputs.warnings[-1]
     assert labelled(inputs.example).splitlines() == [
         r"          | <s>System: Be brief.\n",
         r"          | \n",

@@ -193,6 +193,42 @@ def test_a_conversation_that_the_template_cannot_take_is_quoted(name, messages, 
         learned(tokenizer_for(real_template(name)), messages)
 
 
+@pytest.mark.parametrize(("name", "role"), [("qwen2_5", "developer"), ("phi3", "tool"), ("gptoss", "system")])
+def test_a_turn_that_the_template_passes_over_is_refused_in_training_and_in_prediction(name, role):
+    template, answer = ChatTemplate(tokenizer_for(real_template(name))), [assistant("d")]
+    prompt = [user("a"), assistant("b"), {"role": role, "content": "Be brief."}, user("c")]
+    for use in (
+        lambda: template.encode(prompt + answer, None),
+        lambda: template.pair(prompt, answer, answer, 99),
+        lambda: template.prompt(prompt, None),
+    ):
+        with pytest.raises(TemplateError, match=f"leaves out message 3, the {role}'s"):
+            use()
+
+
+@pytest.mark.parametrize("is_byte_level", [True, False])
+def test_a_long_conversation_is_not_tokenized_again_for_each_turn(monkeypatch, is_byte_level):
+    tokenizer = tokenizer_for(real_template("smollm2"), is_byte_level=is_byte_level)
+    messages, ids, texts = [user("two and two?"), assistant("It is four.")] * 30, ChatTemplate._ids, []
+    monkeypatch.setattr(ChatTemplate, "_ids", lambda self, text: texts.append(text) or ids(self, text))
+    assert learned(tokenizer, messages) == ["It is four.<|im_end|>"] * 30
+    assert sum(map(len, texts)) < 5 * len(tokenizer.apply_chat_template(messages, tokenize=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "expected"),
+    [
+        ("smollm2", assistant("b", reasoning_content="so"), True),
+        ("smollm2", assistant("<think>so</think>b"), False),
+        ("qwen3", assistant("b", reasoning_content="so"), False),
+        ("deepseek_r1_distill", assistant("<think>so</think>b"), True),
+        ("deepseek_r1_distill", assistant("<think>\n</think>b"), False),
+    ],
+)
+def test_a_thought_that_the_template_drops_is_noticed(name, answer, expected):
+    assert ChatTemplate(tokenizer_for(real_template(name))).drops_thought([user("a"), answer]) == expected
+
+
 def test_a_turn_without_its_end_token_is_refused_and_takes_no_later_one():
     template = "{% for m in messages %}{{ m.content }}{{ eos_token if m.content[0] != '!' }}{% endfor %}"
     with pytest.raises(TemplateError, match="no end token after message 2"):

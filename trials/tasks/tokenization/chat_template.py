@@ -8,7 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from trials.tasks.metrics.losses import IGNORED_LABEL
-from trials.tasks.tokenization.turns import Message, TemplateError, TurnFinder
+from trials.tasks.tokenization.turns import (
+    REASONING_KEYS,
+    Message,
+    Span,
+    TemplateError,
+    TurnFinder,
+    check_prompt,
+    is_learned,
+)
 
 # A template that prints today's date gets this one, or else trials on different days would differ.
 DATE = datetime(2025, 1, 1)
@@ -60,16 +68,25 @@ class ChatTemplate:
             text, prompt, (reply,) = self._continued(messages[:last], [messages[last]])
             spans = self._turns.history(messages[:last], earlier)
         labels = [IGNORED_LABEL] * len(prompt)
-        for span in spans:
-            start, end = (self._tokens_within(text[:place], prompt) for place in span)
+        for start, end in self._in_tokens(spans, text, prompt):
             labels[start:end] = prompt[start:end]
         return (prompt + reply)[:max_length], [IGNORED_LABEL, *(labels + reply)[1:max_length]]
+
+    def drops_thought(self, messages: Sequence[Message]) -> bool:
+        """Says whether the last turn has a thought that the template does not write."""
+        *earlier, last = messages
+        bare = {key: value for key, value in last.items() if key not in REASONING_KEYS}
+        thought, _, answer = last["content"].rpartition("</think>")
+        if thought.replace("<think>", "").strip():
+            bare["content"] = answer
+        return bare != last and self._render([*earlier, bare], False) == self._render(messages, False)
 
     def prompt(self, messages: Sequence[Message], max_length: int | None) -> list[int]:
         """Returns the ids that ask for the next turn. A long prompt loses its start."""
         if not messages:
             raise TemplateError("there is no message to answer")
         with _naming(messages):
+            check_prompt(self._render, messages)
             return self._keep_end(self._render(messages, True, tokenize=True), max_length)
 
     def pair(
@@ -93,6 +110,7 @@ class ChatTemplate:
         self, prompt: Sequence[Message], *replies: Sequence[Message]
     ) -> tuple[str, list[int], list[list[int]]]:
         """Returns a prompt's text and ids, and the ids of each reply to it."""
+        check_prompt(self._render, prompt)
         text = self._render(prompt, True)
         for reply in replies if self._tokenizer.sanitize_control_tokens else ():
             whole = [*prompt, *reply]
@@ -131,6 +149,15 @@ class ChatTemplate:
                 return ids[len(start) :]
         return self._ids(reply)
 
+    def _in_tokens(self, spans: Sequence[Span], text: str, ids: list[int]) -> Iterator[Span]:
+        """Reads on from each turn's end token, where a tokenizer starts anew, so that time stays linear."""
+        place = count = 0
+        for span in spans:
+            start, end = (count + self._tokens_within(text[place:at], ids[count:]) for at in span)
+            yield Span(start, end)
+            if text.endswith(token := self._tokenizer.convert_ids_to_tokens(ids[end - 1]), 0, span.end):
+                place, count = span.end - len(token), end - 1
+
     def _tokens_within(self, start: str, ids: list[int]) -> int:
         """Counts the tokens of a text that lie wholly in its start. On its own, that may end in others."""
         own, decode = self._ids(start), self._tokenizer.decode
@@ -147,10 +174,6 @@ class ChatTemplate:
             return ids
         kept = 1 if ids[0] == self._tokenizer.bos_token_id and max_length > 1 else 0
         return ids[:kept] + ids[len(ids) - max_length + kept :]
-
-
-def is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from trials.errors import InputError
 Message = dict[str, Any]
 Render = Callable[[Sequence[Message], bool], str]  # The flag asks for the generation prompt.
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MARK = re.compile(r"QZXMARK\d+XZQ")
 _PIECE = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)  # Two tags that differ have no start in common.
 
@@ -135,6 +136,18 @@ class TurnFinder:
         if isinstance(value, list):
             return [self._without_ends(each) for each in value]
         return self._ends.sub(lambda end: "x" * len(end[0]), value) if isinstance(value, str) else value
+
+
+def is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def check_prompt(render: Render, prompt: Sequence[Message]) -> None:
+    """Refuses to lose a turn: many templates pass over a role that they do not know."""
+    written = set(_MARK.findall(render([_with_mark(each, at) for at, each in enumerate(prompt)], True)))
+    for at, message in enumerate(prompt):
+        if message["role"] != "assistant" and message["content"].strip() and _mark(at) not in written:
+            raise TemplateError(f"it leaves out message {at + 1}, the {message['role']}'s")
 
 
 def _mark(at: int) -> str:
