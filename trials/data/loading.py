@@ -109,6 +109,8 @@ def _open_tables(source: DataSource, finder: ColumnFinder, warnings: list[str]) 
         found = read_python_source(source, finder, warnings)
     tables = {split: finder.joined(found[split]) for split in SPLITS if split in found}
     warnings += [warning for table in tables.values() for warning in table.warnings]
+    if isinstance(finder, LayoutFinder):
+        warnings += finder.warnings.values()
     for split, table in list(tables.items())[1:]:
         if hidden := hidden_answer(table, finder, source.labels or ()):
             place, problem = hidden

@@ -216,6 +216,7 @@ def test_shared_turns_are_the_prompt_and_equal_replies_are_warned_of(data):
         ("conversation", {"question": "x", "answer": "3"}, "Name yours in data.columns"),
         ("pair", {"question": "x", "chosen": "3", "rejected": "4"}, "has no prompt before its answer"),
         ("pair", {"chosen": [Q, A], "rejected": [user("Other"), B]}, "answers another prompt"),
+        ("pair", {"chosen": [Q, A, Q, A], "rejected": [Q, A, user("Other"), B]}, "answers another prompt"),
         ("pair", {"chosen": [Q, A], "rejected": [Q]}, "'rejected' has no assistant turn"),
     ],
 )
@@ -229,6 +230,41 @@ def test_a_prompt_that_its_conversations_lack_is_warned_of(data):
     loaded = data.load(lines(*rows), "jsonl", "pair")
     assert turns(loaded) == [[[Q], [A], [B]]] * 2
     assert "jsonl:2: column 'prompt' is not read" in loaded.warning()
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "fix", "mended"),
+    [
+        (
+            {"instruction": "Add.", "context": "1, 2", "response": "3", "system": "Be brief."},
+            {"output": "response"},
+            "set data.columns.input: context",
+            {"input": "context"},
+        ),
+        (
+            {"prompt": "Add.", "input": "1, 2", "output": "3", "system": "Be brief."},
+            {},
+            "map instruction: prompt in place of prompt, and input: input",
+            {"instruction": "prompt", "input": "input"},
+        ),
+        (
+            {"messages": [Q, A], "system_prompt": "Be brief.", "input": "1, 2"},
+            {},
+            "set data.columns.system: system_prompt",
+            {"system": "system_prompt"},
+        ),
+    ],
+)
+def test_a_part_of_the_prompt_that_is_not_read_is_warned_of(data, row, columns, fix, mended):
+    assert fix in data.load(lines(row), "jsonl", "conversation", columns=columns).warning()
+    loaded = data.load(lines(row), "jsonl", "conversation", columns=columns | mended)
+    assert turns(loaded) == [[[SYSTEM, Q, A]]] and not loaded.warnings()
+
+
+@pytest.mark.parametrize("key", ["train", "training", "loss"])
+def test_a_turn_that_another_tool_would_not_learn_is_not_learned(data, key):
+    row = {"messages": [Q, B | {key: False}, Q, A | {key: True}]}
+    assert turns(data.load(lines(row), "jsonl", "conversation")) == [[[Q, bot("4", weight=0), Q, A]]]
 
 
 def test_an_empty_turn_is_warned_of(data):

@@ -27,6 +27,8 @@ _LAYOUTS: dict[tuple[str, ...], list[Layout]] = {
     ("prompt", "reply", "reply"): [_PROMPT + _PAIR, ALPACA + _PAIR, _SHAREGPT + _PAIR, _PAIR],
     ("prompt",): [*_ANSWERED, _PROMPT + _PAIR, _PROMPT, ALPACA, _PAIR, _TEXT],
 }
+# Published sets keep a part of the prompt under these names. Each maps to the role that would read it.
+_PROMPT_PARTS = {"input": "input", "context": "input", "system_prompt": "system", "functions": "tools"}
 
 
 def has_turns(roles: Sequence[Role]) -> bool:
@@ -59,6 +61,7 @@ class LayoutFinder(ColumnFinder):
         self._numbered = min(self._finders_of(mapped), key=lambda each: len(each.needed))
         super().__init__(list(self._numbered.roles.values()), mapped, has_header)
         self.roles = {role.name: role for layout in self._layouts for role in layout}
+        self.warnings: dict[str, str] = {}  # by column
 
     def count_missing(self, header: Sequence[str]) -> int:
         return self._nearest(header).count_missing(header)
@@ -72,13 +75,29 @@ class LayoutFinder(ColumnFinder):
                 f"{place}: none of {excerpt(list(header))} is a column that can be read, such as "
                 f"{usual}. {self.how_to_map()}",
             )
-        return nearest.find(header, place)
+        found = nearest.find(header, place)
+        self._note_unread(header, found, place)
+        return found
 
     def by_position(self, row: Sequence[str], place: str, usual: Mapping[str, str]) -> dict[str, str]:
         return self._numbered.by_position(row, place, usual)
 
     def how_to_map(self) -> str:
         return "Name yours in data.columns, as in {prompt: question}."
+
+    def _note_unread(self, header: Sequence[str], found: Mapping[str, str], place: str) -> None:
+        for name in header:
+            role = _PROMPT_PARTS.get(folded(name))
+            if not role or role in found or name in found.values():
+                continue
+            if role != "input" or "instruction" in found:
+                fix = f"set data.columns.{role}: {name}"
+            elif "prompt" in found:
+                fix = f"map instruction: {found['prompt']} in place of prompt, and {role}: {name}"
+            else:
+                continue  # Whole conversations were made from it.
+            problem = f"column {name!r} is not read. If it is part of the prompt, {fix}."
+            self.warnings.setdefault(name, f"{place}: {problem}")
 
     def _finders(self, header: Sequence[str]) -> list[ColumnFinder]:
         return self._finders_of(self.mapped)

@@ -9,8 +9,7 @@ from typing import Any
 from trials.data.cells import as_text
 from trials.data.conversations.nested import is_missing, parsed, plain
 from trials.data.errors import CellError, excerpt
-
-Message = dict[str, Any]
+from trials.tasks.tokenization.turns import REASONING_KEYS, Message
 
 ROLE_NAMES = {
     "system": ("system",),
@@ -20,7 +19,7 @@ ROLE_NAMES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response"),
 }
 ROLES = {name: role for role, names in ROLE_NAMES.items() for name in names}
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+LEARNING_SWITCHES = ("train", "training", "loss")  # Axolotl and ms-swift have these for a weight of 0.
 TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_KEYS = ("image", "images", "audio", "video")
@@ -60,10 +59,6 @@ def as_tools(cell: Any) -> list[dict[str, Any]]:
 
 def as_json(messages: list[Message]) -> str:
     return json.dumps(messages, ensure_ascii=False)
-
-
-def is_learned(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def is_empty(message: Message) -> bool:
@@ -122,7 +117,7 @@ def _message(item: Any) -> Message:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     if (weight := item.get("weight", 1)) not in (0, 1):
         raise CellError(f"has the weight {excerpt(weight)}. Give 1 to learn the turn, or 0 not to.")
-    if weight == 0 and message["role"] == "assistant":
+    if 0 in (weight, *map(item.get, LEARNING_SWITCHES)) and message["role"] == "assistant":
         message["weight"] = 0
     if tools := as_tools(item.get("tools")):
         message["tools"] = tools

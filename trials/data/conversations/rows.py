@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trials.data.conversations.layouts import PAIR
-from trials.data.conversations.messages import Message, as_json, is_empty
+from trials.data.conversations.messages import as_json, is_empty
 from trials.data.conversations.turns import (
     Cells,
     TurnError,
@@ -16,6 +16,7 @@ from trials.data.conversations.turns import (
 )
 from trials.data.table import Table
 from trials.spec import Role
+from trials.tasks.tokenization.turns import Message
 
 MAX_SHARE_LEFT_OUT = 0.1
 

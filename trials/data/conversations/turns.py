@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 from trials.data.cells import as_text
 from trials.data.conversations.layouts import ANSWERS, PAIR, WHOLE
-from trials.data.conversations.messages import Message, as_messages, as_tools, is_empty, is_learned
+from trials.data.conversations.messages import as_messages, as_tools, is_empty
 from trials.data.conversations.nested import is_missing, parsed, plain
 from trials.data.errors import CellError, excerpt
+from trials.tasks.tokenization.turns import Message, is_learned
 
 Cells = Mapping[str, Any]  # by the role of each column
 Read = TypeVar("Read")
@@ -39,25 +40,21 @@ def preference(cells: Cells) -> tuple[list[Message], list[Message], list[Message
     """Returns the turns that two conversations share, and each one's answering turns."""
     asked = _asked(cells)
     chosen, rejected = (_answered(asked, _read(cells, role, as_messages, "assistant")) for role in PAIR)
-    start = None
-    for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
-        if one["role"] == other["role"] == "assistant":
-            start = at
-        if not _same([one], [other]):
-            break
     for role, turns in zip(PAIR, (chosen, rejected), strict=True):
         if not any(turn["role"] == "assistant" for turn in turns[len(asked) :]):
             raise TurnError(role, "has no assistant turn. Add the answer, or delete the row.")
+    chosen, rejected, start = _to_last_answer(chosen), _to_last_answer(rejected), None
+    for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        are_answers, are_same = one["role"] == other["role"] == "assistant", _same([one], [other])
+        start = at if are_answers else start if are_same else None
+        if not are_same:
+            break
     if start is None:
         raise TurnError(PAIR[1], "answers another prompt than the chosen reply. Give both the same one.")
     if not start:
-        fix = "Add a column named prompt, or write both replies as whole lists of messages."
+        fix = "Set data.columns.prompt to its column, or write both replies as whole lists of messages."
         raise TurnError(PAIR[0], f"has no prompt before its answer. {fix}")
-    return (
-        _completed(cells, chosen[:start]),
-        _to_last_answer(chosen[start:]),
-        _to_last_answer(rejected[start:]),
-    )
+    return _completed(cells, chosen[:start]), chosen[start:], rejected[start:]
 
 
 def prompt(cells: Cells) -> list[Message]:
