@@ -25,8 +25,10 @@ from orchestrator.preflight.inputs import Inputs
 from tests.orchestrator.support import configured
 from tests.trials.tasks.support import make_rows, save_model
 from trials.records import Caveat, Ended, Evaluated, Notice, Started
+from trials.spec import BASE_MODEL, Settings, TrialSpec
 from trials.worker import fork_server
 from trials.worker.frozen.device import gpu_failure
+from trials.worker.frozen.mirror import Mirror
 from trials.worker.input_staging import node_folder
 from trials.worker.process import TrialProcess
 
@@ -418,6 +420,23 @@ def test_a_local_base_model_and_an_optimizers_module_are_frozen(sweep):
     sweep.write({"own.py": "raise SystemExit"})
     assert sweep.score() == first
     assert "code" in sweep.fingerprints
+
+
+def test_a_template_file_and_the_base_that_retrain_scores_against_are_frozen(tmp_path):
+    named = {"name": tmp_path / "base.json", "chat_template": tmp_path / "mine.jinja"}
+    frozen = snapshot.Snapshot(tmp_path / "snapshot", [])
+    for path in named.values():
+        path.write_text("first")
+        frozen.add_input(str(path))
+    frozen.take()
+    for path in named.values():
+        path.write_text("later")
+    model = {key: str(path) for key, path in named.items()}
+    spec = TrialSpec("", Settings({"model": model, BASE_MODEL: model}), None, "loss", "minimize", "", "")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path_hooks", list(sys.path_hooks))
+        entered = Mirror(tmp_path / "node", tmp_path / "snapshot").enter(spec).settings
+    assert [Path(each).read_text() for part in entered.values() for each in part.values()] == ["first"] * 4
 
 
 def test_a_kept_adapter_names_the_users_own_base_model(sweep):

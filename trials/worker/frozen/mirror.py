@@ -26,7 +26,7 @@ from typing import Any
 from filelock import FileLock
 
 from trials.snapshot import COPIES, MIRROR, Manifest, Stamp, under
-from trials.spec import Settings, TrialSpec
+from trials.spec import BASE_MODEL, Settings, TrialSpec
 
 _LOADERS = (
     (ExtensionFileLoader, EXTENSION_SUFFIXES),
@@ -65,9 +65,10 @@ class Mirror:
         sys.path_hooks.insert(0, mirrored_finder)
         sys.path_importer_cache.clear()
         tree = dict(spec.settings)
-        for section, key in (("model", "name"), ("data", "files")):
-            if key in tree.get(section, {}):
-                tree[section] = tree[section] | {key: self._mirrored(tree[section][key])}
+        for section in tree.keys() & {"model", BASE_MODEL}:  # A template's file is an input too.
+            tree[section] = self._mirrored(tree[section])
+        if "files" in tree.get("data", {}):
+            tree["data"] = tree["data"] | {"files": self._mirrored(tree["data"]["files"])}
         folder = str(under(self.root, spec.code_folder)) if roots else spec.code_folder
         return replace(spec, settings=Settings(tree), code_folder=folder)
 
