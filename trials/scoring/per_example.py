@@ -42,14 +42,21 @@ def _results(spec: TrialSpec, rows: Any) -> Iterator[Result]:
 
 
 def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
-    task_class, folder, base = find_task(spec.task), Path(spec.settings["model.name"]), None
-    if task_class.is_scored_against_base:
-        settings = Settings({**spec.settings, "model": spec.settings[BASE_MODEL], "training": {}})
-        task = task_class(settings, load_tokenizer(settings), labels)
-        task.prepare_tokenizer(task.tokenizer, settings)
-        base = _example_losses(task, load_base_model(task), spec, rows, labels)
+    task_class, folder = find_task(spec.task), Path(spec.settings["model.name"])
+    base = _base_losses(spec, rows, labels) if task_class.is_scored_against_base else None
     task, model = load_saved(task_class, spec.settings, folder, **loading_options(folder))
     return task.against_base(_example_losses(task, model, spec, rows, labels), base)
+
+
+def _base_losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
+    """Rounds the weights as the trial did, or that rounding would pass for something that it has learned."""
+    settings = Settings({**spec.settings, "model": spec.settings[BASE_MODEL]})
+    task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
+    task.prepare_tokenizer(task.tokenizer, settings)
+    model = load_base_model(task)
+    if settings.get("model.lora") and not getattr(model, "is_quantized", False):
+        model.float()  # The merged model runs in float32.
+    return _example_losses(task, model, spec, rows, labels)
 
 
 def _example_losses(task: Task, model: Any, spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:

@@ -30,6 +30,8 @@ class Preference(ConversationTask):
         super().check_settings(settings)
         if settings.get("training.label_smoothing_factor"):
             raise SettingError("training.label_smoothing_factor", "DPO has no labels to smooth. Remove it")
+        if settings.get(key := "training.train_sampling_strategy") in ("group_by_length", "batch_rebalance"):
+            raise SettingError(key, "Trainer cannot tell the length of a pair. Remove it")
 
     @classmethod
     def check_objective(cls, metric: str, swept: Iterable[str]) -> None:

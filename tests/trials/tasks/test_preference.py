@@ -8,7 +8,16 @@ import numpy
 import pytest
 import torch
 
-from tests.trials.tasks.support import LORA, make_spec, make_trainer, notices, run, save_as, scores
+from tests.trials.tasks.support import (
+    LORA,
+    make_spec,
+    make_trainer,
+    notices,
+    run,
+    save_as,
+    scores,
+    scoring_spec,
+)
 from trials import records
 from trials.errors import SettingError
 from trials.spec import Settings
@@ -16,6 +25,8 @@ from trials.tasks.metrics.preferences import PAIR_METRICS, pair_statistics
 from trials.tasks.preference import Preference
 from trials.tasks.trainers.preference import PreferenceTrainer
 from trials.training import jobs
+from trials.training.callbacks.best_model import save_best
+from trials.training.merging import merge_saved
 from trials.training.setup.components import built_in_components
 
 
@@ -103,6 +114,21 @@ def test_the_untrained_model_ties_although_its_base_has_dropout(tmp_path):
     assert trainer.compute_loss(trainer.model.train(), batch).item() == pytest.approx(math.log(2))
     assert {each.p for each in trainer.model.modules() if isinstance(each, torch.nn.Dropout)} == {0, 0.2}
     assert list(trainer.model.peft_config) == ["default"]
+
+
+def test_retrain_does_not_take_a_rounded_base_for_learning(tmp_path):
+    base = save_as("LlamaForCausalLM", tmp_path / "base", num_key_value_heads=2, initializer_range=0.5)
+    spec = make_spec(tmp_path / "trial", "preference", base, LORA, "training.bf16=true")
+    save_best(make_trainer(spec), spec, 0.0)
+    merge_saved(spec)
+    (scored,) = run(jobs.score, scoring_spec(spec, "accuracy"))
+    assert {PAIR_METRICS["accuracy"].score(row[None]) for row in scored.statistics} == {0.5}
+
+
+def test_sampling_by_length_is_refused():
+    training = {"train_sampling_strategy": "group_by_length"}
+    with pytest.raises(SettingError, match="length of a pair"):
+        Preference.check_settings(Settings({"model": {"generation": {}}, "training": training}))
 
 
 def test_it_starts_from_a_chat_winner(trained, tmp_path):

@@ -101,9 +101,10 @@ class PreferenceTrainer(LanguageModelTrainer, TrlMixin, DPOTrainer):
     def _from_loaded_reference(self, rows: Any) -> numpy.ndarray:
         self.model.to("cpu")  # The device need not hold both.
         try:
-            reference = self._load_reference().to(self.args.device)
-            if not getattr(reference, "is_quantized", False):
-                reference.to(self.model.dtype)  # A model that is merged from a bf16 base is in float32.
+            # Kernels are chosen for the device at the next change of mode.
+            reference = self._load_reference().train().to(self.args.device).eval()
+            if self.model.dtype == torch.float32 and not getattr(reference, "is_quantized", False):
+                reference.float()  # A model that is merged from a bf16 base is in float32.
             with self.accelerator.autocast():
                 head = ChunkedHead(reference)
             with self._oom_guard.memory.limited():
