@@ -1,8 +1,10 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
 from orchestrator.preflight.checks import check_model
 from tests.trials.tasks.support import (
@@ -24,6 +26,7 @@ from trials.tasks.models.lora import merge
 from trials.training import jobs, winner_check
 from trials.training.callbacks.best_model import save_best
 from trials.training.merging import merge_saved
+from trials.training.setup.components import built_in_components
 
 FOUR_BITS = "model.quantization=4bit"
 
@@ -288,3 +291,23 @@ def test_a_condition_cannot_lead_to_four_bits_without_adapters(spec_for):
     spec = spec_for("causal-lm", LORA, FOUR_BITS)
     spec.settings["model"]["lora"] = None
     assert jobs.train(spec, lambda record: None).reason.endswith("Set model.lora")
+
+
+@pytest.mark.parametrize(("gpus", "asked"), [(0, {"": torch.device("cpu")}), (1, None)])
+def test_four_bits_stay_off_a_gpu_that_the_trial_was_not_given(spec_for, monkeypatch, gpus, asked):
+    """Without a device map, the quantizer takes any GPU, and Ray hides none from a job that has none."""
+    maps = []
+    monkeypatch.setattr(
+        Bnb4BitHfQuantizer, "update_device_map", lambda _, given: maps.append(given) or {"": "cpu"}
+    )
+    built_in_components(replace(spec_for("causal-lm", LORA, FOUR_BITS), gpus=gpus), for_test=False)
+    assert maps == [asked]
+
+
+def test_running_out_of_memory_while_quantizing_is_a_collapse(spec_for, monkeypatch):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("bitsandbytes.functional.quantize_4bit", fail)
+    ended = jobs.train(spec_for("causal-lm", LORA, FOUR_BITS), lambda record: None)
+    assert ended.outcome == "collapsed" and ended.reason.endswith("Cause: CUDA out of memory")

@@ -1,6 +1,6 @@
 """Loads the tokenizer and the model that a built-in task starts from, or that a trial has saved."""
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from trials.tasks.models.quantized import (
     four_bit_config,
     new_layers_unquantized,
     quantized_layers,
+    raising_out_of_memory,
 )
 
 
@@ -52,7 +53,7 @@ def open_tokenizer(source: str | Path, **options: Any) -> Any:
     return tokenizer
 
 
-def load_base_model(task: Task, is_resumed: bool = False) -> Any:
+def load_base_model(task: Task, is_resumed: bool = False, use_cpu: bool = False) -> Any:
     """Loads the model to train. If its head knows the task's labels, the task takes their order.
 
     A resumed task already has the order of its checkpoint, whose head will replace this one.
@@ -67,14 +68,17 @@ def load_base_model(task: Task, is_resumed: bool = False) -> Any:
     options = {"dtype": dtype, **settings["model.config"], "use_kernels": asks_for_kernels(settings)}
     if quantizes := bool(settings.get("model.quantization")):
         options["quantization_config"] = four_bit_config(settings, load_config(settings), options["dtype"])
-    load = partial(task.load_model, settings["model.name"], **options | source_options(settings))
-    with new_layers_unquantized(only_body=quantizes):
-        model = load()
+    if use_cpu:  # A quantized model would load onto any GPU in sight, and Trainer does not move it.
+        options["device_map"] = "cpu"
+
+    def load(lacking: Sequence[str] = ()) -> Any:
+        with new_layers_unquantized(quantizes, lacking), raising_out_of_memory():
+            return task.load_model(settings["model.name"], **options | source_options(settings))
+
+    model = load()
     if new := [name for name in quantized_layers(model) if f"{name}.weight" in task.new_weights]:
-        with new_layers_unquantized(
-            quantizes, new
-        ):  # Only loading could show that the checkpoint lacks them.
-            model = load()
+        del model  # The device need not hold both.
+        model = load(new)  # Only loading could show that the checkpoint lacks them.
     dequantize_head(model)
     if labels and is_resumed and getattr(model, "is_quantized", False):
         _replace_head(task, model)  # It must have the shape of the trial's own.

@@ -14,6 +14,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
+from trials.batching.memory import oom
 from trials.batching.patching import replaced
 from trials.errors import InputError
 from trials.spec import Settings
@@ -32,6 +33,33 @@ def four_bit_config(settings: Settings, config: Any, dtype: Any) -> Any:
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
+
+
+@contextmanager
+def raising_out_of_memory() -> Iterator[None]:
+    """Raises an OOM of quantizing as such. `from_pretrained` only logs it, and raises a plain error later."""
+    get_operation, errors = Bnb4BitHfQuantizer.get_quantize_ops, list[Exception]()
+
+    def watched(convert: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return convert(*args, **options)
+        except Exception as error:
+            if not errors and oom.classify(error) is not None:
+                errors.append(error)
+            raise
+
+    def get_watched(quantizer: Any) -> Any:  # Importing its class would import bitsandbytes, and start CUDA.
+        operation = get_operation(quantizer)
+        operation.convert = partial(watched, operation.convert)
+        return operation
+
+    try:
+        with replaced(Bnb4BitHfQuantizer, "get_quantize_ops", get_watched):
+            yield
+    except RuntimeError:
+        if errors:
+            raise errors.pop() from None
+        raise
 
 
 @contextmanager

@@ -92,7 +92,7 @@ def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None
     task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
     task.prepare_tokenizer(task.tokenizer, settings)
     _seed(spec)
-    model = load_base_model(task, is_resumed=resumed_from is not None)
+    model = load_base_model(task, is_resumed=resumed_from is not None, use_cpu=not spec.gpus)
     wants_tokens = (settings.get("model.tokenizer") or {}).get("split_special_tokens") is False
     task.tokenizer.init_kwargs[AS_TEXT] = counts_end_tokens(model) and not wants_tokens
     return task, with_lora(model, task, resumed_from) if settings.get("model.lora") else model
