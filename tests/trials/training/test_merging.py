@@ -8,14 +8,16 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.trials.tasks.support import LORA
-from tests.trials.training.support import run, scored_on_test
+from tests.trials.training.support import make_spec, run, scored_on_test
 from trials.errors import InputError
 from trials.prediction.predictor import Predictor
-from trials.records import Ended, Evaluated, Rejected, Stored
+from trials.records import Caveat, Ended, Evaluated, Notice, Rejected, Stored
+from trials.spec import MemorySpec
 from trials.storage import Storage
-from trials.training import jobs, merging
+from trials.training import jobs, merging, winner_check
 from trials.training.callbacks.best_model import read_score_file
 from trials.training.saving.adapter import Adapter
+from trials.training.saving.room import lacks_room, weight_bytes
 
 WEIGHTS = "adapter/adapter_model.safetensors"
 
@@ -87,6 +89,37 @@ def test_a_merge_goes_through_the_bucket(unmerged, tmp_path):
     assert merged(spec) == (Ended("completed"), [])
     shutil.rmtree(spec.model_dir)
     assert scored_on_test(spec)["loss"] == pytest.approx(read_score_file(spec)["score"], abs=1e-6)
+
+
+@pytest.fixture
+def too_large(classifier):
+    """The merged weights alone fill the limit."""
+    spec = run(classifier(LORA, "training.max_steps=1")).spec
+    return replace(spec, memory=MemorySpec(limit_bytes=weight_bytes(spec.model_dir)))
+
+
+def test_the_host_checks_merged_weights_that_do_not_fit_unless_it_is_too_slow(too_large, monkeypatch):
+    records = []
+    assert jobs.test(too_large, records.append) == Ended("completed")
+    notice, tested = records
+    assert isinstance(notice, Notice) and "the host checks them" in notice.text
+    assert tested.metrics["loss"] == pytest.approx(read_score_file(too_large)["score"], abs=1e-6)
+
+    monkeypatch.setattr(winner_check, "SECONDS_TO_JUDGE", -1)
+    monkeypatch.setattr(winner_check, "MAX_SECONDS_ON_HOST", -1)
+    assert jobs.test(too_large, records.append) == Ended("completed")
+    [caveat] = records[3:]
+    assert isinstance(caveat, Caveat) and "could not be checked: its merged weights do not fit" in caveat.text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "free", "lacks"), [(1, 2, False), (1, 1, True), (0.25, 4, True), (0, 1, False)]
+)
+def test_the_room_on_a_gpu_is_what_is_free_of_the_trials_share(tmp_path, monkeypatch, gpus, free, lacks):
+    (tmp_path / "model.safetensors").write_bytes(bytes(100))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (free * 100, 400))
+    assert lacks_room(make_spec(tmp_path, None, gpus=gpus), tmp_path) == lacks
 
 
 def test_a_damaged_adapter_is_rejected(unmerged):
