@@ -29,7 +29,7 @@ from tests.trials.batching.support import arguments, logged, weight_gap
 from trials.batching import AutoBatchMixin, CannotSplit
 from trials.batching.sizing import size_finder
 from trials.training.callbacks.outbox import Outbox
-from trials.training.callbacks.reporter import ReportingMixin
+from trials.training.callbacks.reporting_mixin import ReportingMixin
 from trials.units import MB
 
 EPOCHS = 2
@@ -63,6 +63,7 @@ def run(team, build, is_stock=False, batch_size=BATCH_SIZE, steps=-1, weights=No
             record_batch=lambda examples, loss: batches.append(examples),
             record_evaluation=lambda *_: None,
             outbox=Outbox(print),
+            best=SimpleNamespace(store=lambda: None),
         )
         if weights is None:
             trainer.train()

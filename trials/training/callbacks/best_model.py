@@ -12,23 +12,69 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trials.prediction.model_info import SCORE_FILE, data_to_save
-from trials.records import Caveat
-from trials.spec import ADAPTER, TrialSpec
+from trials.records import Caveat, Stored
+from trials.spec import ADAPTER, TrialSpec, is_better
 from trials.storage import StorageFailed, temporary_path
 from trials.tasks.models.hub_kernels import uses_kernels
+from trials.training.callbacks.outbox import Outbox
 from trials.training.saving.adapter import Adapter, trains_adapter
 from trials.training.saving.host_copy import has_room_for, host_copy_of
 from trials.training.saving.verification import Reference
-from trials.training.saving.weights import is_saved_as_weights, save_custom_model, save_weights
+from trials.training.saving.weights import checksum, is_saved_as_weights, save_custom_model, save_weights
 
 # torch.save and the tokenizers report a failed write in these words, and not as an OSError.
 _FAILED_WRITE = ("file write failed", "unexpected pos", "iostream error", "os error")
 
 
+class BestModel:
+    """Saves a trial's model whenever an evaluation improves on `score`. An adapter is held until `store`."""
+
+    def __init__(self, trainer: Any, spec: TrialSpec, outbox: Outbox, saves: bool, score: float | None):
+        self.score = score
+        self._trainer = trainer
+        self._spec = spec
+        self._outbox = outbox
+        self._saves = saves
+        self._write_held: Callable[[], None] | None = None
+        self._evaluated_weights: dict[int, float] = {}  # a checksum, by the step
+
+    @property
+    def is_held(self) -> bool:
+        return self._write_held is not None
+
+    def note_weights(self) -> None:
+        """Call it during an evaluation, since a Trainer may swap its weights for that."""
+        if self._saves and (step := self._trainer.state.global_step) not in self._evaluated_weights:
+            self._evaluated_weights = {step: checksum(self._trainer.model)}
+
+    def offer(self, score: float, metrics: dict[str, float], is_exact: bool, is_last: bool) -> None:
+        trainer, spec = self._trainer, self._spec
+        if self._saves and is_better(score, self.score, spec.goal):
+            evaluated = self._evaluated_weights.get(trainer.state.global_step)
+            reference = Reference.of(trainer, metrics, spec, is_exact, evaluated)
+            self._write_held = None
+            if is_last or not trainer.is_in_train:
+                save_best(trainer, spec, score, reference)
+            elif trains_adapter(spec):
+                self._write_held = _hold_best(trainer, spec, score, reference)
+            else:
+                self._outbox.hold_until(_begin_saving_best(trainer, spec, score, reference))
+            self.score = score
+        if is_last:
+            self.store()
+
+    def store(self) -> None:
+        """Writes the best adapter, if it is only held."""
+        write, self._write_held = self._write_held, None
+        if write is not None:
+            write()
+            self._outbox.send(Stored())
+
+
 def save_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None = None) -> None:
     """Saves the weights with their score beside them, so that the two agree wherever a kill lands."""
     if trains_adapter(spec):
-        hold_best(trainer, spec, score, reference)()
+        _hold_best(trainer, spec, score, reference)()
         return
     temporary = temporary_path(spec.model_dir)
     shutil.rmtree(temporary, ignore_errors=True)
@@ -41,7 +87,9 @@ def save_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference 
         spec.storage.publish(temporary, spec.model_dir)
 
 
-def hold_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference | None) -> Callable[[], None]:
+def _hold_best(
+    trainer: Any, spec: TrialSpec, score: float, reference: Reference | None
+) -> Callable[[], None]:
     """Copies the adapter to the host, and returns its write, which a better evaluation may make needless."""
     adapter, text = Adapter(trainer.model), _score_text(trainer, spec, score, reference)
 
@@ -56,7 +104,7 @@ def hold_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference 
     return write
 
 
-def begin_saving_best(
+def _begin_saving_best(
     trainer: Any, spec: TrialSpec, score: float, reference: Reference | None
 ) -> Future[None] | None:
     """Has a thread write a copy of the weights. If there can be none, it saves at once and returns None."""

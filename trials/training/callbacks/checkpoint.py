@@ -127,8 +127,8 @@ class Checkpointer(TrainerCallback):
         self._steps_into_epoch += 1
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._trainer.reporter.holds_best and self._is_interrupted():  # An evaluation may take long.
-            self._trainer.reporter.store_best()
+        if self._trainer.reporter.best.is_held and self._is_interrupted():  # An evaluation may take long.
+            self._trainer.reporter.best.store()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch, self._steps_into_epoch = self._epoch + 1, 0
@@ -138,7 +138,7 @@ class Checkpointer(TrainerCallback):
         is_interrupted = is_paused or self._is_interrupted()
         is_due = is_interrupted or time.monotonic() - self._saved_at >= self._spec.checkpoint_seconds
         if is_due:  # A trial that is being stopped ends here, before any checkpoint.
-            self._trainer.reporter.store_best()
+            self._trainer.reporter.best.store()
         if is_due and self._can_save and step > self._last.step:
             self._trainer.reporter.catch_up()
             self._send(Saving(step))

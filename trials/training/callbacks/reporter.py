@@ -1,28 +1,23 @@
 """Watches a Trainer, and turns what happens into records."""
 
 import math
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from trials.errors import InputError, suggestion
-from trials.records import Evaluated, Measured, Notice, Progress, Record, Stored
-from trials.spec import TrialSpec, is_better
-from trials.training.callbacks.best_model import begin_saving_best, hold_best, save_best
+from trials.records import Evaluated, Measured, Notice, Progress, Record
+from trials.spec import TrialSpec
+from trials.training.callbacks.best_model import BestModel
 from trials.training.callbacks.divergence import Diverged, LossMonitor
 from trials.training.callbacks.outbox import Outbox
 from trials.training.callbacks.run_metadata import device_name
-from trials.training.saving.adapter import trains_adapter
-from trials.training.saving.private_trainer import has_own_format
-from trials.training.saving.verification import Reference, loss_names, sample_of
-from trials.training.saving.weights import checksum, save_custom_model, save_weights
+from trials.training.saving.verification import loss_names
 
 Send = Callable[[Record], None]
 
@@ -67,67 +62,15 @@ def check_has_stepped(state: Any) -> None:
         )
 
 
-class ReportingMixin:
-    """Feeds the reporter. It is the Trainer's first base, so it sees what a custom `evaluate` returns."""
-
-    reporter: "Reporter | None" = None
-    sampled_predictions: Sequence[float] = ()  # They come from the last evaluation.
-    last_batch_size: int  # AutoBatchMixin sets it.
-    _is_evaluating = False
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().train(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            if self.reporter is not None:  # However training ends, its best model is stored and reported.
-                self.reporter.outbox.flush()
-                if not isinstance(sys.exception(), SystemExit):  # Then the head node would not hear of it.
-                    self.reporter.store_best()
-
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        loss = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
-        if self.reporter is not None:
-            self.reporter.record_batch(self.last_batch_size, loss)
-        return loss
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        is_inner, self._is_evaluating = self._is_evaluating, True  # It calls itself for each named set.
-        try:
-            metrics = super().evaluate(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            self._is_evaluating = is_inner
-        if self.reporter is not None and not is_inner:
-            has_other_data = (args[0] if args else kwargs.get("eval_dataset")) is not None
-            is_validation = not has_other_data and kwargs.get("metric_key_prefix", "eval") == "eval"
-            self.reporter.record_evaluation(real_metrics(metrics), is_validation)
-        return metrics
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
-        self.sampled_predictions = sample_of(output.predictions)
-        return output
-
-    def save_model(self: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Saves a checkpoint's weights in the form that this Trainer loads."""
-        folder = Path(output_dir or self.args.output_dir)
-        if has_own_format(self):
-            save_custom_model(self, folder)
-        else:
-            save_weights(self.model, folder)
-
-    def save_own_way(self, folder: str) -> None:
-        super().save_model(folder)  # type: ignore[misc]
-
-
 class Reporter(TrainerCallback):
     def __init__(
         self, trainer: Any, spec: TrialSpec, send: Send, saves: bool, earlier: Counters, best: float | None
     ) -> None:
-        self._saves = saves
         self._trainer = trainer
         self._spec = spec
         self.outbox = Outbox(send)
         self._send = self.outbox.send
+        self.best = BestModel(trainer, spec, self.outbox, saves, best)
         self._earlier = earlier
         self.examples_seen = earlier.examples_seen
         self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
@@ -136,10 +79,7 @@ class Reporter(TrainerCallback):
         self._has_stepped = self._is_in_step = False
         self._rows_in_step = 0
         self._losses = LossMonitor(has_scaler=trainer.accelerator.scaler is not None)
-        self._best = best
-        self._write_held: Callable[[], None] | None = None
         self._evaluated_step: int | None = None
-        self._evaluated_weights: dict[int, float] = {}  # a checksum, by the step
         self._reported_sizes: tuple[int | None, int] | None = None
         self._began = self._reported_at = time.monotonic()
         self._timed_from: tuple[float, int] | None = None  # the time, and the examples seen by then
@@ -210,17 +150,6 @@ class Reporter(TrainerCallback):
         self.outbox.flush()
         self._losses.check()
 
-    @property
-    def holds_best(self) -> bool:
-        return self._write_held is not None
-
-    def store_best(self) -> None:
-        """Writes the best adapter, if it is only held."""
-        write, self._write_held = self._write_held, None
-        if write is not None:
-            write()
-            self._send(Stored())
-
     def record_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
         trainer, spec = self._trainer, self._spec
         self.catch_up()
@@ -239,22 +168,10 @@ class Reporter(TrainerCallback):
             raise InputError(f"metric.name: the evaluation gave no {spec.metric}. {advice}")
         self._check_split_dependence()
         is_last = trainer.control.should_training_stop
-        if self._saves and is_better(score, self._best, spec.goal):
-            is_exact = not (self.counters.is_approximate or self.counters.is_unverified)
-            evaluated = self._evaluated_weights.get(trainer.state.global_step)
-            reference = Reference.of(trainer, metrics, spec, is_exact, evaluated)
-            self._write_held = None
-            if is_last or not trainer.is_in_train:
-                save_best(trainer, spec, score, reference)
-            elif trains_adapter(spec):
-                self._write_held = hold_best(trainer, spec, score, reference)
-            else:
-                self.outbox.hold_until(begin_saving_best(trainer, spec, score, reference))
-            self._best = score
-        if is_last:
-            self.store_best()
+        is_exact = not (self.counters.is_approximate or self.counters.is_unverified)
+        self.best.offer(score, metrics, is_exact, is_last)
         point, size = self._comparison_point(), self._epoch_size
-        self._send(Evaluated(score, point, is_last, self._best, size, is_held=self.holds_best))
+        self._send(Evaluated(score, point, is_last, self.best.score, size, is_held=self.best.is_held))
 
     def _check_split_dependence(self) -> None:
         names = sorted(self._trainer.split_dependent_metrics)
@@ -298,8 +215,7 @@ class Reporter(TrainerCallback):
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.outbox.flush_if_written()
-        if self._saves and state.global_step not in self._evaluated_weights:
-            self._evaluated_weights = {state.global_step: checksum(self._trainer.model)}
+        self.best.note_weights()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         is_due = control.should_evaluate or control.should_training_stop or self._spec.evaluate_every_epoch

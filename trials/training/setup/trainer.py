@@ -13,7 +13,7 @@ from trials.batching.private_transformers import ResumePositionMixin
 from trials.errors import InputError
 from trials.spec import TRAINER_OUTPUT, TrialSpec
 from trials.training.callbacks.pbt import PbtMixin
-from trials.training.callbacks.reporter import ReportingMixin
+from trials.training.callbacks.reporting_mixin import ReportingMixin
 from trials.training.callbacks.run_metadata import device_name
 from trials.training.setup.arguments import merge_arguments
 from trials.training.setup.components import TrainerComponents
