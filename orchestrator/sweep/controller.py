@@ -1,7 +1,7 @@
 """Decides what runs next and what stops, and writes each decision to the ledger. It starts nothing itself."""
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 
 from orchestrator.cluster.artifacts import ArtifactStore
@@ -21,6 +21,7 @@ from orchestrator.search.samplers import make_sampler
 from orchestrator.search.samplers.base import Sampler
 from orchestrator.search.searcher import Searcher
 from orchestrator.search.trial_generator import TrialGenerator
+from orchestrator.sweep.kept_models import KeptModels
 from trials.errors import InputError
 from trials.records import (
     SWEEP_FAULTS,
@@ -28,14 +29,11 @@ from trials.records import (
     DeviceUsed,
     Ended,
     Evaluated,
-    Notice,
     Progress,
     Record,
     Rejected,
-    Tested,
     Unread,
 )
-from trials.spec import Job
 
 # A trial's cost goes into the ledger in amounts of this size, so a killed driver loses no more of it.
 DEVICE_SECONDS_A_LINE = 30
@@ -66,9 +64,7 @@ class SweepController:
         self._unverified_pruner = Pruner(make_scheduler(config.scheduler), config.metric.goal)
         self._clock_started = time.monotonic() - state.seconds
         self._running = 0
-        self._restarts: Counter[tuple[str, Job]] = Counter()  # of merges and tests, by trial
-        self._merged: set[str] = set()  # or given up. A merge that a resume repeats finds nothing to do.
-        self._rejections = 0
+        self._kept_models = KeptModels(loaded, state, artifacts, self._write, self.stop)
         self._unwritten: dict[str, DeviceUsed] = {}  # by trial
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
         self._waiting_stops: dict[str, tuple[Ended, float]] = {}  # by trial, with their deadlines
@@ -86,7 +82,7 @@ class SweepController:
         if trial := self._next_trial():
             self._append(events.TrialLaunched(trial.id))
             attempt = Attempt(trial, "train")
-        elif self._running or not (attempt := self._next_on_kept_models()):
+        elif self._running or not (attempt := self._kept_models.next_attempt()):
             return None
         self._running += 1
         return attempt
@@ -109,8 +105,10 @@ class SweepController:
         if ended := self._once_stored(trial, ended, may_stop):
             self._running -= 1
             self._write_cost(trial.id)
-            ends = {"train": self._end_training, "merge": self._end_merge, "test": self._end_test}
-            ends[attempt.job](trial, ended)
+            if attempt.job == "train":
+                self._end_training(trial, ended)
+            else:
+                self._kept_models.on_end(attempt, ended, self.stopping is not None)
         return ended is None
 
     def should_save(self, attempt: Attempt) -> bool:
@@ -158,22 +156,6 @@ class SweepController:
         if not self._queue and not self._running and self._unfinished():
             self._start_next_round()
         return self._queue.popleft() if self._queue else None
-
-    def _next_on_kept_models(self) -> Attempt | None:
-        """Merges and checks the winner, then merges the others. Each may need the host's memory to itself."""
-        if (winner := self._state.winner()) is None:
-            return None
-        if winner.test_metrics is None:
-            needs_merge = self._trains_adapter(winner) and winner.id not in self._merged
-            return Attempt(winner, "merge" if needs_merge else "test")
-        kept = self._artifacts.kept(self._state) - self._merged
-        # A trial that was checked as an earlier winner is merged.
-        waiting = (each for each in self._state.ranking() if each.id in kept and each.test_metrics is None)
-        return next((Attempt(each, "merge") for each in waiting if self._trains_adapter(each)), None)
-
-    def _trains_adapter(self, trial: Trial) -> bool:
-        is_built_in = not self._loaded.catalog.custom_trainer
-        return is_built_in and bool(self._loaded.settings(trial.params).get("model.lora"))
 
     def _start_next_round(self) -> None:
         for each in self._scheduler.on_round_end(
@@ -282,46 +264,3 @@ class SweepController:
         self._append(events.TrialEnded(trial.id, ended.outcome, reason))
         if trial.is_finished:
             self._artifacts.clean_up(trial, self._state)
-
-    def _end_merge(self, trial: Trial, ended: Ended) -> None:
-        if trial.is_rejected:
-            self._reject(trial)
-        elif ended.outcome == "completed":
-            self._merged.add(trial.id)
-        elif self.stopping or self._may_restart(trial, "merge", ended):
-            return
-        elif trial is self._state.winner() or ended.fault in SWEEP_FAULTS:
-            # Its adapter stays, so a resume can merge it once the cause is gone.
-            self.stop("interrupted", redact_text(f"trial {trial.id} could not be merged: {ended.reason}"))
-        else:
-            self._merged.add(trial.id)
-            self._write(trial, Caveat(f"it could not be merged, so only its adapter is kept: {ended.reason}"))
-
-    def _reject(self, trial: Trial) -> None:
-        """Lets the next in rank take the trial's place, if its model was kept."""
-        self._artifacts.clean_up(trial, self._state)
-        self._rejections += 1
-        winner = self._state.winner()
-        if winner is None or (self._rejections >= self._config.keep_models and winner.test_metrics is None):
-            self.stop("failed", f"trial {trial.id} is no winner: {trial.reason}")
-
-    def _may_restart(self, trial: Trial, job: Job, ended: Ended) -> bool:
-        self._restarts[trial.id, job] += 1
-        is_left = self._restarts[trial.id, job] <= self._config.recovery.max_restarts
-        return is_left and ended.fault not in (None, "setup")
-
-    def _end_test(self, trial: Trial, ended: Ended) -> None:
-        if trial.is_rejected:
-            self._reject(trial)
-            return
-        self._artifacts.clean_up(trial, self._state)
-        if trial.test_metrics is not None or self.stopping or self._may_restart(trial, "test", ended):
-            return
-        if ended.fault in SWEEP_FAULTS:
-            self.stop("interrupted", ended.reason or "")
-            return
-        if ended.fault:
-            self._write(trial, Caveat(f"its saved model could not be checked or tested: {ended.reason}"))
-        elif ended.outcome != "completed":
-            self._write(trial, Notice(f"it could not be scored on the test split: {ended.reason}"))
-        self._write(trial, Tested({}))
