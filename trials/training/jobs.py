@@ -181,6 +181,7 @@ class _Training:
         resumed_from = spec.checkpoint_dirs[checkpoint.slot] if checkpoint else None
         components = components_for(spec, for_test=False, resumed_from=resumed_from)
         trainer = build_trainer(spec, components, shrunk_to, self._team)
+        trainer.is_dry_run = self._is_dry_run
         self._settings = components.settings
         self._check_fresh_weights(trainer)
         if checkpoint is not None and spec.has_lost_share and spec.splits is None:

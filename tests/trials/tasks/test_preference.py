@@ -25,8 +25,9 @@ from trials.tasks.metrics.preferences import PAIR_METRICS, pair_statistics
 from trials.tasks.preference import Preference
 from trials.tasks.trainers.preference import PreferenceTrainer
 from trials.training import jobs
-from trials.training.callbacks.best_model import save_best
+from trials.training.callbacks.best_model import read_score_file, save_best
 from trials.training.merging import merge_saved
+from trials.training.saving.verification import LOW_PRECISION, Reference, verify
 from trials.training.setup.components import built_in_components
 
 
@@ -69,6 +70,39 @@ def test_the_reference_runs_once_for_all_trials_and_the_winners_check(spec_for, 
     assert computed == [39, 21]
     make_trainer(changed(spec, "bf16", "training", bf16=True)).evaluate()
     assert computed == [39, 21, 21]
+
+
+def test_a_plan_neither_runs_nor_stores_the_reference(spec_for, computed):
+    spec, sent = spec_for("preference", "training.max_steps=2"), []
+    jobs.train(spec, sent.append, is_dry_run=True)
+    assert any(isinstance(each, records.Timed) for each in sent)
+    assert computed == list(Path(spec.splits.directory).glob("reference-*")) == []
+
+
+def test_rounding_that_varies_by_shape_does_not_forbid_splitting_in_bf16(spec_for):
+    """It stands in for a GPU's rounding, which adds up over the tokens of a long reply."""
+    spec = spec_for("preference", "training.bf16=true", "training.beta=0.9", "training.max_steps=1")
+    exact = (trainer := make_trainer(spec)).token_scores
+
+    def rounded(*given):
+        found = exact(*given)
+        draws = torch.Generator().manual_seed(found.log_probs.numel())
+        noise = 0.2 * torch.randn(found.log_probs.shape, generator=draws) * found.label_mask
+        return replace(found, log_probs=found.log_probs + noise)
+
+    trainer.token_scores = rounded
+    trainer.train()
+    assert (trainer.exactness, trainer.beta) == ("exact", 0.9)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.005, records.Caveat), (0.05, records.Rejected)])
+def test_a_small_loss_that_bf16_has_rounded_rejects_no_winner(trained, error, verdict):
+    trial = trained("preference")
+    fields = read_score_file(trial.spec)["reference"]
+    fields |= {"metrics": {"eval_chosen_loss": 0.05}, "tolerance": LOW_PRECISION, "position": {}}
+    fields["predictions"] = list(trial.trainer.sampled_predictions)
+    found = verify(trial.trainer, lambda: {"eval_chosen_loss": 0.05 + error}, Reference(**fields), trial.spec)
+    assert isinstance(found, verdict)
 
 
 def test_a_trained_model_is_never_its_own_reference(trained, tmp_path, computed):

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from trials.batching.exactness.check import (
     unsplittable,
 )
 from trials.batching.exactness.randomness import dropout_zeroed, second_views_scaled
-from trials.batching.exactness.result import FULL_PRECISION_TOLERANCE, ExactnessResult
+from trials.batching.exactness.result import FULL_PRECISION_TOLERANCE, ExactnessResult, tolerance
 from trials.batching.gradients.accumulation import Gradients
 from trials.batching.gradients.loss_items import SUM
 from trials.batching.memory import oom
@@ -29,6 +30,7 @@ from trials.batching.memory.measurements import Measurements
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
 from trials.batching.microbatch.batch import Batch, Method, MicroBatches
 from trials.batching.microbatch.collated import natural
+from trials.batching.patching import replaced
 from trials.batching.private_transformers import stock_item_count
 from trials.batching.state_snapshot import TrainerSnapshot
 
@@ -40,6 +42,7 @@ SCALER_HEADROOM = 2**-6
 # Losses alone settle a rule if they match this much more closely than they differ from each other.
 LOSS_MATCH = 0.01
 LATER_PASSES = 9973  # The loss is tried again as if it had been called this often.
+CHECKED_BETA = 0.01
 NO_GRADIENT = "the gradient is zero or not finite"
 NO_MEMORY = "two examples do not fit, so splitting could not be checked"
 
@@ -59,7 +62,7 @@ class GradientCheck:
         loss = self.gradients.loss
         if coupling := hidden_coupling(loss.trainer):
             return unsplittable(mixed, loss, coupling)
-        with dropout_zeroed(loss.trainer), second_views_scaled(self.gradients):
+        with dropout_zeroed(loss.trainer), second_views_scaled(self.gradients), _small_beta(loss.trainer):
             self._start = TrainerSnapshot(loss.trainer)
             for sample in fewer_rows(mixed, self.max_rows):
                 result = self._attempt("check", sample, _GradientComparison.of_gradients)
@@ -242,6 +245,13 @@ class _GradientComparison(Comparison):
         for owner, name in self.pass_counters:
             setattr(owner, name, getattr(owner, name, 0) + passes_later)
         return self._gradients.add_whole(self.batch.whole(), self._num_items, self._weight)
+
+
+def _small_beta(trainer: Any) -> AbstractContextManager[None]:
+    """Keeps DPO's sigmoid from magnifying the rounding of whole replies, which on a GPU varies by shape."""
+    if getattr(trainer, "loss_types", None) != ["sigmoid"] or tolerance(trainer) <= FULL_PRECISION_TOLERANCE:
+        return nullcontext()
+    return replaced(trainer, "beta", min(trainer.beta, CHECKED_BETA))
 
 
 def loss_weight(trainer: Any) -> float:

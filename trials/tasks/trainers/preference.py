@@ -34,6 +34,7 @@ class PreferenceTrainer(LanguageModelTrainer, TrlMixin, DPOTrainer):
 
     # The winner's check compares this. DPO's own loss magnifies the rounding of a few pairs.
     checked_loss = "chosen_loss"
+    is_dry_run = False  # The job sets it.
     # AutoBatchMixin sets these.
     _oom_guard: OomGuard
     _max_rows: int
@@ -80,14 +81,19 @@ class PreferenceTrainer(LanguageModelTrainer, TrlMixin, DPOTrainer):
     def _with_reference(self, rows: Any, compute: Callable[[Any], numpy.ndarray]) -> Any:
         if REFERENCE_COLUMNS[0] in rows.column_names:
             return rows
+        # A dry run only measures a few steps, which any numbers serve for.
+        found = numpy.zeros((len(rows), 2), numpy.float32) if self.is_dry_run else self._stored(rows, compute)
+        for name, column in zip(REFERENCE_COLUMNS, found.T, strict=True):
+            rows = rows.add_column(name, column)
+        return rows
+
+    def _stored(self, rows: Any, compute: Callable[[Any], numpy.ndarray]) -> numpy.ndarray:
         path = Path(rows.cache_files[0]["filename"]).with_name(f"reference-{self._digest(rows)}.npy")
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():  # It is renamed into place, so a killed trial leaves no torn file.
                 numpy.save(temporary := path.with_suffix(".partial.npy"), compute(rows))
                 temporary.replace(path)
-        for name, column in zip(REFERENCE_COLUMNS, numpy.load(path).T, strict=True):
-            rows = rows.add_column(name, column)
-        return rows
+        return numpy.load(path)
 
     def _digest(self, rows: Any) -> str:
         """Goes by the tokens, since the winner's check and the smoke test come by their rows another way."""

@@ -21,6 +21,8 @@ from trials.training.saving.weights import checksum
 FULL_PRECISION, TF32, LOW_PRECISION = 1e-3, 5e-3, 3e-2
 # Rounding flips a few predictions, and a metric jumps with each. More than this share is another model.
 FLIPPED_SHARE, FLIPPED_SHARE_IN_LOW_PRECISION = 0.05, 0.5
+# A small cross-entropy is exponential in the logits, so in 16 bits their rounding moves it by a tenth.
+LOSS_ROUNDING = 0.01
 VALUES_SAMPLED = 128
 # A random evaluation is repeated. By Student's t, a sound model is this far off once in 5,000 times.
 MAX_DRAWS, DEVIATIONS = 8, 7.5
@@ -105,6 +107,9 @@ def verify(
         if has_same_weights and all(_could_be_drawn(wanted[each], draws[each]) for each in draws):
             return None
         is_excused = False
+    elif tolerance == LOW_PRECISION and not is_custom and (off := set(differing) & set(losses)):
+        is_near = all(abs(wanted[each] - found.get(each, math.nan)) <= LOSS_ROUNDING for each in off)
+        is_excused = is_near and has_same_predictions
     elif set(differing) & set(losses):
         # A script's loss may have state or weights of its own, which no user of the model needs.
         is_excused = is_custom and has_same_weights and has_same_predictions
