@@ -3,11 +3,11 @@
 Reading a device's tensor, or a blocking copy in either direction, waits for all the work that is queued.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import recursively_apply
+from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trials.batching.private_torch import write_count
@@ -42,6 +42,15 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     copy, *counts = _HOST_COPIES[tensor]
     return copy if counts == [write_count(tensor), write_count(copy)] else tensor
+
+
+def to_device(inputs: Any, device: torch.device) -> Any:
+    """Sends a batch, and notes the values of its named tensors that come from the host."""
+    sent = send_to_device(inputs, device, non_blocking=copies_in_order(device))
+    for name, each in inputs.items() if isinstance(inputs, Mapping) else ():
+        if torch.is_tensor(each):
+            note_host_copy(sent[name], each)
+    return sent
 
 
 def take_rows(tensor: torch.Tensor, rows: Sequence[int], width: int | None = None) -> torch.Tensor:

@@ -76,7 +76,7 @@ def train_stock(spec, passes):
     settings = TRAINING | {"logging_nan_inf_filter": False, "optim": "sgd"}
     settings |= {"per_device_train_batch_size": BATCH // passes, "gradient_accumulation_steps": passes}
     settings |= {"use_cpu": True, "save_strategy": "no"}
-    args = TrainingArguments(spec.directory, **components.base_arguments | settings)
+    args = components.arguments_class(spec.directory, **components.base_arguments | settings)
     trainer = components.trainer_class(args=args, **components.keywords)
     trainer.train()
     trainer.evaluate()
@@ -86,6 +86,8 @@ def train_stock(spec, passes):
 @pytest.mark.parametrize("task", TASK_NAMES)
 def test_a_trial_waits_no_more_often_than_a_stock_trainer(on_device, new_folder, base_model, task, passes):
     training = f"training.batch_size={BATCH}", *(f"training.{key}={each}" for key, each in TRAINING.items())
+    if task == "chat":  # Its answers are made as `predict` makes them, which waits for each token.
+        training = *training, "training.predict_with_generate=false"
     rows = {"train": built_in.make_rows(task, 64, 0), "validation": built_in.make_rows(task, 24, 1)}
     spec = built_in.make_spec(new_folder(), task, base_model(built_in.MODEL_OF[task]), *training, **rows)
     spec = replace(spec, memory=MemorySpec(max_micro_batch=BATCH // passes))

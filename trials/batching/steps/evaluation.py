@@ -31,7 +31,7 @@ from trials.batching.sizing.split_checker import MAX_RECHECKS
 from trials.batching.state_snapshot import TrainerSnapshot
 from trials.batching.steps.train import MAX_TRIES_AT_SMALLEST_SIZE
 from trials.batching.team.group import Team
-from trials.batching.transfers import to_host
+from trials.batching.transfers import to_device, to_host
 
 StockStep = Callable[[Any, bool], Prediction]  # It takes the inputs, and whether only the loss is needed.
 SAME_MEAN = 1e-5  # Trainer takes its mean in float32.
@@ -222,7 +222,7 @@ class Evaluation:
                 continue
             inputs = split.take(rows)
             share = share_of(inputs, len(rows))
-            outcome = self._attempt(step, partial(send_to_device, inputs, self._trainer.args.device))
+            outcome = self._attempt(step, partial(to_device, inputs, self._trainer.args.device))
             if isinstance(outcome, OomFailure):
                 failures = self._lower(split, failures)
                 continue

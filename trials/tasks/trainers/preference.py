@@ -14,6 +14,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference, DPOTrainer
 
 from trials.batching.errors import BatchCollapsed
 from trials.batching.memory.oom_guard import OomFailure, OomGuard
+from trials.batching.transfers import host_copy, note_host_copy, to_device
 from trials.tasks.metrics.chunked_head import ChunkedHead
 from trials.tasks.metrics.losses import IGNORED_LABEL
 from trials.tasks.trainers.next_token import EVALUATION_BATCH_SIZE, LanguageModelTrainer
@@ -62,17 +63,21 @@ class PreferenceTrainer(LanguageModelTrainer, TrlMixin, DPOTrainer):
             eval_dataset = self._with_reference(eval_dataset, self._from_loaded_reference)
         return super(DPOTrainer, self).evaluate(eval_dataset, *args, **kwargs)
 
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Sends a micro-batch itself, because one that is collated anew would lose its copy on the host."""
+        return super().training_step(model, to_device(inputs, self.args.device), *args, **kwargs)
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        return self.trl_loss(model, inputs, num_items_in_batch)
+        return self.trl_loss(model, inputs, num_items_in_batch, labels=_reply_labels(inputs))
 
     @torch.no_grad()
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Any:
         """Predicts the replies' log-probabilities and lengths. Its labels are the reference's."""
-        inputs = {name: each.to(self.args.device) for name, each in inputs.items()}
+        inputs = to_device(inputs, self.args.device)
         if prediction_loss_only:
             return self.compute_loss(model, inputs), None, None
         reference = torch.stack([inputs[name] for name in REFERENCE_COLUMNS], dim=1)
@@ -126,7 +131,7 @@ class PreferenceTrainer(LanguageModelTrainer, TrlMixin, DPOTrainer):
         def run(indices: list[int]) -> numpy.ndarray:
             batch = self.data_collator([rows[index] for index in indices])
             with self.accelerator.autocast():
-                scores = reply_scores(head, {name: each.to(self.args.device) for name, each in batch.items()})
+                scores = reply_scores(head, to_device(batch, self.args.device))
             return scores[:, :2].cpu().numpy()
 
         lengths = [len(row["prompt_ids"]) + max(len(row[name]) for name in TOKEN_COLUMNS[1:]) for row in rows]
@@ -164,6 +169,15 @@ def preference_keywords(tokenizer: Any, notices: list[str]) -> dict[str, Any]:
 
 def reply_scores(head: ChunkedHead, batch: Any, model: Any = None) -> torch.Tensor:
     """Returns for each pair the chosen and the rejected reply's log-probabilities, then their lengths."""
-    labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORED_LABEL)
+    labels = _reply_labels(batch)
     scores = head({name: batch[name] for name in ("input_ids", "attention_mask")} | {"labels": labels}, model)
     return torch.stack([*scores.log_probs.sum(1).chunk(2), *scores.label_mask.sum(1).float().chunk(2)], dim=1)
+
+
+def _reply_labels(batch: Any) -> torch.Tensor:
+    """Makes them on the host too, where the head finds their positions without waiting for the device."""
+    ids, mask = batch["input_ids"], batch["completion_mask"]
+    labels = ids.masked_fill(mask == 0, IGNORED_LABEL)
+    if (ids := host_copy(ids)).is_cpu and (mask := host_copy(mask)).is_cpu:
+        note_host_copy(labels, ids.masked_fill(mask == 0, IGNORED_LABEL))
+    return labels

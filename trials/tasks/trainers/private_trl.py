@@ -52,11 +52,16 @@ class TrlMixin:
             if parameter.dtype != values.dtype:  # It casts the adapters of a quantized model to 16 bits.
                 parameter.data = values.to(parameter.device)
 
-    def trl_loss(self: Any, model: Any, inputs: Any, num_items: Any, label_smoothing: float = 0) -> Any:
-        """Returns TRL's loss, and drops its metrics, which are means of the micro-batches' means."""
+    def trl_loss(
+        self: Any, model: Any, inputs: Any, num_items: Any, label_smoothing: float = 0, **own: Any
+    ) -> Any:
+        """Returns TRL's loss, and drops its metrics, which are means of the micro-batches' means.
+
+        The model gets the inputs in `own` in place of those that TRL derives.
+        """
 
         def forward(fused_lm_head: bool, **given: Any) -> Any:
-            scores = self.token_scores(model, given, label_smoothing)
+            scores = self.token_scores(model, given | own, label_smoothing)
             unused = torch.zeros_like(scores.log_probs)
             return SimpleNamespace(**vars(scores), entropy=unused, mean_logits=unused)
 
