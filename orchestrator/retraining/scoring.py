@@ -89,8 +89,10 @@ def compare_on_cluster(
     name, metric = config.metric.name, find_task(config.task).metrics[config.metric.name]
     challenger, champion = scorer.statistics[CHALLENGER], scorer.statistics.get(CHAMPION)
     if champion is not None and metric.statistics is None:
-        champion = champion.copy()
-        champion[:, 1] = challenger[:, 1]  # Another tokenizer splits the same text into more or fewer items.
+        try:
+            challenger, champion = find_task(config.task).comparable_losses(challenger, champion)
+        except InputError as error:
+            raise CannotScore("pair of models", error) from None
     return compare(name, config.metric.goal, metric.score, challenger, champion, config.retrain.confidence)
 
 

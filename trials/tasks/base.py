@@ -168,6 +168,13 @@ class Task(ABC):
         """Returns the rows that the metrics aggregate."""
         return own
 
+    @classmethod
+    def comparable_losses(cls, challenger: Any, champion: Any) -> tuple[Any, Any]:
+        """Returns two models' `example_losses` as `retrain` compares them. It may raise InputError."""
+        champion = champion.copy()
+        champion[:, 1] = challenger[:, 1]  # Another tokenizer splits the same text into more or fewer items.
+        return challenger, champion
+
     def compute_metrics(self, prediction: Any) -> dict[str, float]:
         decoded = self.decode_evaluation(prediction)
         return {name: metric(*decoded) for name, metric in self.metrics.items() if metric.statistics}

@@ -6,7 +6,9 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, ClassVar
 
-from trials.errors import SettingError
+import numpy
+
+from trials.errors import InputError, SettingError
 from trials.spec import Role, Settings
 from trials.tasks.base import Option
 from trials.tasks.causal_lm import LanguageModelTask
@@ -183,6 +185,23 @@ class Chat(ConversationTask):
             return scores
         texts = references_and_answers(prediction)
         return scores | {name: metric(*texts) for name, metric in self.metrics.items() if metric.statistics}
+
+    def example_losses(self, model: Any, batch: dict[str, Any]) -> Any:
+        """Adds a last column, which says whether the row may have lost its end."""
+        is_full = batch["attention_mask"].sum(-1).cpu() >= self.settings["data.max_length"]
+        return numpy.column_stack([super().example_losses(model, batch), is_full])
+
+    @classmethod
+    def comparable_losses(cls, challenger: Any, champion: Any) -> tuple[Any, Any]:
+        """Leaves out the rows that are cut at different places, or the longer template would win."""
+        is_cut = (challenger[:, -1] + champion[:, -1]) > 0
+        kept = ~is_cut | (challenger[:, 1] == champion[:, 1])
+        if not challenger[kept, 1].any():
+            raise InputError(
+                "their templates or tokenizers differ, and the shorter data.max_length truncates every "
+                "held-out row. Rank by chrf, which reads whole rows, or use another retrain.model"
+            )
+        return super().comparable_losses(challenger[kept], champion[kept])
 
     def decode_results(self, rows: Columns, results: Iterable[Result]) -> tuple[Any, ...]:
         references = [json.loads(cell)[-1]["content"] for cell in rows["messages"]]

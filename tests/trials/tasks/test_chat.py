@@ -140,6 +140,23 @@ def test_retrain_reads_a_model_with_its_own_template(winner):
     )
 
 
+def test_retrain_does_not_favour_a_template_that_leaves_less_room_for_the_answer(tmp_path):
+    long = {"messages": [user("four"), assistant("four " * 200)]}
+    bases = [save_with(real_template(name), tmp_path / name) for name in ("smollm2", "mistral")]
+    specs = [
+        chat_spec(base, base, "data.max_length=128", "metric=loss", rows=[ROWS[0], long]) for base in bases
+    ]
+    wordy, terse = map(per_example_stats, specs)
+    assert wordy[1, 1] < terse[1, 1]
+    assert [each[:, 0].tolist() for each in Chat.comparable_losses(wordy, terse)] == [
+        [wordy[0, 0]],
+        [terse[0, 0]],
+    ]
+    assert all((each == wordy).all() for each in Chat.comparable_losses(wordy, wordy))
+    with pytest.raises(InputError, match="truncates every held-out row"):
+        Chat.comparable_losses(wordy[1:], terse[1:])
+
+
 def test_a_long_prompt_is_cut_only_on_request(winner):
     def length(**options):
         head = Predictor(winner[0].model_dir, InferenceOptions(**options))._head
