@@ -1,5 +1,6 @@
 """Maps rows to results with a saved model of any built-in task."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from safetensors import SafetensorError
 
 from trials.batching.memory.oom import classify
@@ -47,7 +49,11 @@ class Predictor:
     """Gives one dict for each row, in order, as in `Predictor(folder).predict([{"text": "..."}])`."""
 
     def __init__(
-        self, folder: str | Path, given: InferenceOptions | None = None, memory_limit: int | str | None = None
+        self,
+        folder: str | Path,
+        given: InferenceOptions | None = None,
+        memory_limit: int | str | None = None,
+        use_cpu: bool = False,
     ) -> None:
         folder, limit = Path(folder), limit_in_bytes(memory_limit)
         options = inference_options(folder, given or InferenceOptions())
@@ -55,7 +61,7 @@ class Predictor:
         self.options = replace(options, max_length=_max_length(model, tokenizer, options.max_length))
         settings = Settings({"data": data_settings(folder, self.options)})
         task = find_task(options.task)(settings, tokenizer, labels_of(model.config))
-        self._head = task.head(task, on_device(model, limit), **options.generation)
+        self._head = task.head(task, on_device(model, limit, use_cpu), **options.generation)
         self._batcher = AdaptiveBatcher(model, limit)
         self._lock = threading.Lock()  # A server calls from many threads.
 
@@ -145,14 +151,16 @@ def _max_length(model: Any, tokenizer: Any, chosen: int | None) -> int:
     return chosen or (bound if bound < _NO_BOUND else USUAL_MAX_LENGTH)
 
 
-def on_device(model: Any, limit: int | None) -> Any:
+def on_device(model: Any, limit: int | None, use_cpu: bool = False) -> Any:
+    """Without a limit, weights that do not fit the device stay on the host, as a merged model's may not."""
     weights = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
     if limit is not None and weights >= limit:
         raise InputError(
             f"--memory-limit: the model's weights alone take {weights / MB:,.1f} MB, "
             f"and the limit is {limit / MB:,.1f} MB. Raise it"
         )
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    accelerator = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator or torch.device("cpu")
     if limit is not None and device.type not in ("cpu", "cuda"):
         raise InputError(f"--memory-limit: it works on CUDA and on the CPU, not on {device.type}. Remove it")
     try:
@@ -160,6 +168,10 @@ def on_device(model: Any, limit: int | None) -> Any:
     except RuntimeError as error:
         if classify(error) is None:
             raise
-        raise InputError(
-            f"the model's {weights / MB:,.0f} MB of weights do not fit on {device}. Free it, or use another"
-        ) from error
+        problem = f"the model's {weights / MB:,.0f} MB of weights do not fit on {device}"
+        if limit is not None or accelerator is None:
+            raise InputError(f"{problem}. Free it, or use another") from error
+    logging.getLogger(__name__).warning(f"{problem}, so it runs on the CPU, which is far slower")
+    model = on_device(model, None, use_cpu=True)
+    clear_device_cache()
+    return model

@@ -34,7 +34,7 @@ def per_example_stats(spec: TrialSpec) -> numpy.ndarray:
 
 
 def _results(spec: TrialSpec, rows: Any) -> Iterator[Result]:
-    predictor = Predictor(spec.settings["model.name"], memory_limit=spec.memory.limit_bytes)
+    predictor = Predictor(spec.settings["model.name"], None, spec.memory.limit_bytes, use_cpu=not spec.gpus)
     for number, result in enumerate(predictor.predict(rows), start=1):
         if "error" in result:
             raise InputError(f"held-out row {number}: {result['error']}")
@@ -53,14 +53,14 @@ def _base_losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray
     settings = Settings({**spec.settings, "model": spec.settings[BASE_MODEL]})
     task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
     task.prepare_tokenizer(task.tokenizer, settings)
-    model = load_base_model(task)
+    model = load_base_model(task, use_cpu=not spec.gpus)
     if settings.get("model.lora") and not getattr(model, "is_quantized", False):
         model.float()  # The merged model runs in float32.
     return _example_losses(task, model, spec, rows, labels)
 
 
 def _example_losses(task: Task, model: Any, spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
-    model = on_device(model, None)
+    model = on_device(model, None, use_cpu=not spec.gpus)
     run = partial(_micro_batch_losses, task, model, task.trainer_keywords(model)["data_collator"])
     batcher, losses = AdaptiveBatcher(model, spec.memory.limit_bytes), {}
     for start in range(0, len(rows), WINDOW_ROWS):

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from trials.batching import BatchCollapsed, CannotSplit
@@ -27,6 +28,7 @@ from trials.training.callbacks.tensorboard import TensorBoardLogger
 from trials.training.callbacks.usage import UsageReporter
 from trials.training.outcomes import outcome_of_error, outgrown, print_traceback
 from trials.training.random_data import may_draw_at_random
+from trials.training.saving.room import lacks_room, on_host
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.components import components_for, with_batch_size
 from trials.training.setup.trainer import build_trainer
@@ -68,7 +70,8 @@ def score(spec: TrialSpec, send: Send) -> Ended:
     from trials.scoring.per_example import per_example_stats
 
     try:
-        stats = per_example_stats(spec)
+        is_too_large = lacks_room(spec, Path(spec.settings["model.name"]))
+        stats = per_example_stats(on_host(spec) if is_too_large else spec)
     except Exception as error:
         print_traceback()
         return outcome_of_error(error, spec)

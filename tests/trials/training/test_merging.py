@@ -5,12 +5,13 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
-from tests.trials.tasks.support import LORA
+from tests.trials.tasks.support import LORA, scoring_spec
 from tests.trials.training.support import make_spec, run, scored_on_test
 from trials.errors import InputError
-from trials.prediction.predictor import Predictor
+from trials.prediction.predictor import Predictor, on_device
 from trials.records import Caveat, Ended, Evaluated, Notice, Rejected, Stored
 from trials.spec import MemorySpec
 from trials.storage import Storage
@@ -110,6 +111,28 @@ def test_the_host_checks_merged_weights_that_do_not_fit_unless_it_is_too_slow(to
     assert jobs.test(too_large, records.append) == Ended("completed")
     [caveat] = records[3:]
     assert isinstance(caveat, Caveat) and "could not be checked: its merged weights do not fit" in caveat.text
+
+
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_retrain_scores_them_on_the_host(too_large, monkeypatch, metric):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: torch.device("meta"))
+    records = []
+    assert jobs.score(scoring_spec(too_large, metric, gpus=1), records.append) == Ended("completed")
+    assert len(records[0].statistics) == 21
+
+
+def test_they_are_served_on_the_host_unless_a_limit_is_given(monkeypatch, caplog):
+    class Large(torch.nn.Linear):
+        def to(self, device):
+            if device.type == "cuda":
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return self
+
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: torch.device("cuda"))
+    assert not on_device(Large(1, 1), None).training
+    assert "do not fit on cuda, so it runs on the CPU" in caplog.text
+    with pytest.raises(InputError, match=r"do not fit on cuda\. Free it"):
+        on_device(Large(1, 1), 1000)
 
 
 @pytest.mark.parametrize(
