@@ -79,6 +79,15 @@ def test_the_readmes_config_is_valid(tmp_path):
     assert "data" in Inputs(load_config(tmp_path / "x.yaml"), tmp_path / "checked").check()
 
 
+def test_the_readmes_chat_config_is_valid(tmp_path):
+    (tmp_path / "x.yaml").write_text(re.findall(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
+    write_rows(tmp_path / "chats.jsonl", ("prompt", "completion"))
+    assert load_config(tmp_path / "x.yaml").settings({"model.lora.rank": 16})["model.lora.rank"] == 16
+    stand_in = [f"model.name={OFFLINE_MODEL}", "model.config.is_decoder=true", "data.max_length=64"]
+    stand_in += ["model.chat_template=plain", "model.tokenizer.eos_token='[SEP]'"]
+    assert "data" in Inputs(load_config(tmp_path / "x.yaml", stand_in), tmp_path / "checked").check()
+
+
 @pytest.mark.parametrize(
     ("name", "kind"), [("kuberay/rayjob.yaml", "RayJob"), ("schedules/cronjob.yaml", "CronJob")]
 )

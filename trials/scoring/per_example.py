@@ -20,7 +20,7 @@ from trials.tasks import find_task
 from trials.tasks.base import Task
 from trials.tasks.heads.base import Result, examples_of
 from trials.tasks.metrics.base import REFERENCE
-from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer
+from trials.tasks.models.pretrained import load_base_model, load_saved, load_tokenizer, open_tokenizer
 
 
 def per_example_stats(spec: TrialSpec) -> numpy.ndarray:
@@ -43,16 +43,20 @@ def _results(spec: TrialSpec, rows: Any) -> Iterator[Result]:
 
 def _losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
     task_class, folder = find_task(spec.task), Path(spec.settings["model.name"])
-    base = _base_losses(spec, rows, labels) if task_class.is_scored_against_base else None
-    task, model = load_saved(task_class, spec.settings, folder, **loading_options(folder))
+    options, base = loading_options(folder), None
+    if task_class.is_scored_against_base:
+        tokenizer = open_tokenizer(folder, trust_remote_code=options["trust_remote_code"])
+        base = _base_losses(spec, rows, labels, tokenizer.chat_template)
+    task, model = load_saved(task_class, spec.settings, folder, **options)
     return task.against_base(_example_losses(task, model, spec, rows, labels), base)
 
 
-def _base_losses(spec: TrialSpec, rows: Any, labels: list[str]) -> numpy.ndarray:
+def _base_losses(spec: TrialSpec, rows: Any, labels: list[str], template: Any) -> numpy.ndarray:
     """Rounds the weights as the trial did, or that rounding would pass for something that it has learned."""
     settings = Settings({**spec.settings, "model": spec.settings[BASE_MODEL]})
     task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
-    task.prepare_tokenizer(task.tokenizer, settings)
+    # Both must read the same text, and a champion may have been trained with another template.
+    task.tokenizer.chat_template = template
     model = load_base_model(task, use_cpu=not spec.gpus)
     if settings.get("model.lora") and not getattr(model, "is_quantized", False):
         model.float()  # The merged model runs in float32.

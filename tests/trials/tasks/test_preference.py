@@ -20,7 +20,8 @@ from tests.trials.tasks.support import (
 )
 from trials import records
 from trials.errors import SettingError
-from trials.spec import Settings
+from trials.scoring.per_example import per_example_stats
+from trials.spec import BASE_MODEL, Settings
 from trials.tasks.metrics.preferences import PAIR_METRICS, pair_statistics
 from trials.tasks.preference import Preference
 from trials.tasks.trainers.preference import PreferenceTrainer
@@ -184,3 +185,12 @@ def test_pairs_that_truncation_makes_alike_are_counted(spec_for, tmp_path):
     )
     with pytest.raises(SettingError, match="the two replies of every train row are alike"):
         built_in_components(spec, for_test=False)
+
+
+def test_retrain_gives_the_reference_the_template_of_the_model_that_it_scores(trained, tmp_path):
+    trial = trained("preference")
+    (tmp_path / "new.jinja").write_text("{% for m in messages %}say {{ m.content }} [EOS] {% endfor %}say ")
+    spec = scoring_spec(trial.spec, "margin")
+    base = spec.settings[BASE_MODEL] | {"chat_template": str(tmp_path / "new.jinja")}
+    rows = per_example_stats(replace(spec, settings=Settings({**spec.settings, BASE_MODEL: base})))
+    assert PAIR_METRICS["margin"].score(rows) == pytest.approx(trial.tested["margin"], rel=1e-3)

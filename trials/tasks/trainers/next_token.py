@@ -34,6 +34,8 @@ class LanguageModelTrainer(TaskTrainer):
 
     def __init__(self, notices: list[str], **keywords: Any) -> None:
         super().__init__(**keywords)
+        if self.args.bf16_full_eval or self.args.fp16_full_eval:
+            self.model.to(self.args.device)  # Trainer has left that for later.
         tokenizer = self.processing_class
         special = tokenizer.all_special_ids
         words = (token for token in reversed(range(tokenizer.vocab_size)) if token not in special)
