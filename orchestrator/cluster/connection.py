@@ -1,5 +1,6 @@
 """Attaches to a Ray cluster, or else starts Ray on loopback."""
 
+import gc
 import json
 import logging
 import os
@@ -50,7 +51,7 @@ def connected(
     with ExitStack() as stack:
         if address == "local" and not embedded:
             embedded = stack.enter_context(closing(EmbeddedNode())).address()
-        stack.callback(ray.shutdown)
+        stack.callback(_disconnect)
         if embedded:
             ray.init(embedded, **quiet)
             stack.enter_context(private_ray.using_started_workers())
@@ -58,6 +59,15 @@ def connected(
         else:
             _attach(address, quiet, job, opt_out)
             yield Cluster(address, list(private_ray.nodes_on_demand()))
+
+
+def _disconnect() -> None:
+    """Ray ends the process if another thread's garbage collection frees an object reference meanwhile."""
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        gc.enable()
 
 
 def job_environment() -> dict[str, Any]:
