@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks import architectures
 from tests import preloaded
 from trials.batching import AutoBatchMixin
@@ -38,9 +40,14 @@ def test_a_gradient_that_is_one_percent_off_differs(monkeypatch):
     assert (reports[-1].result, reports[-1].reason) == ("differs", "lm_head.weight is off by 1.0%")
 
 
-def test_sparse_attention_keeps_the_padding_that_breaks_its_ties():
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("text-regression", "axk2", "AXK2ForSequenceClassification"),
+        ("preference", "glm_moe_dsa", "GlmMoeDsaForCausalLM"),
+    ],
+)
+def test_sparse_attention_keeps_the_padding_that_breaks_its_ties(case):
     reports = []
-    architectures.compare(
-        architectures.Case("text-regression", "axk2", "AXK2ForSequenceClassification"), reports.append
-    )
+    architectures.compare(architectures.Case(*case), reports.append)
     assert reports[-1].result == "exact"

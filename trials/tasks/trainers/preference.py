@@ -126,31 +126,30 @@ class PreferenceTrainer(LanguageModelTrainer, TrlMixin, DPOTrainer):
 
     @torch.no_grad()
     def _log_probs(self, model: Any, head: ChunkedHead, rows: Any) -> numpy.ndarray:
-        """Runs the longest pairs first. Only memory decides the sizes, so a rerun rounds in the same way."""
+        """Runs batches of like lengths. Their parts keep the padding, since a few models read its width."""
 
-        def run(indices: list[int]) -> numpy.ndarray:
-            batch = self.data_collator([rows[index] for index in indices])
+        def run(indices: list[int], width: int) -> numpy.ndarray:
+            collate = DataCollatorForPreference(self.processing_class.pad_token_id, pad_to_multiple_of=width)
+            batch = to_device(collate([rows[index] for index in indices]), self.args.device)
             with self.accelerator.autocast():
-                scores = reply_scores(head, to_device(batch, self.args.device))
-            return scores[:, :2].cpu().numpy()
+                return reply_scores(head, batch)[:, :2].cpu().numpy()
 
         lengths = [len(row["prompt_ids"]) + max(len(row[name]) for name in TOKEN_COLUMNS[1:]) for row in rows]
-        left = sorted(range(len(rows)), key=lambda index: -lengths[index])
-        found, size = (
-            numpy.empty((len(rows), 2), numpy.float32),
-            min(self.args.eval_batch_size, self._max_rows),
-        )
+        order, whole = sorted(range(len(rows)), key=lambda index: -lengths[index]), self.args.eval_batch_size
+        found, size = numpy.empty((len(rows), 2), numpy.float32), min(whole, self._max_rows)
         was_training = model.training
         model.eval()
-        while taken := left[:size]:
-            outcome = self._oom_guard.run(partial(run, taken))
-            if not isinstance(outcome, OomFailure):
-                found[taken], left = outcome, left[size:]
-            elif len(taken) > 1:
-                size = len(taken) // 2
-            else:
-                cause = f"for the reference model: {self._oom_guard.cause(nothing_fits=True)}"
-                raise BatchCollapsed(0, self.min_batch_size, lengths[taken[0]], cause)
+        for start in range(0, len(order), whole):
+            left, width = order[start : start + whole], lengths[order[start]]
+            while taken := left[:size]:
+                outcome = self._oom_guard.run(partial(run, taken, width))
+                if not isinstance(outcome, OomFailure):
+                    found[taken], left = outcome, left[size:]
+                elif len(taken) > 1:
+                    size = len(taken) // 2
+                else:
+                    cause = f"for the reference model: {self._oom_guard.cause(nothing_fits=True)}"
+                    raise BatchCollapsed(0, self.min_batch_size, width, cause)
         model.train(was_training)
         return found
 
