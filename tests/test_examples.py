@@ -19,6 +19,7 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 OFFLINE_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 COLUMNS = {
     "banking77": ("text", "category"),
+    "go_emotions": ("text", "labels"),
     "instructions": ("instruction", "output", "chosen", "rejected"),
     "mts_dialog": ("text", "label"),
     "tatoeba_de_en": ("de", "en"),

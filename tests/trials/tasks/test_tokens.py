@@ -98,12 +98,14 @@ def test_the_real_eos_is_kept_where_it_is_also_the_pad(spec_for):
 def test_loss_and_perplexity_are_by_token(spec_for, kind):
     rows = [{"text": row["text"]} for row in make_rows("causal-lm", 12, 0)]
     trainer = make_trainer(spec_for("causal-lm", kind=kind, train=rows, validation=rows), max_rows=3)
-    surprises = []
+    surprises, hits = [], []
     for ids in trainer.eval_dataset["input_ids"]:
         log_probabilities = trainer.model(torch.tensor([ids])).logits[0].log_softmax(-1)
         surprises += [-log_probabilities[at, token].item() for at, token in enumerate(ids[1:])]
+        hits += [log_probabilities[at].argmax().item() == token for at, token in enumerate(ids[1:])]
     mean = sum(surprises) / len(surprises)
-    assert scores(trainer, "causal-lm") == pytest.approx({"loss": mean, "perplexity": math.exp(mean)})
+    expected = {"loss": mean, "perplexity": math.exp(mean), "token_accuracy": sum(hits) / len(hits)}
+    assert scores(trainer, "causal-lm") == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("task", "kind"), [("causal-lm", "gpt2"), ("seq2seq", "t5")])
@@ -116,7 +118,8 @@ def test_evaluation_keeps_no_logits(tmp_path, task, kind):
             make_spec(tmp_path / str(copies), task, model, "memory.limit=1GB", validation=rows)
         )
         kept = trainer.predict(trainer.eval_dataset).predictions
-        assert kept.size <= len(rows) * 7
+        arrays = kept if isinstance(kept, tuple) else [kept]  # A language model keeps a byte a token.
+        assert sum(each.nbytes for each in arrays) <= len(rows) * 7 * 8
         peaks.append(trainer.peak_memory_mb)
     assert peaks[1] < 1.05 * peaks[0]
 
