@@ -34,7 +34,7 @@ from transformers.models.auto import modeling_auto
 
 from benchmarks.tiny_configs import BOS, EOS, FIRST_WORD, PAD, UNKNOWN, VOCABULARY, tiny_configs
 from trials.batching import AutoBatchMixin, CannotSplit
-from trials.spec import Role, Settings
+from trials.spec import LABEL_KINDS, Role, Settings
 from trials.tasks import TASK_NAMES, find_task
 from trials.tasks.base import Task
 from trials.tasks.metrics import chunked_head
@@ -122,7 +122,7 @@ def make_task(name: str) -> Task:
     if "chat_template" in tree["model"]:
         tree["model"] |= {"chat_template": "plain", "lora": None}
     cls.prepare_tokenizer(tokenizer, settings := Settings(tree))
-    return cls(settings, tokenizer, LABELS if cls.roles[-1].kind in ("class", "classes", "tags") else [])
+    return cls(settings, tokenizer, LABELS if cls.roles[-1].kind in LABEL_KINDS else [])
 
 
 def make_examples(task: Task) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from trials.storage import Storage
 Goal = Literal["maximize", "minimize"]
 Job = Literal["train", "merge", "test", "dry_run", "score", "smoke"]
 TRAINING_JOBS = ("train", "dry_run")
+LABEL_KINDS = ("class", "classes", "tags")  # of the roles whose cells are ids of labels
 
 # These are the entries of a trial's folder.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"

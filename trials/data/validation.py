@@ -16,11 +16,10 @@ from trials.data.labels.unlabelled import NumberMarks
 from trials.data.numbers import as_number, find_decimal_mark
 from trials.data.table import Table
 from trials.errors import SettingError
-from trials.spec import Role
+from trials.spec import LABEL_KINDS, Role
 
 TOTAL_NAMES = {"total", "totals", "grand total", "sum"}
 MIN_SINGLE_WORDS = 10
-LABEL_KINDS = ("class", "classes", "tags")
 
 
 class RowChecker:

@@ -178,12 +178,12 @@ class Chat(ConversationTask):
         return keywords
 
     def compute_metrics(self, prediction: Any) -> dict[str, float]:
-        from trials.tasks.trainers.answering import references_and_answers
+        from trials.tasks.trainers.token_loss import as_texts
 
         scores = super().compute_metrics(prediction)
         if not self.generates:
             return scores
-        texts = references_and_answers(prediction)
+        texts = as_texts(prediction.label_ids), as_texts(prediction.predictions[-1])
         return scores | {name: metric(*texts) for name, metric in self.metrics.items() if metric.statistics}
 
     def example_losses(self, model: Any, batch: dict[str, Any]) -> Any:

@@ -80,10 +80,12 @@ class Seq2Seq(Task):
         }
 
     def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:
-        from trials.tasks.trainers.token_loss import references_of
+        from trials.tasks.trainers.token_loss import as_texts
 
         generated = [row[row != IGNORED_LABEL].tolist() for row in prediction.predictions]
-        return references_of(prediction), self.tokenizer.batch_decode(generated, skip_special_tokens=True)
+        return as_texts(prediction.label_ids), self.tokenizer.batch_decode(
+            generated, skip_special_tokens=True
+        )
 
     def example_losses(self, model: Any, batch: dict[str, Any]) -> list[tuple[float, int]]:
         return cross_entropies(model(**batch).logits, batch["labels"])  # The decoder reads the labels.

@@ -66,9 +66,9 @@ class TokenClassification(Task):
         }
 
     def decode_evaluation(self, prediction: Any) -> tuple[Any, ...]:
-        from trials.tasks.trainers.token_loss import references_of
+        from trials.tasks.trainers.token_loss import as_texts
 
-        references = references_of(prediction)
+        references = as_texts(prediction.label_ids)
         answers = [[self.labels[tag] for tag in json.loads(reference)[0]] for reference in references]
         return answers, list(map(self.word_tags, references, prediction.predictions))
 

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trials.errors import InputError
+from trials.spec import LABEL_KINDS
 from trials.tasks.base import Task
 from trials.tasks.models.quantized import dequantize_with_adapters, prepare_for_adapters
 
@@ -59,7 +60,7 @@ def _trained_whole(model: Any, task: Task) -> list[str]:
         if model.get_submodule(owner := weight.rpartition(".")[0]) in (model, body):
             raise InputError(f"model.lora: the base model lacks {weight}, which PEFT cannot train. Remove it")
         names.add(owner)
-    if task.roles[-1].kind in ("class", "classes", "number", "tags") and body is not model:
+    if task.roles[-1].kind in (*LABEL_KINDS, "number") and body is not model:
         names |= {
             name for name, part in model.named_children() if part is not body and list(part.parameters())
         }

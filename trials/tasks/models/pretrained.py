@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from trials.errors import InputError
-from trials.spec import Settings
+from trials.spec import LABEL_KINDS, Settings
 from trials.tasks.base import Task
 from trials.tasks.models.hub_kernels import asks_for_kernels
 from trials.tasks.models.labels import kept_head_notices, kept_labels, labels_of, listed
@@ -102,7 +102,7 @@ def load_saved(
 ) -> tuple[Task, Any]:
     """Loads a trial's model for scoring, with the labels and the tokenizer that it saved."""
     trust = {"trust_remote_code": trust_remote_code}
-    has_labels = task_class.roles[-1].kind in ("class", "classes", "tags")
+    has_labels = task_class.roles[-1].kind in LABEL_KINDS
     labels = labels_of(transformers.AutoConfig.from_pretrained(folder, **trust)) if has_labels else []
     task = task_class(settings, open_tokenizer(folder, **trust), labels)
     return task, task.load_model(str(folder), **trust, **options)

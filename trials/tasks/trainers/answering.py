@@ -5,13 +5,12 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from transformers import EvalPrediction
 
 from trials.batching.memory.oom_guard import OomGuard
 from trials.tasks.heads.base import Head, Result
 from trials.tasks.metrics.base import REFERENCE
 from trials.tasks.trainers.supervised import SupervisedTrainer
-from trials.tasks.trainers.token_loss import as_tensor, references_of
+from trials.tasks.trainers.token_loss import as_tensor
 
 
 class AnsweringTrainer(SupervisedTrainer):
@@ -54,8 +53,3 @@ class AnsweringTrainer(SupervisedTrainer):
             for group in groups.values():
                 answers |= dict(zip(group, self._head.run([items[at].content for at in group]), strict=True))
         return [answers[at].get("generated_text", "") for at in range(len(items))]
-
-
-def references_and_answers(prediction: Any) -> tuple[list[str], list[str]]:
-    answers = prediction.predictions[-1]
-    return references_of(prediction), references_of(EvalPrediction(answers, label_ids=answers))

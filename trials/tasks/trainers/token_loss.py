@@ -55,8 +55,9 @@ def as_tensor(references: list[str]) -> torch.Tensor:
     return pad_sequence(rows, batch_first=True, padding_value=IGNORED_LABEL)
 
 
-def references_of(prediction: Any) -> list[str]:
-    return [row[row != IGNORED_LABEL].astype(numpy.uint8).tobytes().decode() for row in prediction.label_ids]
+def as_texts(rows: numpy.ndarray) -> list[str]:
+    """Undoes `as_tensor`, once Trainer has gathered the rows."""
+    return [row[row != IGNORED_LABEL].astype(numpy.uint8).tobytes().decode() for row in rows]
 
 
 def _collate(pad: Callable[[Any], Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
