@@ -25,6 +25,10 @@ def find_task(name: str) -> type[Task]:
     return resolve_name(f"{__name__}.{_TASKS[name]}")
 
 
+def is_script(name: str) -> bool:
+    return name.endswith(".py")
+
+
 def is_custom_trainer(name: str) -> bool:
-    """Says whether a config's task names the user's build function."""
-    return ":" in name
+    """Says whether a config's task names the user's script or build function."""
+    return ":" in name or is_script(name)

@@ -1,0 +1,1 @@
+"""Runs the user's own script, unmodified, as a trial."""
