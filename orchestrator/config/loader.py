@@ -27,6 +27,17 @@ _SCALING_POWERS = {"none": 0, "linear": 1, "sqrt": 0.5}
 
 
 @dataclass(frozen=True)
+class PythonConfig:
+    """Holds a config that Python code has given. A dict comes as `text`, and its `path` names no file."""
+
+    path: Path
+    text: str | None = None
+
+
+ConfigSource = Path | PythonConfig
+
+
+@dataclass(frozen=True)
 class LoadedConfig:
     path: Path
     config: SweepConfig
@@ -86,13 +97,16 @@ class LoadedConfig:
         return tree
 
 
-def load_config(path: Path, overrides: Sequence[str] = (), locations_only: bool = False) -> LoadedConfig:
+def load_config(
+    source: ConfigSource, overrides: Sequence[str] = (), locations_only: bool = False
+) -> LoadedConfig:
     """Reads and checks a config. Raises InputError, with one line for each error.
 
     `locations_only` reads just where the results are kept. That is quick, and needs neither the data nor
     the variables that name it.
     """
-    tree, errors = _read_tree(path)
+    path = source.path if isinstance(source, PythonConfig) else source
+    tree, errors = _read_tree(source)
     custom_nodes = apply_overrides(tree, overrides, errors)
     if locations_only:
         custom_nodes = {}
@@ -113,25 +127,28 @@ def load_config(path: Path, overrides: Sequence[str] = (), locations_only: bool 
     )
 
 
-def peek(path: Path, overrides: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
+def peek(source: ConfigSource, overrides: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
     """Returns the unchecked text of those keys that are set, without the imports that checking takes."""
-    tree, errors = _read_tree(path)
+    tree, errors = _read_tree(source)
     apply_overrides(tree, overrides, errors)
     nodes = {key: node for key in keys if isinstance(node := find(tree, key), Scalar) and not node.is_null}
     return {key: substitute(node, key, errors).text for key, node in nodes.items()}
 
 
-def _read_tree(path: Path) -> tuple[dict[str, Any], ConfigErrors]:
+def _read_tree(source: ConfigSource) -> tuple[dict[str, Any], ConfigErrors]:
+    path, text = (source.path, source.text) if isinstance(source, PythonConfig) else (source, None)
     warnings: list[str] = []
     try:
-        tree, lines = parse(read_text(path, warnings))
+        tree, lines = parse(text or read_text(path, warnings))
     except UnreadableError as error:
-        raise InputError(f"{path}:{error.line}: {error}" if error.line else f"{path}: {error}") from None
+        place = f"{path}:{error.line}" if error.line and not text else path
+        raise InputError(f"{place}: {error}") from None
     if not isinstance(tree, dict):
         found = "is empty" if isinstance(tree, Scalar) and tree.is_null else f"holds {shown(tree)}"
         expected = "a config is a mapping with task, model, data and parameters"
         raise InputError(f"{path}: the file {found}, but {expected}")
-    return tree, ConfigErrors(SourceMap(str(path), lines), warnings)
+    label = "overrides:" if isinstance(source, PythonConfig) else "--set"
+    return tree, ConfigErrors(SourceMap(str(path), lines, not text, label), warnings)
 
 
 def _custom_value(key: str, node: Any, checker: Checker) -> Any:

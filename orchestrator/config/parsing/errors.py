@@ -22,6 +22,8 @@ class UnreadableError(Exception):
 class SourceMap:
     file: str  # as the user typed it
     lines: dict[str, int]  # by dotted key; the empty key is the whole config
+    has_lines: bool = True  # A dict's lines only put its errors in order.
+    overrides_label: str = "--set"
 
     def mark_overridden(self, key: str, keep_inner: bool = False) -> None:
         if not keep_inner:
@@ -33,7 +35,8 @@ class SourceMap:
 
     def describe(self, key: str, message: str, written_at: str | None = None) -> str:
         line = self.line(written_at or key)
-        place = f"{self.file}: --set " if line == _COMMAND_LINE else f"{self.file}:{line}: "
+        place = f"{self.file}:{line}: " if self.has_lines else f"{self.file}: "
+        place = f"{self.file}: {self.overrides_label} " if line == _COMMAND_LINE else place
         text = place + re.sub(r"\[\d+\]", "", redact_uri(key)) + f": {message}"
         return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
