@@ -74,6 +74,9 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         *args, **kwargs: The arguments of the Trainer.
     """
 
+    # A script's trial must match its plain run. So its loader workers and its evaluation loss are stock's.
+    follows_stock = False
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if Trainer in cls.__mro__ and cls.__mro__.index(Trainer) < cls.__mro__.index(AutoBatchMixin):
@@ -99,7 +102,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
             logger.warning("auto_find_batch_size is turned off: it would change the batch, and so the run.")
             self.args.auto_find_batch_size = False
         self._restarts_workers = not self.args.dataloader_persistent_workers
-        if self.args.dataloader_num_workers > 0:
+        if self.args.dataloader_num_workers > 0 and not self.follows_stock:
             self.args.dataloader_persistent_workers = True
         # One process has nothing to dispatch, and dispatching slices every tensor of a stream's batch.
         self.accelerator.dataloader_config.dispatch_batches = False
@@ -124,6 +127,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         )  # These are the verdicts under which batches were split.
         self._was_split_unverified = False
         self._batches_trained = 0
+        self._is_resumed = False
         self._loaded_batches = LoadedBatches()
         self._split_dependent: frozenset[str] = frozenset()
         self._last_split_evaluation: tuple[Evaluation, str, set[str]] | None = None
@@ -213,6 +217,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         self._split_statuses = self._split_dependent = frozenset()
         self._batches_trained = 0
         self._was_split_unverified = False
+        self._is_resumed = bool(args[0] if args else kwargs.get("resume_from_checkpoint"))
         try:
             with self._together(), self._oom_guard.memory.limited():
                 return super().train(*args, **kwargs)
@@ -235,7 +240,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return super().get_batch_samples(map(self._loaded_batches.unpack, epoch_iterator), *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        loss_of = self._size_finder.gradients.loss if self._size_finder else Loss(self)
+        loss_of = self._size_finder.gradients.loss if self._size_finder else self._new_loss()
         batch = loss_of.batch(inputs, self._loaded_batches.source_of(inputs))
         if self._team_sync is not None:
             batch, num_items_in_batch = self._team_sync.same_batch(batch, num_items_in_batch)
@@ -264,6 +269,10 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
                 "class Mine(AutoBatchMixin, MyTrainer)"
             )
         return super().floating_point_ops(inputs)
+
+    def _new_loss(self) -> Loss:
+        # A loss that splits its batch itself cannot share it with other workers.
+        return Loss(self, may_split_itself=self._team is None and self._splitting != "never")
 
     def _new_step(self, rescue: Rescue) -> Step:
         if self._team_sync is None:
@@ -321,7 +330,7 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         preprocess = self.preprocess_logits_for_metrics
         in_step, in_loop = (None, preprocess) if is_ahead else (preprocess, None)
         evaluation = Evaluation(
-            Loss(self),
+            self._new_loss(),
             self._oom_guard,
             self._evaluation_size,
             self._size_finder,
@@ -345,11 +354,10 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
                 loader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
             self._split_statuses |= evaluation.statuses
-            name = f"{metric_key_prefix}_loss"
-            if evaluation.mean_loss is not None and evaluation.is_stock_mean(
-                output.metrics.get(name, math.nan)
-            ):
-                output.metrics[name] = evaluation.mean_loss
+            name, mean = f"{metric_key_prefix}_loss", evaluation.mean_loss
+            keeps_stocks = mean is None or (self.follows_stock and math.isfinite(mean))
+            if not keeps_stocks and evaluation.is_stock_mean(output.metrics.get(name, math.nan)):
+                output.metrics[name] = mean
             if self._team is not None:  # Metrics may be random, and callbacks act on them.
                 output.metrics.update(self._team.broadcast(output.metrics))
         if evaluation.statuses:
@@ -372,7 +380,10 @@ class AutoBatchMixin(PrivateTrainerNames, _TrainerLike):
         return self._evaluation.predict(model, batch, run)
 
     def get_train_dataloader(self) -> Any:
-        return with_own_generator(super().get_train_dataloader(), self.args.seed)
+        loader = super().get_train_dataloader()
+        # Stock seeds persistent workers before the first checkpoint, so only a resume would draw once more.
+        is_stocks = self.follows_stock and not self._is_resumed
+        return loader if is_stocks else with_own_generator(loader, self.args.seed)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset

@@ -3,11 +3,13 @@ import random
 
 import psutil
 import pytest
+import torch
 from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from tests.trials.batching.support import (
     OomInjector,
+    collate,
     first_times,
     make_rows,
     make_trainer,
@@ -15,7 +17,7 @@ from tests.trials.batching.support import (
     trained_stock,
     weight_gap,
 )
-from trials.batching import BatchCollapsed
+from trials.batching import AutoBatchTrainer, BatchCollapsed
 
 
 def workers():
@@ -84,3 +86,24 @@ def test_workers_see_a_dataset_that_changes_with_the_epoch(tmp_path):
     trainer = make_trainer(tmp_path, rows=Reshuffled(), args=args)
     trainer.train()
     assert weight_gap(trained_stock(tmp_path, rows=Reshuffled(), args=args), trainer) == 0
+
+
+class FollowingStock(AutoBatchTrainer):
+    follows_stock = True
+
+
+def with_random_labels(rows):
+    return collate([row | {"labels": random.randrange(3)} for row in rows])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_that_follow_stock_have_its_draws(tmp_path, persistent):
+    class DrawsFirst(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            torch.rand(1)  # Stock seeds its workers from the state that it finds, and not from the seed.
+
+    args = {"dataloader_num_workers": 1, "dataloader_persistent_workers": persistent, "max_steps": 7}
+    parts = {"args": args, "data_collator": with_random_labels, "callbacks": [DrawsFirst()]}
+    ours = trained_stock(tmp_path, cls=FollowingStock, max_micro_batch=5, **parts)
+    assert weight_gap(trained_stock(tmp_path, **parts), ours) < 1e-5

@@ -23,9 +23,13 @@ class Recording(AutoBatchTrainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
 
-def run(folder, most, checkpoint=None, dropout=0.0, **args):
+class FollowingStock(Recording):
+    follows_stock = True
+
+
+def run(folder, most, checkpoint=None, dropout=0.0, cls=Recording, **args):
     model, validation = build_model("bert", dropout), make_rows("bert", 9, 1)
-    trainer = make_trainer(folder, cls=Recording, model=model, args=SAVING | args, eval_dataset=validation)
+    trainer = make_trainer(folder, cls=cls, model=model, args=SAVING | args, eval_dataset=validation)
     trainer.examples = []
     OomInjector(trainer, over(most))
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
@@ -53,11 +57,20 @@ def test_saved_with_little_memory_it_resumes_with_more(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("workers", "others"),
+    [
+        (0, {}),
+        (1, {}),
+        (1, {"cls": FollowingStock}),
+        (1, {"cls": FollowingStock, "dataloader_persistent_workers": True}),
+    ],
+    ids=["no workers", "workers", "stock's workers", "stock's persistent workers"],
+)
 @pytest.mark.parametrize("step", [3, 5], ids=["mid-epoch", "between epochs"])
-def test_a_split_run_with_dropout_resumes_bit_for_bit(tmp_path, step, workers):
+def test_a_split_run_with_dropout_resumes_bit_for_bit(tmp_path, step, workers, others):
     args = {"dropout": 0.3, "optim": "adamw_torch", "learning_rate": 1e-2, "dataloader_num_workers": workers}
-    args |= {"eval_strategy": "steps", "eval_steps": 2}
+    args |= {"eval_strategy": "steps", "eval_steps": 2} | others
     unbroken = unbroken_run(tmp_path, 5, **args)
     resumed = run(tmp_path / "again", 5, Path(unbroken.args.output_dir, f"checkpoint-{step}"), **args)
     assert (resumed.settled_batch_size, len(resumed.examples)) == (5, 10 - step)

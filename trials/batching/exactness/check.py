@@ -137,6 +137,9 @@ class Comparison:
         self._draws: StillDraws | None = None
         self._distributions: set[Any] = set()
         self._depends_on_width = any(map(_reads_width, self.trainer.model.modules()))
+        self._depends_on_width |= bool(
+            loss.self_splitting
+        )  # It takes the rows in their order, not by length.
 
     @property
     def is_random(self) -> bool:

@@ -72,6 +72,8 @@ class GradientCheck:
                     raise result
                 if result is not None:
                     return result
+            if loss.self_splitting:  # What follows compares the losses of single rows.
+                return guess(mixed, loss, NO_MEMORY, self.methods)
             if (result := self._on_shorter_rows(list(shorter_rows(mixed, self.max_rows)))) is not None:
                 return replace(result, had_equal_lengths=False, items_per_example=None, even_inputs=())
             if self._attempt("forward", mixed, _GradientComparison.lacks_loss_alone, rows=1) is True:

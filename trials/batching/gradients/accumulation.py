@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trials.batching.gradients.cached_losses import mini_batches_of
 from trials.batching.gradients.gradient_cache import GradientCache
 from trials.batching.gradients.loss_items import SUM, Loss
 from trials.batching.gradients.own_metrics import OwnMetrics
@@ -49,6 +50,11 @@ class Gradients:
     def add_split(self, split: MicroBatches, rule: str, num_items: Any, weight: float = 1) -> torch.Tensor:
         """Adds the micro-batches' share of their batch's gradient, and returns their share of its loss."""
         self.own_metrics.begin()
+        if self.loss.self_splitting:
+            with mini_batches_of(self.loss.self_splitting, min(map(len, split.groups))):
+                loss = self.add_whole(split.batch.whole(), num_items, weight)
+            self.own_metrics.add(1)
+            return loss
         with self.accumulating():
             if self.loss.is_cached and len(split.groups) > 1:
                 cache = GradientCache(self._trainer, self.model, split)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from trials.batching.gradients.cached_losses import cached_losses
 from trials.batching.microbatch.batch import IGNORED_LABEL, Batch, Source, count_rows
 from trials.batching.private_transformers import on_device
 from trials.batching.transfers import host_copy
@@ -38,7 +39,7 @@ def _predicts_next_token(model: Any) -> bool:
 class Loss:
     """Counts the items that a Trainer's loss is the mean of, and tells which of the hooks it defines."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, may_split_itself: bool = False) -> None:
         self.trainer = trainer
         self._encoder_decoder = is_encoder_decoder(trainer.model)
         self._shifts_labels = _predicts_next_token(trainer.model)
@@ -46,6 +47,8 @@ class Loss:
         self.is_cached = hasattr(trainer, "encode_rows")
         if self.is_cached != hasattr(trainer, "loss_from_encodings"):
             raise TypeError("Gradient caching needs both methods: encode_rows and loss_from_encodings.")
+        # These get each batch whole, and are told how many rows to run at a time.
+        self.self_splitting = cached_losses(trainer) if may_split_itself and not self.is_cached else []
 
     def batch(self, inputs: Any, source: Source | None = None) -> Batch:
         return Batch(inputs, self._encoder_decoder, source)
@@ -62,7 +65,7 @@ class Loss:
 
     def rules(self, inputs: Any) -> list[str]:
         """Returns the rules that the loss may follow, the likeliest first."""
-        if self.has_custom_count or self.is_cached:
+        if self.has_custom_count or self.is_cached or self.self_splitting:
             return [self.usual_rule(inputs)]
         rules = [self.usual_rule(inputs), EXAMPLES, SUM, TENSOR_ROWS]
         for name, tensor in inputs.items() if isinstance(inputs, Mapping) else ():

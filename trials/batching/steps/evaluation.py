@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ from accelerate.utils import send_to_device
 from trials.batching.errors import BatchCollapsed, CannotSplit, cannot_share
 from trials.batching.exactness.evaluation_check import EvaluationCheck, Predict
 from trials.batching.exactness.result import ExactnessResult, most_informative
+from trials.batching.gradients.cached_losses import mini_batches_of
 from trials.batching.gradients.gradient_cache import EncodedChunk, encode, join_chunks, loss_of
 from trials.batching.gradients.loss_items import EXAMPLES, SUM, Loss, is_by_labels
 from trials.batching.gradients.own_metrics import Change, OwnMetrics
@@ -90,9 +91,11 @@ class Evaluation:
 
     def predict(self, model: Any, batch: Batch, stock_step: StockStep) -> Prediction:
         step = partial(self._run_stock, stock_step, False)
-        results = (
-            None if self.team is not None or self._may_bucket(batch, step) else self._run_whole(batch, step)
-        )
+        results: Prediction | None = None
+        if self.loss.self_splitting:
+            results = self._run_in_mini_batches(batch, step)
+        elif self.team is None and not self._may_bucket(batch, step):
+            results = self._run_whole(batch, step)
         if results is None:
             loss, predictions, labels = self._run_split(model, batch, step)
         else:
@@ -106,7 +109,8 @@ class Evaluation:
 
     def _run_stock(self, stock_step: StockStep, loss_only: bool, inputs: Any) -> Prediction:
         rule = self.loss.usual_rule(inputs)
-        items = self.loss.count(rule, inputs, 0) if is_by_labels(rule) else None
+        is_counted = is_by_labels(rule) and not self._trainer.follows_stock
+        items = self.loss.count(rule, inputs, 0) if is_counted else None
         with replaced(self._trainer, "_evaluation_items", items):
             loss, predictions, labels = stock_step(inputs, loss_only)
         if predictions is not None and self.shrink_predictions is not None:
@@ -132,6 +136,17 @@ class Evaluation:
                 return outcome
             failures = self._lower(MicroBatches(sized, [range(batch.rows)], trim=False), failures)
         return None
+
+    def _run_in_mini_batches(self, batch: Batch, step: Predict) -> Prediction:
+        """Gives the whole batch to a loss that splits it itself."""
+        failures = 0
+        while True:
+            rows = min(batch.rows, self.size.rows_at(batch.width))
+            with mini_batches_of(self.loss.self_splitting, rows) if rows < batch.rows else nullcontext():
+                outcome = self._attempt(step, batch.whole)
+            if not isinstance(outcome, OomFailure):
+                return outcome
+            failures = self._lower(MicroBatches(batch, [range(rows)], trim=False), failures)
 
     def _sized(self, batch: Batch) -> Batch:
         """Returns the batch with its length in the unit that its micro-batches would have."""
