@@ -18,12 +18,16 @@ _BOOLEANS = [{"type": "boolean"}, {"type": "string", "pattern": _BOOLEAN_PATTERN
 # A text field keeps 2024 or true as text, but an editor sees a number or a boolean.
 _TEXT = {"type": ["string", "number", "boolean"]}
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+_SCRIPT = r"\.py$|\$\{"
 _SPACE = {"$ref": "#/$defs/space"}
 
 
 def json_schema() -> dict[str, Any]:
     properties = _keys(ROOT)["properties"]
     built_in = {section: properties[section] for section in ("model", "data")}
+    # A script's TrainingArguments may be a subclass, with fields of its own.
+    closed = {"training": {"propertyNames": {"enum": list(properties["training"]["properties"])}}}
+    del properties["training"]["additionalProperties"]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Sweep config",
@@ -34,8 +38,10 @@ def json_schema() -> dict[str, Any]:
         | {section: {"description": schema["description"]} for section, schema in built_in.items()}
         | {"parameters": _parameters()},
         # A custom Trainer's model and data are free-form, and a variable may name one.
-        "if": {"required": ["task"], "properties": {"task": {"pattern": r":|\$\{"}}},
+        "if": {"required": ["task"], "properties": {"task": {"pattern": r":|\$\{|\.py$"}}},
         "else": {"properties": built_in},
+        "dependentSchemas": {"script": {"properties": {"task": {"pattern": _SCRIPT}}}},
+        "allOf": [{"if": {"properties": {"task": {"pattern": _SCRIPT}}}, "else": {"properties": closed}}],
         "$defs": {"space": _space()},
     }
 
@@ -50,7 +56,9 @@ def _describe(setting: Setting) -> dict[str, Any]:
     takes_null = field.default in (None, "") or field.default_factory
     if setting.section or setting.arguments_of(dict):
         single = _TEXT["type"] if setting.key in SHORT_FORMS else ["string"] if takes_null else []
-        single = [*single, "array"] if is_short_form(setting.key, []) else single
+        single = (
+            [*single, "array"] if is_short_form(setting.key, []) or setting.arguments_of(list) else single
+        )
         schema |= {"type": ["object", *single, *(["null"] if takes_null else [])], **_keys(setting)}
         texts = [_VARIABLE["pattern"], *(f"^{word}$" for word in setting.arguments_of(Literal))]
         return schema if setting.key in SHORT_FORMS else schema | {"pattern": "|".join(texts)}
@@ -69,7 +77,8 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
     forms: list[dict[str, Any]] = []
     names = {"task": TASK_NAMES, "search.method": SAMPLERS, "training.optim": optimizer_names()}
     if setting.key in names:  # Each also takes an import path.
-        path = {"type": "string", "pattern": "[.:]" if setting.key == "training.optim" else ":"}
+        patterns = {"task": r":|\.py$", "training.optim": "[.:]"}
+        path = {"type": "string", "pattern": patterns.get(setting.key, ":")}
         return [{"enum": list(names[setting.key])}, path]
     if choices := setting.arguments_of(Literal):
         forms.append({"enum": list(choices)})

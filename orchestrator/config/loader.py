@@ -12,11 +12,12 @@ from orchestrator.config.parsing.errors import ConfigErrors, SourceMap, Unreadab
 from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.parsing.yaml_tree import parse, read_text
 from orchestrator.config.schema.catalog import Catalog
-from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS, RetrainConfig, SweepConfig, as_plain_data
-from orchestrator.config.uris import redact_uri, without_secrets
+from orchestrator.config.schema.sections import RetrainConfig, SweepConfig, as_plain_data
+from orchestrator.config.uris import redact_uri, without_script_secrets, without_secrets
 from orchestrator.config.validation.builder import assemble, make_checker
 from orchestrator.config.validation.overrides import apply_overrides
 from orchestrator.config.validation.parameters import swept_setting
+from orchestrator.config.validation.script import ARGS, check_script, keep_items_as_written
 from orchestrator.config.validation.type_checker import Checker
 from trials.errors import InputError
 from trials.spec import DataSource, HubSource, MemorySpec, Settings
@@ -44,7 +45,7 @@ class LoadedConfig:
     warnings: list[str]
     catalog: Catalog = field(repr=False)
     _source_map: SourceMap = field(repr=False)
-    _custom_values: dict[str, Any] = field(repr=False)  # the custom keys that --set pinned
+    _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
 
     def error(self, key: str, message: str) -> InputError:
         """Returns an error that points at the place where `key` got its value."""
@@ -52,8 +53,10 @@ class LoadedConfig:
         return InputError(self._source_map.describe(key, message, written_at=swept[0] if swept else key))
 
     def settings(self, params: Mapping[str, Any]) -> Settings:
-        """Returns one trial's `model`, `data` and `training`, and any custom keys."""
+        """Returns one trial's `model`, `data` and `training`, and its `script` or any custom keys."""
         tree = self._fixed_settings()
+        if isinstance(items := find(tree, ARGS), list):
+            tree["script"] |= {"args": {}, "argv": items}
         for key, value in {**self._custom_values, **params}.items():
             put(tree, key, deepcopy(value))
         search, training = self.config.search, tree["training"]
@@ -81,12 +84,19 @@ class LoadedConfig:
     def resolved(self) -> dict[str, Any]:
         """Returns plain data that loads as the same sweep, but for passwords, which are hidden."""
         tree = as_plain_data(self.config) | self._fixed_settings()
-        tree["parameters"] |= {key: {"values": [value]} for key, value in self._custom_values.items()}
+        pinned = self._custom_values
+        if self.catalog.script:
+            by_name = {key.split(".", 2)[-1]: value for key, value in pinned.items()}
+            pinned = dict(
+                zip(pinned, without_script_secrets({"args": by_name})["args"].values(), strict=True)
+            )
+        tree["parameters"] |= {key: {"values": [value]} for key, value in pinned.items()}
         tree["mlflow"]["tracking_uri"] = redact_uri(self.config.mlflow.tracking_uri)
-        return escape(without_secrets({name: tree[name] for name in SweepConfig.model_fields}))
+        names = [name for name in SweepConfig.model_fields if name != "script" or self.catalog.script]
+        return escape(without_secrets({name: tree[name] for name in names}))
 
     def _fixed_settings(self) -> dict[str, Any]:
-        tree = {section: as_plain_data(getattr(self.config, section)) for section in SWEEPABLE_SECTIONS}
+        tree = {name: as_plain_data(getattr(self.config, name)) for name in self.catalog.sweepable_sections}
         for key, option in self.catalog.options.items():
             if find(tree, key) is None:
                 put(tree, key, option.get_default(call_default_factory=True))
@@ -115,12 +125,16 @@ def load_config(
         if isinstance(retrain := tree.get("retrain"), dict):
             for rule in set(retrain) & set(RetrainConfig.model_fields) - {"model", "alias"}:
                 del retrain[rule]
+    keep_items_as_written(tree)
     tree = substitute(tree, "", errors)
+    pinned = {key: substitute(node, key, errors) for key, node in custom_nodes.items()}
     # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
     folder = path.parent.resolve()
     checker = make_checker(tree, folder, errors)
-    config = assemble(tree, path.stem, checker)
-    custom_values = {key: _custom_value(key, node, checker) for key, node in custom_nodes.items()}
+    config = assemble(tree, pinned, path.stem, checker)
+    custom_values = {key: _custom_value(key, node, checker) for key, node in pinned.items()}
+    if checker.catalog.script:
+        check_script(config, custom_values, errors)
     errors.raise_any()
     return LoadedConfig(
         folder / path.name, config, errors.warnings, checker.catalog, errors.source_map, custom_values
@@ -157,4 +171,4 @@ def _custom_value(key: str, node: Any, checker: Checker) -> Any:
     except ValueError as error:
         checker.errors.add(key, str(error))
         return None
-    return checker.check(setting, substitute(node, key, checker.errors), key)
+    return checker.check(setting, node, key)

@@ -1,10 +1,13 @@
 """Resolves the paths in a config, which start at the config's folder."""
 
 import os
+import warnings
 from pathlib import Path
 
 from trials.data.readers.shards import WILDCARD, matches
 from trials.errors import suggestion
+
+MAX_SCRIPT_BYTES = 5_000_000
 
 
 def absolute_path(text: str, folder: Path) -> Path:
@@ -30,6 +33,26 @@ def path_or_glob(text: str, folder: Path) -> str:
     if not matches(path):
         raise ValueError(f"nothing matches {path}")
     return path
+
+
+def script_path(text: str, folder: Path) -> str:
+    """Returns a script's path from the folder. Raises ValueError if Python could not start it."""
+    if text.startswith(("python ", "python3 ")) and not absolute_path(text, folder).exists():
+        raise ValueError(f"got {text!r}, but it must be the script's path alone, as in train.py")
+    path = Path(existing_path(text, folder))
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file. Name the script that trains")
+    if (size := path.stat().st_size) > MAX_SCRIPT_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, over the limit of {MAX_SCRIPT_BYTES:,} for a script")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        place = f"{path}:{error.lineno}" if error.lineno else path
+        raise ValueError(f"{place} is not valid Python: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"{path} is not valid Python: {error}") from None
+    return os.path.relpath(path, folder)
 
 
 def hub_name_or_path(text: str, folder: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trials.errors import InputError, SettingError, suggestion
 from trials.spec import Settings, Splits
-from trials.tasks import find_task, is_custom_trainer
+from trials.tasks import find_task, is_custom_trainer, is_script
 from trials.tasks.models.languages import check_codes
 from trials.tasks.models.load_errors import advice, first_line
 from trials.tasks.models.positions import max_tokens
@@ -34,7 +34,7 @@ def check_code(task: str, settings: Settings, code_folder: str) -> None:
     from trials.training.setup.user_script import find_build
 
     try:
-        if is_custom_trainer(task):
+        if is_custom_trainer(task) and not is_script(task):
             find_build(task, code_folder)
     except InputError as error:
         raise SettingError("task", str(error)) from None

@@ -116,7 +116,8 @@ class Inputs:
         loaded, folder, before = self._loaded, self._loaded.path.parent, set(sys.modules)
         for settings in samples:
             checks.check_code(loaded.config.task, settings, str(folder))
-        references = [loaded.config.task, *(each.get("training.optim") or "" for each in samples)]
+        references = [each.get("training.optim") or "" for each in samples]
+        references += [] if loaded.catalog.script else [loaded.config.task]
         named = [each.rpartition(":" if ":" in each else ".")[0] for each in references]
         if loaded.catalog.custom_trainer or import_roots(named):
             self.snapshot.add_code(folder, only_python=not loaded.catalog.custom_trainer)

@@ -1,6 +1,7 @@
 """Gives single values their types. Each stays text until its field is known, so a column 007 stays 007."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ _FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 _COMMA_NUMBER = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
+_SMALL_NUMBER = re.compile(r"-?([1-9](\.[0-9]{0,9}[1-9])?[eE]-[0-9]{1,2}|0\.0000[0-9]{0,9}[1-9])")
 _MAX_SHOWN_LENGTH = 60
 _MAX_INTEGER = 2**63 - 1
 
@@ -82,6 +84,24 @@ def as_yaml_value(scalar: Scalar) -> Any:
     _refuse_decimal_comma(scalar.text, "Quote it if it is text")
     number = _number(scalar)
     return as_text(scalar) if number is None else number
+
+
+def as_script_value(scalar: Scalar, takes_booleans: bool) -> Any:
+    """Returns a value that a script gets as text. A number that would print otherwise, as 1.10, stays text.
+
+    A small number such as 1e-5 is a rate however it is printed, so it is a number too.
+    """
+    text = as_text(scalar)
+    if scalar.quoted:
+        return text
+    if text in _YAML_BOOLEANS and takes_booleans:
+        return as_boolean(scalar)
+    _refuse_decimal_comma(text, "Quote it if it is text")
+    if _FLOAT.fullmatch(text) and math.isfinite(float(text)) and len(text) <= _MAX_SHOWN_LENGTH:
+        number = int(text) if _INTEGER.fullmatch(text) else float(text)
+        if (str(number) == text and abs(number) <= _MAX_INTEGER) or _SMALL_NUMBER.fullmatch(text):
+            return number
+    return os.path.expanduser(text) if text.startswith("~/") else text  # noqa: PTH111
 
 
 def _number(scalar: Scalar) -> int | float | None:

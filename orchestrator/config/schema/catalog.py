@@ -13,11 +13,12 @@ from pydantic.fields import FieldInfo
 from orchestrator.config.dotted_keys import is_within, join
 from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
+from orchestrator.config.schema.script_names import script_refusal
 from orchestrator.config.schema.training_arguments import refusal, training_fields
 from trials.data.conversations.layouts import column_roles
 from trials.errors import suggestion
 from trials.spec import Affects
-from trials.tasks import TASK_NAMES, find_task, is_custom_trainer
+from trials.tasks import TASK_NAMES, find_task, is_custom_trainer, is_script
 from trials.tasks.base import Option
 
 FREE_FORM = FieldInfo.from_annotated_attribute(Any, None)
@@ -31,6 +32,7 @@ _CUSTOM_TRAINER_FIELDS = {
         sections.declare(None, "The script's files.", Affects.MEMORY),
     ),
 }
+_SCRIPT_FIELDS = {"model.kernels": sections.ModelConfig.model_fields["kernels"]}
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,22 @@ class Catalog:
     def custom_trainer(self) -> bool:
         return self.task is not None and is_custom_trainer(self.task)
 
+    @property
+    def script(self) -> bool:
+        return self.task is not None and is_script(self.task)
+
+    @property
+    def sweepable_sections(self) -> tuple[str, ...]:
+        has_script = self.script or self.task is None
+        return (*sections.SWEEPABLE_SECTIONS, *(["script"] if has_script else []))
+
+    def is_custom_key(self, key: str) -> bool:
+        """Says whether a key lies outside the config's sections, and so is named by the user."""
+        section = key.partition(".")[0]
+        if section == "script":  # A build function may have a parameter of this name.
+            return section not in self.sweepable_sections
+        return section not in sections.SweepConfig.model_fields
+
     @cached_property
     def options(self) -> dict[str, FieldInfo]:
         """Returns the keys that the task adds to the config's sections."""
@@ -102,6 +120,12 @@ class Catalog:
     def child(self, parent: Setting, name: str) -> Setting:
         """Returns the setting under `parent`. Raises ValueError, with the fix, if there is none."""
         key = join(parent.key, name)
+        if key == "script" and key not in self.sweepable_sections:
+            raise ValueError(f"only a script takes this section, as in task: train.py, and not {self.task}")
+        if self.script and (reason := script_refusal(parent.key, name)):
+            raise ValueError(reason)
+        if self.script and key in _SCRIPT_FIELDS:
+            return Setting(key, _SCRIPT_FIELDS[key])
         if self.custom_trainer and key in _CUSTOM_TRAINER_FIELDS:
             return Setting(key, _CUSTOM_TRAINER_FIELDS[key])
         if parent.key == "training" and (reason := refusal(name)):
@@ -109,10 +133,12 @@ class Catalog:
         if parent.section and name in parent.section.model_fields:
             return Setting(key, parent.section.model_fields[name])
         if (fields := self.fields(parent)) is not None:
+            if name not in fields and self.script and parent.key == "training" and name.isidentifier():
+                return Setting(key, FREE_FORM)  # Only the job can tell if a subclass has this field.
             if name not in fields:
                 raise ValueError(self._unknown(parent, name, fields))
             return Setting(key, fields[name])
-        if Any in parent.kinds:
+        if Any in parent.kinds and not parent.key.startswith("script.env."):
             return Setting(key, FREE_FORM)
         if not parent.arguments_of(dict):
             raise ValueError(f"{parent.key} is a single value, with no keys under it")
@@ -142,6 +168,7 @@ class Catalog:
 
     @cached_property
     def sweepable(self) -> list[Setting]:
+        """Lists the settings with a fixed name that can be swept. The script's have none."""
         prefixes = tuple(f"{section}." for section in sections.SWEEPABLE_SECTIONS)
         return [setting for setting in self.declared if setting.key.startswith(prefixes)]
 
@@ -155,6 +182,8 @@ class Catalog:
 
     def _settings_under(self, parent: Setting) -> Iterator[Setting]:
         for name in self.fields(parent) or ():
+            if join(parent.key, name) == "script" and name not in self.sweepable_sections:
+                continue
             yield (setting := self.child(parent, name))
             yield from self._settings_under(setting)
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator
 
-from orchestrator.config.paths import absolute_path, hub_name_or_path, path_or_glob
+from orchestrator.config.paths import absolute_path, hub_name_or_path, path_or_glob, script_path
 from orchestrator.config.schema.registries import SAMPLERS, SCHEDULERS
 from orchestrator.config.uris import tracking_uri
 from trials.data.encoding import checked_encoding
 from trials.data.readers.header import checked_delimiter
 from trials.errors import suggestion
-from trials.tasks import TASK_NAMES, is_custom_trainer
+from trials.tasks import TASK_NAMES, is_custom_trainer, is_script
 from trials.units import parse_bytes
 
 _MAX_NAME_BYTES = 100
@@ -31,13 +31,17 @@ def _function(text: str) -> str:
     return text
 
 
-def _task(text: str) -> str:
+def _task(text: str, folder: Path) -> str:
+    if is_script(text):
+        return script_path(text, folder)
+    if re.search(r"\.py\s", text):
+        raise ValueError("give the script's path alone here, and its arguments under script.args")
     if is_custom_trainer(text):
         return _function(text)
     if text not in TASK_NAMES:
         raise ValueError(
             f"no task named {text!r}. {suggestion(text, TASK_NAMES)} "
-            "For a custom Trainer, write module:function"
+            "For a custom Trainer, write module:function, or the path of a script that ends in .py"
         )
     return text
 
@@ -130,5 +134,5 @@ RegisteredName = Annotated[str, AfterValidator(registered_name)]
 SamplerName = Annotated[str, AfterValidator(_sampler)]
 SchedulerName: TypeAlias = Literal[tuple(SCHEDULERS)]  # type: ignore[valid-type]
 Storage = Annotated[str, _from_folder(_storage)]
-TaskName = Annotated[str, AfterValidator(_task)]
+TaskName = Annotated[str, _from_folder(_task)]
 TrackingUri = Annotated[str, _from_folder(tracking_uri)]

@@ -14,7 +14,7 @@ from orchestrator.config.schema.search_space import MAX_TRIALS, Choice, Range
 from trials.spec import Affects, Goal
 
 MAX_SEED = 2**32 - 1
-SWEEPABLE_SECTIONS = ("model", "data", "training")
+SWEEPABLE_SECTIONS = ("model", "data", "training")  # A script's config also has `script`.
 # A single value for one of these sections stands for the key given here.
 SHORT_FORMS = {
     "model": "name",
@@ -134,6 +134,13 @@ class TrainingConfig(Section):
     optim_kwargs: dict[str, Any] = declare(dict, "Keyword arguments for the optimizer.")
 
 
+class ScriptConfig(Section):
+    args: dict[str, Any] | list[str] = declare(
+        dict, "The script's command line: a mapping gives --name value, and a list is passed as it is."
+    )
+    env: dict[str, Any] = declare(dict, "Variables for the script's environment.")
+
+
 class MetricConfig(Section):
     name: str = _derived("What the sweep optimises. By default the task's first metric.")
     goal: Goal = _derived("By default the metric's natural direction.")
@@ -233,16 +240,17 @@ class RetrainConfig(Section):
 
 
 class SweepConfig(Section):
-    """Holds the whole config. With a custom Trainer, `model` and `data` are free-form mappings."""
+    """Holds the whole config. With a build function, `model` and `data` are free-form mappings."""
 
     name: field_types.FolderName = _derived(
         "The sweep's name. By default the config file's, less its extension.", _RETRAINING
     )
     task: field_types.TaskName = declare(
-        ..., "A built-in task, or module:function for a custom Trainer.", _RESULTS
+        ..., "A built-in task, a script's path, or module:function for a custom Trainer.", _RESULTS
     )
     model: ModelConfig | dict[str, Any] = declare(..., "The model to fine-tune.")
     data: DataConfig | dict[str, Any] = declare(..., "Where the rows come from, and how to read them.")
+    script: ScriptConfig | None = declare(None, "What the script gets, if the task is one.")
     training: TrainingConfig = _section(TrainingConfig, "The batch size, and TrainingArguments fields.")
     parameters: dict[str, Choice | Range] = declare(
         ..., "What to sweep: a dotted key to {values: [...]} or {min, max, log}. {} runs one trial.", _RESULTS

@@ -1,6 +1,6 @@
 """Builds a SweepConfig from the written tree, checking the keys that must agree with each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from orchestrator.config.validation import defaults
 from orchestrator.config.validation.overrides import expand_short_form
 from orchestrator.config.validation.parameters import read_parameters
 from orchestrator.config.validation.type_checker import Checker
+from trials.tasks import is_custom_trainer
 
 _SOURCES = ("files", "hub", "loader")
 _REQUIRED_KEYS = ("model.name", "data.files", "data.files.train", "data.hub", "data.hub.name", "data.loader")
@@ -26,15 +27,20 @@ def make_checker(tree: dict[str, Any], folder: Path, errors: ConfigErrors) -> Ch
     any_task = Checker(Catalog(None), folder, errors)
     node = tree.get("task")
     task = any_task.check(any_task.catalog.find("task"), node, "task") if "task" in tree else None
-    if task is None and isinstance(node, Scalar) and ":" in node.text:
-        task = node.text  # It is mistyped, but still a custom Trainer, whose keys are free.
+    if task is None and isinstance(node, Scalar) and (is_custom_trainer(node.text) or ".py " in node.text):
+        # It is mistyped, but still a custom Trainer, whose keys differ.
+        task = "".join(node.text.partition(".py ")[:2]).strip()
     return Checker(Catalog(task), folder, errors)
 
 
-def assemble(tree: dict[str, Any], default_name: str, checker: Checker) -> SweepConfig:
+def assemble(
+    tree: dict[str, Any], pinned: Mapping[str, Any], default_name: str, checker: Checker
+) -> SweepConfig:
     """Returns the config with every default filled in. It is complete only if no error was recorded."""
     catalog, errors = checker.catalog, checker.errors
-    parameters = read_parameters(tree, checker)
+    parameters = read_parameters(tree, pinned, checker)
+    if catalog.script:
+        tree = tree | {"script": tree.get("script") or {}}
     if catalog.custom_trainer:
         tree = {"model": None, "data": None} | tree
     elif isinstance(tree.get("parameters"), dict):
@@ -136,6 +142,8 @@ def _check_whole_gpus(resources: ResourcesConfig, errors: ConfigErrors) -> None:
 
 
 def _check_swept_keys_nest(fixed: dict[str, Any], parameters: Space, errors: ConfigErrors) -> None:
+    if isinstance(find(fixed, "script.args"), list):  # A swept argument joins a list.
+        put(fixed, "script.args", {})
     for key in parameters:
         try:
             put(fixed, key, None)
@@ -143,7 +151,7 @@ def _check_swept_keys_nest(fixed: dict[str, Any], parameters: Space, errors: Con
             errors.add(f"parameters.{key}", str(error))
 
 
-def _check_search(config: SweepConfig, is_custom_trainer: bool, errors: ConfigErrors) -> None:
+def _check_search(config: SweepConfig, has_own_trainer: bool, errors: ConfigErrors) -> None:
     if errors.found_in("parameters", "search", "training"):
         return
 
@@ -152,7 +160,7 @@ def _check_search(config: SweepConfig, is_custom_trainer: bool, errors: ConfigEr
         return (swept is not None and not swept.when) or getattr(config.training, name, None) is not None
 
     search = config.search
-    needed = ("learning_rate", "batch_size") if is_custom_trainer else ("learning_rate",)
+    needed = ("learning_rate", "batch_size") if has_own_trainer else ("learning_rate",)
     if search.learning_rate_scaling != "none" and (missing := [name for name in needed if not is_set(name)]):
         errors.add("search.learning_rate_scaling", f"set or sweep training.{missing[0]}, which it works on")
     if search.learning_rate_scaling != "none" and config.memory.on_oom == "shrink":

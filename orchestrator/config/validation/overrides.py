@@ -8,14 +8,20 @@ from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find, is_
 from orchestrator.config.parsing.errors import ConfigErrors, UnreadableError
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.parsing.yaml_tree import parse
-from orchestrator.config.schema.sections import SHORT_FORMS, is_short_form
-from orchestrator.config.validation.parameters import SPACE_KEYS, is_custom_key
+from orchestrator.config.schema.sections import SHORT_FORMS, SweepConfig, is_short_form
+from orchestrator.config.validation.parameters import SPACE_KEYS
+from orchestrator.config.validation.script import ARGS, nest_dotted_names
 from trials.errors import suggestion
+from trials.tasks import is_script
 
 
 def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: ConfigErrors) -> dict[str, Any]:
-    """Changes the tree. Returns the pinned custom keys, which have no place in it."""
+    """Changes the tree. Returns the values that have no place in it.
+
+    Those are the pinned custom keys, and a script's arguments where `script.args` is a list.
+    """
     custom_values: dict[str, Any] = {}
+    nest_dotted_names(tree, errors)
     for override in overrides:
         key, equals, text = override.partition("=")
         key = key.strip() or equals or repr(key)
@@ -32,12 +38,17 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: Conf
             else:
                 errors.source_map.mark_overridden(key)
                 pinned = _pin(tree, key, value, errors)
-                if is_custom_key(key) and (key in pinned or key in custom_values):
+                joins_list = key.startswith(f"{ARGS}.") and isinstance(find(tree, ARGS), list)
+                if joins_list or (_is_custom_key(key, tree) and (key in pinned or key in custom_values)):
                     custom_values[key] = value
                 else:
+                    custom_values = {
+                        other: each for other, each in custom_values.items() if not is_within(other, key)
+                    }
                     for outer in reversed(enclosing_keys(key)[1:]):
                         expand_short_form(tree, outer)
                     put(tree, key, value)
+                    nest_dotted_names(tree, errors)
         except (ValueError, UnreadableError) as error:
             errors.source_map.mark_overridden(key)
             errors.add(key, str(error))
@@ -49,6 +60,13 @@ def expand_short_form(tree: dict[str, Any], key: str) -> None:
     value = find(tree, key)
     if _is_null(value) or is_short_form(key, value):
         put(tree, key, {} if _is_null(value) else {SHORT_FORMS[key]: value})
+
+
+def _is_custom_key(key: str, tree: dict[str, Any]) -> bool:
+    section, task = key.partition(".")[0], tree.get("task")
+    if section == "script":  # A build function may have a parameter of this name.
+        return section not in tree and not (isinstance(task, Scalar) and is_script(task.text))
+    return section not in SweepConfig.model_fields
 
 
 def _is_null(value: Any) -> bool:

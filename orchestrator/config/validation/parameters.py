@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
@@ -12,8 +13,9 @@ from pydantic.fields import FieldInfo
 from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find
 from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.schema.catalog import FREE_FORM, Catalog, Setting
+from orchestrator.config.schema.script_names import to_the_script
 from orchestrator.config.schema.search_space import Choice, Range, Space, holds, index_of
-from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS, SweepConfig, as_plain_data
+from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS, as_plain_data
 from orchestrator.config.validation.type_checker import Checker
 from trials.errors import suggestion
 
@@ -23,8 +25,13 @@ _STEP = Setting("step", FieldInfo.from_annotated_attribute(float, Field(gt=0)))
 _LOG = Setting("log", FieldInfo.from_annotation(bool))
 
 
-def read_parameters(tree: dict[str, Any], checker: Checker) -> dict[str, Choice | Range]:
-    """Returns the valid entries, and records an error for each of the others."""
+def read_parameters(
+    tree: dict[str, Any], pinned: Mapping[str, Any], checker: Checker
+) -> dict[str, Choice | Range]:
+    """Returns the valid entries, and records an error for each of the others.
+
+    `pinned` holds the values from --set that have no place in the tree.
+    """
     node, errors = tree.get("parameters"), checker.errors
     if node is None:
         return {}
@@ -42,7 +49,7 @@ def read_parameters(tree: dict[str, Any], checker: Checker) -> dict[str, Choice 
             written = entry.pop("when", None) if isinstance(entry, dict) else None
             space = _space(setting, entry, place, checker)
             if space and written is not None:
-                when = _condition(written, f"{place}.when", parameters, tree, checker)
+                when = _condition(written, f"{place}.when", parameters, tree, pinned, checker)
                 space = None if when is None else replace(space, when=when)
         except ValueError as error:
             errors.add(place, str(error))
@@ -52,30 +59,37 @@ def read_parameters(tree: dict[str, Any], checker: Checker) -> dict[str, Choice 
         section, dot, _ = key.partition(".")
         if (
             dot
-            and is_custom_key(key)
+            and checker.catalog.is_custom_key(key)
             and (near := get_close_matches(section, SWEEPABLE_SECTIONS, cutoff=0.8))
         ):
             errors.warn(place, f"this goes to your function as a key of its own. Did you mean {near[0]}?")
     return parameters
 
 
-def is_custom_key(key: str) -> bool:
-    """Says whether a key lies outside the config's sections, and so is named by the user."""
-    return key.partition(".")[0] not in SweepConfig.model_fields
-
-
 def swept_setting(key: str, catalog: Catalog) -> Setting:
-    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key) or key.count(".") >= MAX_DEPTH:
+    # Hydra's names may hold these other marks.
+    name = r"[\w+/@-]+" if catalog.script and key.startswith("script.args.") else r"[\w-]+"
+    if not re.fullmatch(rf"{name}(\.{name})*", key) or key.count(".") >= MAX_DEPTH:
         raise ValueError("a swept key is names joined by dots, such as training.learning_rate")
-    if key in SWEEPABLE_SECTIONS:
-        raise ValueError(f"a whole section cannot be swept. Name one key on one line, as in {key}.KEY: [...]")
-    if key.partition(".")[0] in SWEEPABLE_SECTIONS:
+    is_custom = catalog.is_custom_key(key)
+    if key in catalog.sweepable_sections or (key in ("script.args", "script.env") and not is_custom):
+        example = "script.args" if key == "script" else key
+        raise ValueError(
+            f"a whole section cannot be swept. Name one key on one line, as in {example}.KEY: [...]"
+        )
+    if key.partition(".")[0] in catalog.sweepable_sections:
         return catalog.find(key)
-    if is_custom_key(key) and (catalog.custom_trainer or catalog.task is None):
+    if is_custom and catalog.script:
+        is_trainers = key in (catalog.fields(catalog.find("training")) or ())
+        hint = f". For its Trainer, use training.{key}" if is_trainers else ""
+        raise ValueError(f"a script gets no keys of your own naming. {to_the_script(key)}{hint}")
+    if is_custom and (catalog.custom_trainer or catalog.task is None):
         return Setting(key, FREE_FORM)
+    if catalog.script:
+        raise ValueError("only keys under script.args, script.env and training can be swept")
     sweepable = [setting.key for setting in catalog.sweepable]
     near = [other for other in sweepable if other.endswith(f".{key}")] or get_close_matches(key, sweepable)
-    hint = f". Did you mean {near[0]}?" if near and is_custom_key(key) else ""
+    hint = f". Did you mean {near[0]}?" if near and is_custom else ""
     custom = ", and keys of your own naming," if catalog.custom_trainer else ""
     raise ValueError(f"only keys under model, data and training{custom} can be swept{hint}")
 
@@ -143,7 +157,8 @@ def _range(setting: Setting, entry: dict[str, Any], place: str, checker: Checker
 
 
 def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float | None:
-    # A bound is never text, so quotes around it mean nothing.
+    # A bound is never text, so neither its quotes nor its spelling mean anything.
+    setting = Setting("bound", FREE_FORM) if Any in setting.kinds else setting
     value = checker.check(setting, replace(node, quoted=False) if isinstance(node, Scalar) else node, place)
     if _is_number(value):
         return value
@@ -153,7 +168,7 @@ def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float |
 
 
 def _condition(
-    node: Any, place: str, earlier: Space, tree: dict[str, Any], checker: Checker
+    node: Any, place: str, earlier: Space, tree: dict[str, Any], pinned: Mapping[str, Any], checker: Checker
 ) -> dict[str, list[Any]] | None:
     """Returns the values that each key must have, or None if a fixed or pinned key has another."""
     if not isinstance(node, dict):
@@ -163,13 +178,13 @@ def _condition(
     for key, written in node.items():
         if checker.errors.found_in(f"parameters.{key}"):
             return None
-        fixed = None if key in tree["parameters"] else find(tree, key)
+        fixed = None if key in tree["parameters"] else pinned.get(key, find(tree, key))
         if not isinstance(earlier.get(key), Choice) and fixed is None:
             listed = [name for name, space in earlier.items() if isinstance(space, Choice)]
             hint = suggestion(key, listed) if listed and key not in tree["parameters"] else ""
             message = f"when names {key}, which must be listed above it with {{values: [...]}}. {hint}"
             raise ValueError(message.strip())
-        is_declared = key.partition(".")[0] in SWEEPABLE_SECTIONS
+        is_declared = key.partition(".")[0] in checker.catalog.sweepable_sections
         setting = checker.catalog.find(key) if is_declared else Setting(key, FREE_FORM)
         items = written if isinstance(written, list) else [written]
         values = as_plain_data([checker.check(setting, item, place) for item in items])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.dotted_keys import join
+from orchestrator.config.dotted_keys import is_within, join
 from orchestrator.config.parsing import scalars
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar, shown
@@ -59,6 +59,10 @@ class Checker:
             default = setting.field.get_default(call_default_factory=True)
             if default in (None, "") or setting.field.default_factory:
                 return default
+        if self.catalog.script and is_within(setting.key, "script"):
+            _check_script_shape(setting, node)
+            if isinstance(node, Scalar) and setting.key == "script.args[]":
+                return scalars.as_text(node)
         if is_short_form(setting.key, node):
             node = {SHORT_FORMS[setting.key]: node}
         free_form = Any in setting.kinds
@@ -75,6 +79,13 @@ class Checker:
                 raise ValueError("the list is empty. Give at least one file")
             item = setting.item
             return [self.check(item, value, f"{place}[{index}]") for index, value in enumerate(node)]
+        if (
+            isinstance(node, Scalar)
+            and free_form
+            and self.catalog.script
+            and is_within(setting.key, "script")
+        ):
+            return scalars.as_script_value(node, takes_booleans=is_within(setting.key, "script.args"))
         if isinstance(node, Scalar) and free_form:
             return scalars.as_yaml_value(node)
         if isinstance(node, Scalar) and node.text in setting.arguments_of(Literal):
@@ -93,6 +104,20 @@ class Checker:
             if bound in context:
                 raise ValueError(f"got {shown(node)}, but it must be {words} {int(context[bound])}")
         raise ValueError(context.get("error", details["msg"]))
+
+
+def _check_script_shape(setting: Setting, node: Any) -> None:
+    key = setting.key
+    if key == "script.args" and isinstance(node, Scalar):
+        raise ValueError(
+            "got one text, but it must be a mapping, as in {lr: 0.1}, or a list, as in [--lr, 0.1]"
+        )
+    if isinstance(node, dict | list) and key.startswith("script.env."):
+        raise ValueError(f"got {shown(node)}, but a variable has one value. To sweep it, use parameters")
+    if isinstance(node, dict | list) and key.endswith("[]"):
+        raise ValueError(
+            f"got {shown(node)} in a list, but each item must be one value. Quote it if it is text"
+        )
 
 
 def _typed(setting: Setting, node: Scalar) -> Any:

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from orchestrator.config.dotted_keys import flatten
+from orchestrator.config.dotted_keys import find, flatten, is_within
 from orchestrator.config.parsing.env_vars import escape
 from orchestrator.config.schema import sections
 from orchestrator.ledger.state import SweepState, Trial
@@ -55,9 +55,13 @@ def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Repr
             f"Trial {winner.id} asked for a batch of {history.requested_batch_size} and shrank to "
             f"{winner.batch_size}, which this config asks for on any hardware."
         )
-    for section, _, name in (key.partition(".") for key in config["parameters"]):
-        if section in sections.SWEEPABLE_SECTIONS:  # A value that a parameter overrides would mislead.
-            config[section].pop(name, None)
+    for key in config["parameters"]:  # A value that a parameter overrides would mislead.
+        outer, _, name = key.rpartition(".")
+        is_settings = outer in sections.SWEEPABLE_SECTIONS or is_within(outer, "script")
+        if is_settings and isinstance(fixed := find(config, outer), dict):
+            fixed.pop(name, None)
+    if "script" in config:
+        config["script"] = {name: each for name, each in config["script"].items() if each}
     if hidden := [key for key, value in flatten(config).items() if "***" in str(value)]:
         limits.append(f"Secrets are not stored. Put them back in place of *** in {', '.join(hidden)}.")
     comments = "".join(f"# {ascii(limit)[1:-1]}\n" for limit in limits)

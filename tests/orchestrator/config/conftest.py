@@ -16,7 +16,7 @@ def folder(tmp_path, monkeypatch):
     """The configs' folder, which is not the current one."""
     folder = tmp_path / "configs"
     folder.mkdir()
-    for name in ("train.csv", "dev.csv"):
+    for name in ("train.csv", "dev.csv", "train.py"):
         (folder / name).touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)

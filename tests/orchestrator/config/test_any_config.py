@@ -49,6 +49,18 @@ parameters:
   margin: {min: 0.1, max: 0.5}
 metric: {name: recall@10, goal: maximize}
 """
+SCRIPT = """\
+task: train.py
+script:
+  args: {version: 1.10, optim.lr: 1e-5, layers: [1, 2], do_train: true, note: ""}
+  env: {SEED: 007}
+training: {beta: 0.1}
+parameters:
+  script.args.optim.decay: {min: 0.10, max: 1}
+  script.env.MODE: [no, true]
+"""
+LISTED = "task: train.py\nscript: {args: [--n, 007, null, a=1]}\nparameters: {script.args.a: [1, 2]}\n"
+CONFIGS = {"built-in": BUILT_IN, "custom": CUSTOM_TRAINER, "script": SCRIPT, "listed": LISTED}
 VALUES = st.sampled_from(
     [
         *("null", "[]", "{}", "''", "0", "-1", "1.5", "1e999", "true", "a", "a:b", ".", "~", "0,1", "[0,1]"),
@@ -63,13 +75,14 @@ KEYS = st.sampled_from(
         *("model.lora", "model.lora.rank", "model.config", "model.config.scale.max", "data", "data.files"),
         *("data.files.test", "data.hub", "data.hub.subset", "data.loader", "data.encoding", "training"),
         *("training.bf16", "training.batch_size", "training.learning_rate.min", "training.optim_kwargs.a"),
+        *("script", "script.args", "script.args.a", "script.args.a.b", "script.args.optim", "script.env.A"),
     ]
 )
 OVERRIDES = st.lists(
     st.builds("{}{}={}".format, st.sampled_from(["", "parameters."]), KEYS, VALUES), max_size=3
 )
 SEEDED = settings(
-    derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -80,7 +93,7 @@ def validator():
 
 @st.composite
 def mutated_configs(draw):
-    text = draw(st.sampled_from([BUILT_IN, CUSTOM_TRAINER]))
+    text = draw(st.sampled_from(list(CONFIGS.values())))
     for _ in range(draw(st.integers(1, 2))):
         start = draw(st.integers(0, len(text)))
         insert = draw(VALUES | st.text(max_size=2) | st.sampled_from("\n\t :,-#[]{}\"'"))
@@ -113,12 +126,12 @@ def test_a_mutated_file_loads_or_is_refused(load, validator, text):
 
 
 @SEEDED
-@given(text=st.sampled_from([BUILT_IN, CUSTOM_TRAINER]), overrides=OVERRIDES)
+@given(text=st.sampled_from(list(CONFIGS.values())), overrides=OVERRIDES)
 def test_any_override_loads_or_is_refused(load, validator, text, overrides):
     check(load, validator, text, *overrides)
 
 
-@pytest.mark.parametrize("text", [BUILT_IN, CUSTOM_TRAINER], ids=["built-in", "custom"])
+@pytest.mark.parametrize("text", CONFIGS.values(), ids=CONFIGS)
 def test_valid_configs_fit_the_schema_and_resolve_to_themselves(load, validator, text):
     assert list(validator.iter_errors(YAML(typ="safe").load(text))) == []
     loaded = load(text.encode())
@@ -127,7 +140,10 @@ def test_valid_configs_fit_the_schema_and_resolve_to_themselves(load, validator,
 
 @pytest.mark.parametrize(
     "change",
-    [{"trainig": {}}, {"training": {"learning_rate": "fast"}}, {"data": {"max_length": 0}}, {"memory": "a"}],
+    [
+        *({"trainig": {}}, {"training": {"learning_rate": "fast"}}, {"training": {"learnig_rate": 1}}),
+        *({"data": {"max_length": 0}}, {"memory": "a"}, {"script": {}}, {"task": "a.py", "script": {"a": 1}}),
+    ],
 )
 def test_the_schema_flags_mistakes(validator, change):
     assert not validator.is_valid(YAML(typ="safe").load(BUILT_IN) | change)
