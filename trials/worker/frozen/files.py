@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import source_from_cache
+from os.path import realpath  # It is bound here, since a script's own is replaced.
 from pathlib import Path
 from typing import Any
 
 from trials.importing import is_installed
 from trials.records import Ended
-from trials.snapshot import Stamp, hash_file, under
+from trials.snapshot import Stamp, hash_file, under, with_original_paths
 from trials.worker.frozen.mirror import Mirror, is_as_copied
 
 MAX_WATCHED = 100  # files that one job opens by itself
@@ -83,12 +84,15 @@ class FileGuard:
         if not is_write and (path in self._opened or len(self.reads) >= MAX_WATCHED):
             return
         mirror = self._mirror
-        is_mirrored = path.startswith(f"{mirror.root}/")
+        is_mirrored = with_original_paths(path) != path  # A script's private view of the mirror counts.
         is_foreign = not is_mirrored and ("/." in path or path.startswith(self._ignored))
         if is_foreign or is_installed(path):
             return
-        real = os.path.realpath(path)
+        real = realpath(path)
         original = real.removeprefix(str(mirror.root))
+        is_private = is_mirrored and not path.startswith(f"{mirror.root}/")
+        if is_private and (is_write or with_original_paths(original) != original):
+            return  # The file is the job's own, or is about to be.
         if is_write:
             self._write(self._note(original), _WRITTEN)
             self.reads.pop(original, None)

@@ -20,6 +20,7 @@ from importlib.machinery import (
     SourceFileLoader,
     SourcelessFileLoader,
 )
+from os.path import realpath  # It is bound here, since a script's own is replaced.
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ class Mirror:
             if event != "os.scandir" or isinstance(arguments[0], int):
                 return
             with suppress(OSError, ValueError):  # The script's own call reports what is wrong.
-                folder = Path(os.path.realpath(os.fsdecode(arguments[0] or ".")))
+                folder = Path(realpath(os.fsdecode(arguments[0] or ".")))
                 if folder.is_relative_to(self.root) and folder not in scanned:
                     with self._lock():
                         for entry in folder.iterdir():

@@ -1,0 +1,195 @@
+"""Keeps a script's writes, pushes and runs inside its job."""
+
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, suppress
+from importlib.machinery import FileFinder
+from pathlib import Path
+from typing import Any
+
+import datasets
+from filelock import FileLock, Timeout
+from huggingface_hub import constants
+
+from trials.snapshot import MIRROR, with_original_paths
+from trials.spec import OUTPUT, TrialSpec
+from trials.storage import StorageFailed, temporary_path
+from trials.training.script.isolation.effects import Barred, Effects
+from trials.training.script.isolation.environment import hold_variables
+from trials.training.script.isolation.outputs import hard_coded_outputs, names_an_output
+from trials.training.script.isolation.overlay import Overlay
+from trials.training.script.isolation.patches import Patches
+from trials.training.script.isolation.redirects import Redirects
+from trials.training.script.isolation.services import ignore_mlflow, ignore_pushes
+
+__all__ = ["Barred", "Sandbox"]
+
+DEFAULT_OUTPUT_DIR = "trainer_output"  # as in transformers
+
+
+class Sandbox:
+    """Runs a script in a private view of the config's folder. Leaving it undoes every change to the process.
+
+    With `keeps_outputs`, the files that the script has written end up in the trial's folder.
+    """
+
+    folder: Path  # the working folder, which stands for the config's
+    script: Path
+    output_dir: Path  # for a TrainingArguments. It follows the latest `claim`.
+
+    def __init__(self, spec: TrialSpec, notify: Callable[[str], None], keeps_outputs: bool) -> None:
+        self._spec = spec
+        self._notify = notify
+        self._keeps_outputs = keeps_outputs
+        self._noticed: set[str] = set()
+        self._pid = os.getpid()
+        inside = f"{spec.code_folder}/"
+        self._mirror = inside.removesuffix(with_original_paths(inside))  # It is empty without one.
+
+    def __enter__(self) -> "Sandbox":
+        spec = self._spec
+        with Patches() as stack:
+            root = stack.enter_context(self._private_folder()) / MIRROR
+            self._overlay = overlay = Overlay(root, Path(self._mirror or "/"))
+            self.folder = overlay.resolve(overlay.place(Path(spec.code_folder).absolute()), unfolds=True)
+            self.script = overlay.place(self.folder / spec.task)
+            overlay.own_file(overlay.resolve(self.script, unfolds=True), is_read=True)
+            self.output_dir = self.folder / DEFAULT_OUTPUT_DIR
+            if self._keeps_outputs:
+                stack.callback(self._keep_outputs)
+            stack.enter_context(chdir(self.folder))
+            stack.enter_context(self._private_imports())
+            patches = stack.enter_context(Patches())
+            self._redirects = Redirects(overlay, patches, self._exempt())
+            self._effects = Effects(overlay, self._redirects, patches)
+            self._effects.watch()
+            hold_variables(patches, self._notify_once)
+            ignore_pushes(patches, self._notify_once)
+            ignore_mlflow(patches, self._notify_once)
+            with suppress(OSError):  # Running the script reports it.
+                for path in hard_coded_outputs(self.script.read_bytes()):
+                    self.own_path(path)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if os.getpid() == self._pid:  # A process that the script has forked may unwind to here.
+            self._stack.close()
+
+    def own_value(self, name: str, value: str) -> str:
+        """Returns what to give the script for one of its arguments or variables."""
+        if self._mirror and f"{self._mirror}/" in value:  # A script may write beside its inputs.
+            return value.replace(f"{self._mirror}/", f"{self._overlay.root}/")
+        if names_an_output(name) and value.startswith(("/", "~/")):
+            return f"{self.own_path(value)}{'/' * value.endswith('/')}"
+        return value  # A relative path is the job's own as it is.
+
+    def own_path(self, path: str | os.PathLike[str]) -> Path:
+        """Returns where to write an output. The script finds it there by the path that it gave."""
+        return self._redirects.add(Path(os.path.expanduser(path)))  # noqa: PTH111
+
+    def claim(self, folder: str | os.PathLike[str]) -> None:
+        """Takes the `output_dir` that the script has given to a TrainingArguments for the job's own."""
+        self.output_dir = self.own_path(folder)
+        with self._redirects.suspended():
+            place = self._overlay.resolve(self.output_dir, unfolds=True)
+            # An earlier run's checkpoints must be neither resumed from, nor taken for this trial's.
+            for checkpoint in place.glob("checkpoint-[0-9]*") if self._overlay.holds(place) else ():
+                if checkpoint.is_symlink():
+                    checkpoint.unlink()
+                elif checkpoint.is_dir():
+                    shutil.rmtree(checkpoint)
+
+    @contextmanager
+    def sealed(self) -> Iterator[None]:
+        """Raises `Barred` in place of a write elsewhere, a network connection or a new program."""
+        before, self._effects.is_sealed = self._effects.is_sealed, True
+        try:
+            yield
+        finally:
+            self._effects.is_sealed = before
+
+    def _notify_once(self, text: str) -> None:
+        if text not in self._noticed and os.getpid() == self._pid:
+            self._noticed.add(text)
+            self._notify(text)
+
+    @contextmanager
+    def _private_folder(self) -> Iterator[Path]:
+        """Takes the node's first free folder, because `datasets` makes a cache for each path of a file."""
+        if not self._mirror:
+            with tempfile.TemporaryDirectory() as temporary:
+                yield Path(temporary).resolve()
+            return
+        for number in itertools.count():
+            # With this name its paths count as a mirror's, and saved configs get the user's own back.
+            folder = Path(self._mirror).with_name(f"sweep-{number:016x}")
+            with suppress(Timeout):
+                lock = FileLock(folder.with_suffix(".lock")).acquire(blocking=False)
+                break
+        with lock:
+            shutil.rmtree(folder, ignore_errors=True)  # A killed job has left its files.
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def _private_imports(self) -> Iterator[None]:
+        """Imports the user's modules from the overlay, so that what they write beside them is private."""
+        hooks, overlay = list(sys.path_hooks), self._overlay
+
+        def private_finder(entry: str) -> Any:
+            for hook in hooks:
+                with suppress(ImportError):
+                    finder = hook(entry)
+                    if self._mirror and isinstance(finder, FileFinder):
+                        finder.path = self.own_value("", f"{finder.path}/").removesuffix("/") or "/"
+                    return finder
+            raise ImportError
+
+        sys.path_hooks.insert(0, private_finder)
+        sys.path_importer_cache.clear()
+        try:
+            yield
+        finally:
+            sys.path_hooks.remove(private_finder)
+            sys.path_importer_cache.clear()
+            for name, module in list(sys.modules.items()):
+                file = getattr(module, "__dict__", {}).get("__file__")
+                if name != "__main__" and isinstance(file, str) and file.startswith(f"{overlay.root}/"):
+                    del sys.modules[name]
+
+    def _exempt(self) -> set[Path]:
+        """Returns the folders that are written as they are: the sweep's own, the caches and the devices."""
+        spec = self._spec
+        folders = [
+            *(
+                spec.directory,
+                Path(self._mirror or self._overlay.root).parent,
+                "/dev",
+                "/proc",
+            ),
+            *(constants.HF_HOME, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE),
+            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),  # noqa: PTH111
+        ]
+        paths = [Path(each) for each in folders if Path(each).is_absolute()]
+        return {*paths, *map(Path.resolve, paths)}
+
+    def _keep_outputs(self) -> None:
+        folder, storage = Path(self._spec.directory, OUTPUT), self._spec.storage
+        try:
+            storage.discard(folder)
+            for path in list(self._overlay.written()):
+                base = self.folder if path.is_relative_to(self.folder) else self._overlay.root
+                kept = temporary_path(folder) / path.relative_to(base)
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, kept)
+            if temporary_path(folder).exists():
+                storage.publish(temporary_path(folder), folder)
+        except OSError as error:
+            raise StorageFailed(f"cannot keep the script's files in {folder}: {error}") from error
