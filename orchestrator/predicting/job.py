@@ -17,7 +17,13 @@ from orchestrator.predicting.progress import progress
 from orchestrator.predicting.ray_data import ClusterFailed, attached, cluster_address
 from orchestrator.report.terminal import Terminal
 from orchestrator.signals import Interrupted, Signals
-from trials.prediction.model_info import InferenceOptions, fingerprint, inference_options, model_files
+from trials.prediction.model_info import (
+    InferenceOptions,
+    fingerprint,
+    inference_options,
+    is_from_a_custom_trainer,
+    model_files,
+)
 from trials.prediction.workers import ChunkPredictor, Predicted, WorkerSpec
 
 # Rows are sorted by length within a chunk, and a kill loses the chunk in hand.
@@ -69,6 +75,11 @@ class _Run:
         self._terminal = terminal
         self._signals = signals
         options = inference_options(folder, request.options)
+        if is_from_a_custom_trainer(folder):
+            terminal.warn(
+                f"a custom Trainer saved this model, but it runs as {options.task}, without the script's own "
+                "preparation of texts or outputs. Give the script's length as --max-length"
+            )
         self._input = Input(request.input, options, request.reading)
         self._spec = WorkerSpec(folder, fingerprint(model_files(folder)), options, request.memory_limit)
         self._chunk_rows = GENERATING_CHUNK_ROWS if options.head.generates else CHUNK_ROWS

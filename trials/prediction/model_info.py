@@ -45,6 +45,11 @@ def inference_options(folder: Path, given: InferenceOptions) -> InferenceOptions
             f"{folder}: it holds only an adapter, which is merged when its sweep ends. "
             "Let the sweep finish, or run it again with --resume"
         )
+    if is_from_a_custom_trainer(folder) and not _is_stock_model(folder, given.task):
+        raise InputError(
+            f"{folder}: a custom Trainer saved this model, and only its script knows how to prepare rows for "
+            "it. Load the folder with the model's own library, or load its weights into the script's model"
+        )
     if not (folder / "config.json").exists():
         raise InputError(
             f"{folder}: this is not a model's folder, as it has no config.json. "
@@ -97,6 +102,10 @@ def is_from_a_sweep(folder: Path) -> bool:
     return "task" in _read_json(folder / SCORE_FILE)
 
 
+def is_from_a_custom_trainer(folder: Path) -> bool:
+    return "score" in _read_json(folder / SCORE_FILE) and not is_from_a_sweep(folder)
+
+
 def loading_options(folder: Path) -> dict[str, bool]:
     """Returns the options of `from_pretrained` with which a model runs as it did in training.
 
@@ -120,14 +129,29 @@ def fingerprint(files: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
+def _is_stock_model(folder: Path, task: str) -> bool:
+    """Says whether the folder has a transformers model that a built-in task can run."""
+    config = _read_json(folder / "config.json")
+    return bool(config and (task or _recognised_task(config)))
+
+
 def _task_of(config: dict[str, Any], folder: Path) -> str:
-    architecture = (config.get("architectures") or ["Model"])[0]
-    for name in TASK_NAMES:
-        if find_task(name).recognises(architecture, config):
-            return name
+    if task := _recognised_task(config):
+        return task
+    names = ", ".join(TASK_NAMES)
     raise InputError(
-        f"{folder}: a {architecture} serves no built-in task. Set --task to one of {', '.join(TASK_NAMES)}"
+        f"{folder}: a {_architecture(config)} serves no built-in task. Set --task to one of {names}"
     )
+
+
+def _recognised_task(config: dict[str, Any]) -> str | None:
+    return next(
+        (name for name in TASK_NAMES if find_task(name).recognises(_architecture(config), config)), None
+    )
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    return (config.get("architectures") or ["Model"])[0]
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from trials.tasks.models.hub_kernels import uses_kernels
 from trials.training.callbacks.outbox import Outbox
 from trials.training.saving.adapter import Adapter, trains_adapter
 from trials.training.saving.host_copy import has_room_for, host_copy_of
+from trials.training.saving.trainers_files import save_trainers_files
 from trials.training.saving.verification import Reference
 from trials.training.saving.weights import checksum, is_saved_as_weights, save_custom_model, save_weights
 
@@ -120,7 +121,7 @@ def _begin_saving_best(
 
     def write() -> None:
         with storing(temporary, "the model"):
-            save_weights(model, temporary, as_published=spec.splits is not None)
+            save_weights(model, temporary, as_published=True)
             spec.storage.publish(temporary, spec.model_dir)
 
     thread = ThreadPoolExecutor(1, "best-model")
@@ -140,7 +141,9 @@ def _copy_to_save(trainer: Any, spec: TrialSpec) -> Any:
 def _save_other_files(
     trainer: Any, spec: TrialSpec, score: float, reference: Reference | None, folder: Path
 ) -> None:
-    if hasattr(trainer.processing_class, "save_pretrained"):
+    if spec.splits is None:
+        save_trainers_files(trainer, folder)
+    elif hasattr(trainer.processing_class, "save_pretrained"):
         trainer.processing_class.save_pretrained(folder)
     (folder / SCORE_FILE).write_text(_score_text(trainer, spec, score, reference))
 

@@ -16,7 +16,12 @@ from trials.batching.private_transformers import load_saved_model
 from trials.batching.state_snapshot import Snapshot
 from trials.batching.transfers import to_host
 from trials.errors import InputError
-from trials.training.saving.private_trainer import has_own_format, has_own_saving, is_from_checkpoint
+from trials.training.saving.private_trainer import (
+    has_own_format,
+    has_own_saving,
+    is_from_checkpoint,
+    load_published,
+)
 
 # This subfolder holds the weights if a script's own files take their place and only it can read them.
 STATE_DICT = "state_dict"
@@ -81,7 +86,7 @@ def save_custom_model(trainer: Any, folder: Path) -> str | None:
         caveat = _try_saving(trainer, save, folder)
     if caveat or not (has_own_format(trainer) or _holds_weights(folder, model)):
         is_taken = any(folder.glob("*.safetensors"))
-        save_weights(model, folder / STATE_DICT if is_taken else folder)
+        save_weights(model, folder / STATE_DICT if is_taken else folder, as_published=not is_taken)
     if _has_adapters(model) and (folder / ADAPTER_SAFE_WEIGHTS_NAME).exists():
         _add_random_weights(model, folder / ADAPTER_SAFE_WEIGHTS_NAME)
     return caveat
@@ -111,8 +116,13 @@ def load_custom_model(trainer: Any, folder: Path) -> str | None:
     if (folder / STATE_DICT).exists():
         folder /= STATE_DICT
         caveat = f"the files that the script saved could not be checked, only the weights in {STATE_DICT}/"
-    load_weights(trainer, folder)
-    return caveat and f"{caveat}. Load the weights into the model that the script builds"
+    advice = "Load the weights into the model that the script builds"
+    if files := _with_published_names(model, folder):
+        load_published(model, files)
+        advice += ". They have their published names, as Trainer saves them"
+    else:
+        load_weights(trainer, folder)
+    return caveat and f"{caveat}. {advice}"
 
 
 def checksum(model: Any) -> float:
@@ -171,6 +181,18 @@ def _holds_weights(folder: Path, model: Any) -> bool:
         return isinstance(model, PreTrainedModel) and (folder / SAFE_WEIGHTS_INDEX_NAME).exists()
     with safe_open(folder / SAFE_WEIGHTS_NAME, "pt") as file:
         return isinstance(model, PreTrainedModel) or set(file.keys()) == set(model.state_dict())
+
+
+def _with_published_names(model: Any, folder: Path) -> list[Path]:
+    """Returns the files of the weights if saving has renamed any, since Trainer would skip those."""
+    if not isinstance(model, PreTrainedModel) or _has_adapters(model):
+        return []
+    files, own = sorted(folder.glob("model*.safetensors")), set(model.state_dict())
+    for path in files:
+        with safe_open(path, "pt") as file:
+            if not own.issuperset(file.keys()):
+                return files
+    return []
 
 
 def _copy_weights(source: Any, target: Any) -> None:
