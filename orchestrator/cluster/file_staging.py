@@ -46,15 +46,14 @@ class FileStager:
             self._places[folder] = str(entry)
         return self._places[folder]
 
-    def snapshot(self, snapshot: Snapshot, script_folder: Path | None) -> str | None:
+    def snapshot(self, snapshot: Snapshot) -> str | None:
         """Returns where the workers find the snapshot, unless it is empty."""
         if not snapshot.manifest.folders:
             return None
         unseen = [text for text in snapshot.manifest.inputs if not self._is_seen(shards.fixed_part(text))]
-        if script_folder and self._is_seen(script_folder):
-            script_folder = None
-        if unseen or script_folder:
-            snapshot.complete(unseen, script_folder)
+        code_folders = [folder for folder in snapshot.whole_folders if not self._is_seen(folder)]
+        if unseen or code_folders:
+            snapshot.complete(unseen, code_folders)
         return self.staged(str(snapshot.directory))
 
     def local_model(self, path: str) -> str:

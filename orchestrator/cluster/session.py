@@ -43,8 +43,7 @@ class ClusterSession:
         self._stager = FileStager(store, able if cluster.address else [], has_unseen_nodes=not able)
         self._stager.clean_nodes()  # A killed driver leaves its copy of the code there.
         self._stager.check_storage()
-        script_folder = loaded.path.parent if loaded.catalog.custom_trainer else None
-        snapshot = self._stager.snapshot(inputs.snapshot, script_folder)
+        snapshot = self._stager.snapshot(inputs.snapshot)
         self.first_reads = FirstReads(inputs.snapshot.uncopied())
         commits = self.first_reads.hub_commits
         self._specs = TrialSpecBuilder(loaded, inputs, store, self._stager, self.tiers, snapshot, commits)

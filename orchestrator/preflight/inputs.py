@@ -12,12 +12,13 @@ from typing import Any
 from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.fingerprint import digest
 from orchestrator.config.loader import LoadedConfig
-from orchestrator.config.schema.search_space import corners, extremes
+from orchestrator.config.paths import absolute_path
+from orchestrator.config.schema.search_space import MAX_TRIALS, corners, extremes
 from orchestrator.config.uris import database_file
-from orchestrator.preflight import checks
+from orchestrator.preflight import checks, script_inputs
 from orchestrator.preflight.snapshot import Snapshot
 from orchestrator.preflight.sources import Sources
-from orchestrator.preflight.user_code import git_commit, import_roots
+from orchestrator.preflight.user_code import git_commit, import_roots, script_import_roots
 from trials.errors import InputError, SettingError
 from trials.spec import DataSource, Settings, Splits
 from trials.tasks import find_task
@@ -36,7 +37,14 @@ class Inputs:
         self.samples = list(corners(loaded.config.parameters, MAX_VALUES_CHECKED))
         roles = () if loaded.catalog.custom_trainer else find_task(loaded.config.task).roles
         self._sources = Sources(roles, directory)
-        self.snapshot = Snapshot(directory / "snapshot", _outputs(loaded))
+        outputs, self._script_inputs = _outputs(loaded), []
+        if loaded.catalog.script:
+            folder, space = loaded.path.parent, loaded.config.parameters
+            scripts = [loaded.settings(params)["script"] for params in corners(space, MAX_TRIALS)]
+            holders = [*outputs, absolute_path(loaded.config.task, folder).parent]
+            self._script_inputs = script_inputs.input_paths(scripts, folder, holders)
+            outputs += script_inputs.output_folders(scripts, folder)
+        self.snapshot = Snapshot(directory / "snapshot", outputs)
         self._commits: dict[tuple[str, str | None], str] = {}  # by a Hub model's name and revision
         self._fixed: dict[str, str] = {}
         self._others: dict[str, list[str]] = {}  # the task's own inputs, as paths or fingerprints
@@ -125,6 +133,13 @@ class Inputs:
             for root in import_roots([*named, *imported]):
                 if not root.is_relative_to(folder):
                     self.snapshot.add_code(root, only_python=True)
+        if loaded.catalog.script:
+            script = absolute_path(loaded.config.task, folder)
+            for root in script_import_roots(script):
+                if root != folder:
+                    is_scripts_own = root in (script.parent, script.resolve().parent)
+                    self.snapshot.add_code(root, only_python=not is_scripts_own)
+            self.snapshot.add_script(script)
 
     def _check_models(self, samples: Sequence[Settings], earlier: list[str]) -> None:
         task, checked = self._loaded.config.task, set()
@@ -164,7 +179,7 @@ class Inputs:
         return warnings
 
     def _named(self, format: int = FINGERPRINT_FORMAT) -> dict[str, list[str]]:
-        """Returns the base models, as paths or commits, a script's `data.files` and the task's inputs."""
+        """Returns the base models, as paths or commits, a custom Trainer's files and the task's inputs."""
         swept = self._loaded.config.parameters
         counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
         max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
@@ -177,6 +192,8 @@ class Inputs:
             for key, value in flatten(dict(settings)).items():
                 if self._loaded.catalog.custom_trainer and is_within(key, "data.files"):
                     files += map(str, value if isinstance(value, list) else [value])
+        for path in self._script_inputs:
+            (models if Path(path, "config.json").is_file() else files).append(path)
         return {
             BASE_MODEL: list(dict.fromkeys(models)),
             DATA_FILES: list(dict.fromkeys(files)),

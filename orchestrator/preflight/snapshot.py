@@ -38,6 +38,7 @@ class Snapshot:
         self.directory = directory
         self.manifest = Manifest(time.time_ns())
         self._outputs = {str(each.resolve()) for each in (*outputs, directory)} | {"/proc", "/sys", "/dev"}
+        self.whole_folders: list[Path] = []  # the code folders whose other files a script may read too
         self._folders: set[str] = set()
         self._named: dict[str, dict[str, str]] = {}  # by input: each file's real path by its name inside
         self._modules: dict[str, str] = {}  # each module's real path by its name under its root
@@ -57,6 +58,8 @@ class Snapshot:
         """Adds a folder of code, beginning with the subfolders that lie nearest to Python files."""
         if str(root) not in self.manifest.import_roots:
             self.manifest.import_roots.append(str(root))
+        if not only_python and root not in self.whole_folders:
+            self.whole_folders.append(root)
         number = self.manifest.import_roots.index(str(root))
         queue, seen = [(0, 0, self._real(root), Path())], set()
         while queue and max_entries > 0:
@@ -83,6 +86,11 @@ class Snapshot:
                     if name.endswith(".py"):
                         self._modules.setdefault(f"{number}/{inside / name}", real)
 
+    def add_script(self, script: Path) -> None:
+        """Adds a script that the search for code may pass over, as it does a hidden one."""
+        if (real := self._add_file(self._real(script))) not in self._modules.values():
+            self._modules[script.name] = real
+
     def take(self) -> None:
         shutil.rmtree(self.directory, ignore_errors=True)
         self.directory.mkdir(parents=True)
@@ -96,10 +104,10 @@ class Snapshot:
             self.manifest.hashes = dict(zip(named, hashes, strict=True))
         self._write()
 
-    def complete(self, inputs: Iterable[str], code_folder: Path | None) -> None:
+    def complete(self, inputs: Iterable[str], code_folders: Iterable[Path]) -> None:
         """Copies the large files too, for nodes that cannot see them."""
         wanted = self._named_files(inputs)
-        if code_folder is not None:
+        for code_folder in code_folders:
             self.add_code(code_folder, only_python=False, max_entries=math.inf)
             unnamed = self.manifest.files.keys() - self.manifest.hashes.keys()
             if sum(self.manifest.files[path].size for path in unnamed) > MAX_SHIPPED_GB * 10**9:

@@ -1,12 +1,20 @@
 """Finds the folders that the user's code is imported from, and the git commit of that code."""
 
+import ast
+import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from itertools import islice
 from pathlib import Path
 
 from trials.importing import is_installed
+
+MAX_FILES_READ = 300  # for their imports
+_OWN_PACKAGES = {"trials", "orchestrator"}
 
 
 def import_roots(module_names: Iterable[str]) -> list[Path]:
@@ -19,6 +27,51 @@ def import_roots(module_names: Iterable[str]) -> list[Path]:
             if (parts := tuple(name.split("."))) == place.parts[-len(parts) :]:
                 roots.add(place.parents[len(parts) - 1])
     return sorted(roots)
+
+
+def script_import_roots(script: Path) -> list[Path]:
+    """Returns the folders that a script and its modules would import from. It runs none of them."""
+    folders = list(dict.fromkeys([script.parent, script.resolve().parent]))
+    above: list[Path] = []
+    files, seen = [script], set(_OWN_PACKAGES)
+    for file in islice(files, MAX_FILES_READ):  # It grows by the modules that are found.
+        with suppress(OSError, SyntaxError, ValueError, RecursionError):
+            source = file.read_bytes()
+            if b"sys.path" in source:  # The usual line adds the project's folder, or its src.
+                above += [each for outer in file.parents[1:3] for each in (outer, outer / "src")]
+            for name in sorted(set(_imported_names(source)) - seen):
+                seen.add(name)
+                spec = _find(name, folders) or _find_installed(name) or _find(name, above)
+                if spec is None:
+                    continue
+                is_package = spec.submodule_search_locations is not None
+                place = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+                if place.is_absolute() and not is_installed(str(place)):
+                    folders += [] if place.parent in folders else [place.parent]
+                    files += islice(place.rglob("*.py"), MAX_FILES_READ) if is_package else [place]
+    return folders
+
+
+def _imported_names(source: bytes) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (each.name.partition(".")[0] for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _find(name: str, folders: list[Path]) -> ModuleSpec | None:
+    """Passes over a folder without code, such as `datasets` with a project's data."""
+    spec = PathFinder.find_spec(name, list(map(str, folders)))
+    places = map(Path, spec.submodule_search_locations or ()) if spec else ()
+    return spec if spec and (spec.origin or any(any(each.glob("*.py")) for each in places)) else None
+
+
+def _find_installed(name: str) -> ModuleSpec | None:
+    """Also finds an editable install, and a module on PYTHONPATH."""
+    with suppress(ValueError, ImportError):
+        return spec if (spec := importlib.util.find_spec(name)) and spec.origin else None
+    return None
 
 
 def git_commit(folder: Path, modules: Collection[str]) -> str | None:

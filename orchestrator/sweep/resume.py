@@ -48,6 +48,8 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
 
     # A bug in the code may be fixed. An earlier release did not record a custom Trainer's base model.
     free = {CODE, GIT_COMMIT} | ({BASE_MODEL} - state.inputs.keys())
+    # A script's value names an input only while its file exists.
+    gone = sorted(state.inputs.keys() - inputs.keys()) if catalog.script else []
     lines = [
         f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
         for key in before | now
@@ -55,9 +57,9 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
     ]
     lines += [
         f"the {name.removesuffix(' files')} has changed: "
-        f"its fingerprint was {state.inputs.get(name)}, is now {inputs[name]}"
-        for name in inputs
-        if name not in free and state.inputs.get(name) != inputs[name]
+        f"its fingerprint was {state.inputs.get(name)}, is now {inputs.get(name)}"
+        for name in [*inputs, *gone]
+        if name not in free and state.inputs.get(name) != inputs.get(name)
     ]
     tier = max((each.tier for each in state.trials.values()), default=0)
     if tier > len(config["resources"]["tiers"]):

@@ -26,8 +26,10 @@ from typing import Any
 
 from filelock import FileLock
 
+from trials.script_values import map_script_values
 from trials.snapshot import COPIES, MIRROR, Manifest, Stamp, under
 from trials.spec import BASE_MODEL, Settings, TrialSpec
+from trials.tasks import is_script
 
 _LOADERS = (
     (ExtensionFileLoader, EXTENSION_SUFFIXES),
@@ -70,6 +72,15 @@ class Mirror:
             tree[section] = self._mirrored(tree[section])
         if "files" in tree.get("data", {}):
             tree["data"] = tree["data"] | {"files": self._mirrored(tree["data"]["files"])}
+        if is_script(spec.task) and "script" in tree:
+            frozen = {*self.manifest.inputs, *roots}
+
+            def mirrored_text(_: str, value: Any) -> Any:
+                """Leaves a relative path, which leads into the mirror as it is."""
+                path = os.path.normpath(os.path.expanduser(value)) if isinstance(value, str) else ""  # noqa: PTH111
+                return f"{self.root}{path}{'/' * value.endswith('/')}" if path in frozen else value
+
+            tree["script"] = map_script_values(mirrored_text, tree["script"])
         folder = str(under(self.root, spec.code_folder)) if roots else spec.code_folder
         return replace(spec, settings=Settings(tree), code_folder=folder)
 
