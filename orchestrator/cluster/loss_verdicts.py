@@ -5,8 +5,10 @@ from typing import Any
 
 from orchestrator.config.fingerprint import digest, values_affecting
 from trials.spec import Affects
+from trials.tasks import is_script
 
 _SIZES = re.compile(r"(len|length|size|tokens|rank)$")
+_LENGTHS = re.compile(r"(len|length|tokens|train_batch_size|accumulation_steps)$", re.IGNORECASE)
 
 
 class LossVerdicts:
@@ -25,10 +27,12 @@ def _loss_key(task: str, settings: dict[str, Any], is_strict: bool) -> str:
     """Returns a key that trials with the same kind of loss share.
 
     A weight or a size can only turn a term on or off. Another integer may choose a loss, so it counts
-    where a wrong verdict would allow a split.
+    where a wrong verdict would allow a split. Of a script's own values nothing is known but their names.
     """
 
     def kind(key: str, value: Any) -> Any:
+        if is_script(task) and key.startswith("script.") and not _LENGTHS.search(key):
+            return value
         is_amount = type(value) is float or (type(value) is int and (not is_strict or _SIZES.search(key)))
         return bool(value) if is_amount else value
 

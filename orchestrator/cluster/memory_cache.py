@@ -24,7 +24,7 @@ _SWITCHES = ("dropout", "dropout_prob", "dropout_rate", "pdrop", "label_smoothin
 def memory_key(spec: TrialSpec, settings: dict[str, Any]) -> str:
     """Returns a key that trials share if they need the same memory and have the same limits."""
     relevant = {
-        key: bool(value) if key.endswith(_SWITCHES) else value
+        key: bool(value) if key.endswith(_SWITCHES) and not isinstance(value, str) else value
         for key, value in values_affecting(Affects.MEMORY, settings, spec.task).items()
     }
     memory = spec.memory

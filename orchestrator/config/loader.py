@@ -13,17 +13,25 @@ from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.parsing.yaml_tree import parse, read_text
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.sections import RetrainConfig, SweepConfig, as_plain_data
-from orchestrator.config.uris import redact_uri, without_script_secrets, without_secrets
+from orchestrator.config.uris import (
+    is_script_secret,
+    redact_text,
+    redact_uri,
+    without_script_secrets,
+    without_secrets,
+)
 from orchestrator.config.validation.builder import assemble, make_checker
 from orchestrator.config.validation.overrides import apply_overrides
 from orchestrator.config.validation.parameters import swept_setting
 from orchestrator.config.validation.script import ARGS, check_script, keep_items_as_written
 from orchestrator.config.validation.type_checker import Checker
 from trials.errors import InputError
+from trials.script_values import script_values
 from trials.spec import DataSource, HubSource, MemorySpec, Settings
 from trials.units import parse_bytes
 
 _LOCATION_KEYS = ("name", "output_dir", "mlflow", "retrain")
+_MIN_SECRET_LENGTH = 6  # A shorter one would be found in ordinary words and numbers.
 _SCALING_POWERS = {"none": 0, "linear": 1, "sqrt": 0.5}
 
 
@@ -52,13 +60,18 @@ class LoadedConfig:
         swept = [f"parameters.{outer}" for outer in enclosing_keys(key) if outer in self.config.parameters]
         return InputError(self._source_map.describe(key, message, written_at=swept[0] if swept else key))
 
+    def redact(self, text: str) -> str:
+        """Hides the secrets in a trial's message, which may quote its script's command line."""
+        if self.catalog.script:
+            script = self._tree({})["script"]
+            secrets = {str(value) for name, value in script_values(script) if is_script_secret(name, value)}
+            for secret in sorted(secrets, key=len, reverse=True):
+                text = text.replace(secret, "***") if len(secret) >= _MIN_SECRET_LENGTH else text
+        return redact_text(text)
+
     def settings(self, params: Mapping[str, Any]) -> Settings:
         """Returns one trial's `model`, `data` and `training`, and its `script` or any custom keys."""
-        tree = self._fixed_settings()
-        if isinstance(items := find(tree, ARGS), list):
-            tree["script"] |= {"args": {}, "argv": items}
-        for key, value in {**self._custom_values, **params}.items():
-            put(tree, key, deepcopy(value))
+        tree = self._tree(params)
         search, training = self.config.search, tree["training"]
         if power := _SCALING_POWERS[search.learning_rate_scaling]:
             training["learning_rate"] *= (training["batch_size"] / search.reference_batch_size) ** power
@@ -94,6 +107,14 @@ class LoadedConfig:
         tree["mlflow"]["tracking_uri"] = redact_uri(self.config.mlflow.tracking_uri)
         names = [name for name in SweepConfig.model_fields if name != "script" or self.catalog.script]
         return escape(without_secrets({name: tree[name] for name in names}))
+
+    def _tree(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        tree = self._fixed_settings()
+        if isinstance(items := find(tree, ARGS), list):
+            tree["script"] |= {"args": {}, "argv": items}
+        for key, value in {**self._custom_values, **params}.items():
+            put(tree, key, deepcopy(value))
+        return tree
 
     def _fixed_settings(self) -> dict[str, Any]:
         tree = {name: as_plain_data(getattr(self.config, name)) for name in self.catalog.sweepable_sections}

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import MAX_SEED, SearchConfig
 from orchestrator.config.uris import without_secrets
 from orchestrator.ledger.events import TrialCreated
 from orchestrator.ledger.state import SweepState
 from orchestrator.search.searcher import Searcher
+from trials.script_values import script_values
 from trials.spec import Settings
 
 # This is the default of TrainingArguments, whose import would bring in torch.
@@ -30,11 +32,27 @@ class TrialGenerator:
             return None
         for finalist in state.finalists():
             if (number := len(finalist.repeats) + 1) < search.finalist_seeds:
-                seed = self.settings_of(finalist.params).get("training.seed", TRAINER_SEED)
-                params = finalist.params | {"training.seed": (seed + number) % MAX_SEED}
-                return self._created(state, params, finalist.id)
+                settings = self.settings_of(finalist.params)
+                own = _own_seeds(settings)
+                seed = settings.get("training.seed", next(iter(own.values()), TRAINER_SEED))
+                seeds = {
+                    key: (each + number) % MAX_SEED for key, each in (own | {"training.seed": seed}).items()
+                }
+                return self._created(state, finalist.params | seeds, finalist.id)
         return None
 
     def _created(self, state: SweepState, params: Params, repeat_of: str | None) -> TrialCreated:
         settings = without_secrets(dict(self.settings_of(params)))
         return TrialCreated(f"{len(state.trials) + 1:03}", params, settings, repeat_of)
+
+
+def _own_seeds(settings: Settings) -> dict[str, int]:
+    """Returns the seeds that a script is given, from which it may draw its weights before any Trainer."""
+    script, seeds = settings.get("script"), {}
+    if isinstance(script, dict) and script.keys() >= {"args", "env"}:
+        for section, values in reversed(script.items()):  # A named argument replaces the list's.
+            for name, value in script_values({section: values}):
+                key = f"script.{'env' if section == 'env' else 'args'}.{name}"
+                if trainer_name(key) == "seed" and str(value).isdecimal():
+                    seeds[key] = int(value)
+    return seeds

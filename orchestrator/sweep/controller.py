@@ -3,11 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import count
-from orchestrator.config.uris import redact_text
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.reader import closing_events
@@ -29,6 +29,7 @@ from trials.records import (
     DeviceUsed,
     Ended,
     Evaluated,
+    Notice,
     Progress,
     Record,
     Rejected,
@@ -211,12 +212,12 @@ class SweepController:
             if not record.advice:
                 return None
         elif isinstance(record, Rejected):
-            reason = redact_text(record.reason)
+            reason = self._loaded.redact(record.reason)
             # If the code that scored it is gone, a difference need not come from the saved weights.
             is_excused = record.depends_on_code and set(trial.codes) - {self._state.inputs.get("code")}
             record = Caveat(f"with the changed code, {reason}") if is_excused else Rejected(reason)
-        elif isinstance(record, Caveat):
-            record = Caveat(redact_text(record.text))
+        elif isinstance(record, Caveat | Notice):
+            record = type(record)(self._loaded.redact(record.text))
         stop = self._append(events.Reported(trial.id, record))
         if not trial.holds_best:
             self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
@@ -242,6 +243,7 @@ class SweepController:
 
     def _end_training(self, trial: Trial, ended: Ended) -> None:
         config = self._config
+        ended = replace(ended, cause=ended.cause and self._loaded.redact(ended.cause))
         if self.stopping and (ended.fault or ended.outcome == "interrupted"):
             self._finish(trial, Ended("interrupted", self.stopping[1]))
             return
@@ -260,7 +262,7 @@ class SweepController:
             self.stop("failed", f"the first trials all failed with the same error: {error}")
 
     def _finish(self, trial: Trial, ended: Ended) -> None:
-        reason = ended.reason and redact_text(ended.reason)
+        reason = ended.reason and self._loaded.redact(ended.reason)
         self._append(events.TrialEnded(trial.id, ended.outcome, reason))
         if trial.is_finished:
             self._artifacts.clean_up(trial, self._state)

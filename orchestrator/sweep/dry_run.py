@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.cluster.placement.pool import most_trials_per_gpu
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
+from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
 from orchestrator.config.schema.sections import ResourcesConfig, SearchConfig
 from orchestrator.ledger.events import TrialRequeued
@@ -44,7 +45,8 @@ def settings_to_probe(parameters: Space, catalog: Catalog) -> list[Params]:
 
 
 def is_probed(key: str, catalog: Catalog) -> bool:
-    return Affects.MEMORY in catalog.affects(key) or key in ("training.batch_size", *_LENGTH_KEYS)
+    is_length = key in _LENGTH_KEYS or f"training.{trainer_name(key)}" in _LENGTH_KEYS
+    return Affects.MEMORY in catalog.affects(key) or key == "training.batch_size" or is_length
 
 
 @dataclass
@@ -139,6 +141,7 @@ def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dic
         run_to_the_end(controller, session, signals, terminal)
         slots = session.slots()
         for each in controller.findings.values():
+            each.reason = each.reason and loaded.redact(each.reason)
             if session.shares_gpus and each.needed_gpu_share and each.seconds is not None:
                 need = 1 if each.tier else each.needed_gpu_share
                 fit = most_trials_per_gpu(need, session.tiers[0], session.nodes().values())

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.config.dotted_keys import flatten
 from orchestrator.config.fingerprint import values_affecting
-from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS
+from orchestrator.config.schema.catalog import Catalog
 from orchestrator.ledger import events
 from orchestrator.ledger.caveats import caveats, trial_caveats
 from orchestrator.ledger.state import SweepState, Trial
@@ -81,7 +81,8 @@ class RunUpdateBuilder:
         state = self.state
         if isinstance(event, events.SweepStarted):
             # A param can never be rewritten, so only keys that a resume cannot change are params.
-            of_sweep = {name: each for name, each in state.config.items() if name not in SWEEPABLE_SECTIONS}
+            of_trials = Catalog(state.config["task"]).sweepable_sections
+            of_sweep = {name: each for name, each in state.config.items() if name not in of_trials}
             change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
             change.tags |= _input_tags(state.inputs) | {"outcome": "running", "reason": ""}
             change.status = "RUNNING"

@@ -13,8 +13,8 @@ from pydantic.fields import FieldInfo
 from orchestrator.config.dotted_keys import is_within, join
 from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
-from orchestrator.config.schema.script_names import script_refusal
-from orchestrator.config.schema.training_arguments import refusal, training_fields
+from orchestrator.config.schema.script_names import script_refusal, trainer_name
+from orchestrator.config.schema.training_arguments import affects_only_results, refusal, training_fields
 from trials.data.conversations.layouts import column_roles
 from trials.errors import suggestion
 from trials.spec import Affects
@@ -100,6 +100,8 @@ class Catalog:
 
     def affects(self, key: str) -> Affects:
         """Returns what a key bears on. Unless something says otherwise, that is results and memory."""
+        if self.script and affects_only_results(trainer_name(key)):
+            return Affects.RESULTS
         declared = (each for setting in self._path_to(key) for each in setting.field.metadata)
         return [Affects.RESULTS | Affects.MEMORY, *(each for each in declared if type(each) is Affects)][-1]
 

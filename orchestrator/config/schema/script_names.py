@@ -1,4 +1,4 @@
-"""Says which keys a config with a script as its task may not hold, and what to write in their place."""
+"""Says what the names in a script's config stand for, and why some are refused."""
 
 import re
 from fnmatch import fnmatchcase
@@ -15,6 +15,21 @@ _OWNED_VARIABLES = {
     "RAY_ADDRESS": "Use ray.address",
     "MLFLOW_TRACKING_URI MLFLOW_EXPERIMENT_NAME MLFLOW_EXPERIMENT_ID MLFLOW_RUN_ID": "Use the mlflow section",
 }
+# Under any other section, as in `backbone.lr`, a rate of zero may freeze weights and so change memory.
+_ARGUMENT = re.compile(r"script\.(?:args|env)\.\+*(?:(?:train|trainer|training|optim|optimizer)\.)?([\w-]+)")
+_USUAL_NAMES = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "num_epochs": "num_train_epochs",
+    "warmup_ratio": "warmup_steps",
+    "random_seed": "seed",
+}
+
+
+def trainer_name(key: str) -> str | None:
+    """Returns the name that Trainer would have for a script's argument or variable, if it has one."""
+    name = found[1].lower().replace("-", "_") if (found := _ARGUMENT.fullmatch(key)) else None
+    return name and _USUAL_NAMES.get(name, name)
 
 
 def to_the_script(name: str) -> str:

@@ -84,6 +84,10 @@ def refusal(name: str) -> str | None:
     return next((reason for pattern, reason in _REFUSALS.items() if fnmatchcase(name, pattern)), None)
 
 
+def affects_only_results(name: str | None) -> bool:
+    return _DECLARED.get(name or "", {}).get("affects") is Affects.RESULTS
+
+
 @cache
 def training_fields() -> dict[str, FieldInfo]:
     from transformers import TrainingArguments

@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.config.dotted_keys import find, flatten, is_within, put
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
+from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import Choice, Space, count
 from orchestrator.config.schema.sections import SweepConfig, as_plain_data
 from orchestrator.config.schema.training_arguments import refusal
@@ -31,11 +32,8 @@ _ALSO_OVERRULED = {
     "activation_checkpointing": ("gradient_checkpointing",),
     "gradient_checkpointing": ("activation_checkpointing",),
 }
-# Python and the libraries read these as they load, which is before a trial's settings arrive.
-_READ_AT_START = re.compile(
-    r"PYTHON(PATH|HASHSEED|HOME|UTF8|OPTIMIZE)|LD_(LIBRARY_PATH|PRELOAD)|TRANSFORMERS_OFFLINE"
-    r"|HF_(HOME|ENDPOINT|(HUB|DATASETS)_(CACHE|OFFLINE))"
-)
+# Python reads these as it starts, which is before a trial's settings arrive.
+_READ_AT_START = re.compile(r"PYTHON(PATH|HASHSEED|HOME|UTF8|OPTIMIZE)|LD_(LIBRARY_PATH|PRELOAD)")
 
 
 def nest_dotted_names(tree: dict[str, Any], errors: ConfigErrors) -> None:
@@ -62,25 +60,41 @@ def keep_items_as_written(tree: dict[str, Any]) -> None:
 def check_script(config: SweepConfig, pinned: Mapping[str, Any], errors: ConfigErrors) -> None:
     """Refuses what would not reach the script's Trainer. `pinned` has the keys that --set gave to a list."""
     _check_swept(config.parameters, errors)
+    seeds = [key for key in config.parameters if trainer_name(key) == "seed"]
+    if seeds and config.search.finalists:
+        errors.add("search.finalists", f"they are rerun with other seeds, so {seeds[0]} cannot be swept too")
     if errors.found_in("script") or config.script is None:
         return
     for key in [f"script.env.{name}" for name in config.script.env] + list(config.parameters):
         if _READ_AT_START.fullmatch(key.removeprefix("script.env.")):
             errors.warn(
                 _place(key, config.parameters),
-                "only the script's own code sees this, as a trial's process has loaded its libraries by "
-                "then. For those, set it where the sweep and Ray's nodes start",
+                "Python reads this as it starts, so here only the script's own code sees it. "
+                "Set it where the sweep and Ray's nodes start",
             )
     fixed = [name for name, value in as_plain_data(config.training).items() if value not in (None, {})]
     swept = [key.split(".")[1] for key in config.parameters if is_within(key, "training")]
     training = list(dict.fromkeys(fixed + swept))
     for name, place in _arguments(config.script.args, config.parameters, pinned).items():
-        field = name.replace("-", "_")
-        overruling = [each for each in training if field in (each, *_ALSO_OVERRULED.get(each, ()))]
-        if overruling:
+        if overruling := [each for each in training if overrules(each, name)]:
             errors.add(place, f"training.{overruling[0]} would overrule the script's {name}. Keep one")
-        elif field == "num_train_epochs" and "max_steps" in training:
+        elif overrules("num_train_epochs", name) and name != "max_steps" and "max_steps" in training:
             errors.warn(place, "this has no effect where training.max_steps sets a limit")
+
+
+def overrules(setting: str, argument: str) -> bool:
+    """Says whether the key of that name under `training` would take the place of a script's argument."""
+    return argument.replace("-", "_") in (setting, *_ALSO_OVERRULED.get(setting, ()))
+
+
+def argument_names(args: dict[str, Any] | list[str]) -> dict[str, str]:
+    """Returns the place of each argument in `script.args`, by its name."""
+    if isinstance(args, dict):
+        return {name: f"{ARGS}.{name}" for name, value in flatten(args).items() if value is not None}
+    names = (
+        flag[1] if (flag := FLAG.fullmatch(each)) else script_values({"": [each]})[0][0] for each in args
+    )
+    return {name: f"{ARGS}[{index}]" for index, name in enumerate(names)}
 
 
 def _place(key: str, parameters: Space) -> str:
@@ -89,15 +103,9 @@ def _place(key: str, parameters: Space) -> str:
 
 def _arguments(args: Any, parameters: Space, pinned: Mapping[str, Any]) -> dict[str, str]:
     """Returns the place of each argument that some trial's script gets, by its name."""
-    if isinstance(args, list):
-        places = {}
-        for index, item in enumerate(args):
-            flag = FLAG.fullmatch(item)
-            places[flag[1] if flag else script_values({"argv": [item]})[0][0]] = f"{ARGS}[{index}]"
-    else:
-        places = {name: f"{ARGS}.{name}" for name, value in flatten(args).items() if value is not None}
+    places = argument_names(args)
     for key in [*parameters, *pinned]:
-        if key in pinned and pinned[key] is None:
+        if (pinned[key] is None) if key in pinned else parameters[key] == Choice([None]):
             places.pop(key.removeprefix(f"{ARGS}."), None)
         elif is_within(key, ARGS):
             places[key.removeprefix(f"{ARGS}.")] = _place(key, parameters)

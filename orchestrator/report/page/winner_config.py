@@ -14,6 +14,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from orchestrator.config.dotted_keys import find, flatten, is_within
 from orchestrator.config.parsing.env_vars import escape
 from orchestrator.config.schema import sections
+from orchestrator.config.validation.script import ARGS, argument_names, overrules
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.page.history import TrialCurves
 from trials.tasks import is_custom_trainer
@@ -90,6 +91,10 @@ def _limits(winner: Trial, history: TrialCurves) -> list[str]:
 def _fix_the_shrunk_batch(config: dict[str, Any], winner: Trial, history: TrialCurves) -> None:
     parameters, search = config["parameters"], config["search"]
     parameters["training.batch_size"] = [winner.batch_size]
+    if "script" in config:
+        swept = [key.removeprefix(f"{ARGS}.") for key in parameters]
+        names = [*argument_names(config["script"]["args"]), *swept]
+        parameters |= {f"{ARGS}.{name}": [None] for name in names if overrules("batch_size", name)}
     config["memory"]["on_oom"] = "split"
     if search["learning_rate_scaling"] != "none" and not winner.is_mutated:
         # The rate was scaled for the batch that was asked for.

@@ -49,7 +49,7 @@ def failure_messages(
             first.params, [each.params for each in alike], [each.params for each in unlike]
         )
         failing = [each for each in failing if not (each in alike and _has(each.params, values))]
-        cause = redact_text(str(first.ended.reason))
+        cause = loaded.redact(str(first.ended.reason))
         key, _, problem = cause.partition(": ")
         if _is_a_key(loaded, key):
             cause = problem

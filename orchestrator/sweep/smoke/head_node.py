@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +24,7 @@ from orchestrator.sweep.smoke.controller import SmokeController
 from orchestrator.sweep.smoke.settings import Changes, changed
 from trials.batching.memory.host_ram import free_ram
 from trials.records import Ended, Record
+from trials.script_values import script_values
 from trials.spec import Assignment, Settings, TrialSpec
 from trials.storage import Storage
 from trials.worker.input_staging import INPUTS, MARKER, node_folder
@@ -32,6 +35,9 @@ MAX_SECONDS, POLL_SECONDS, MAX_THREADS = 300, 0.05, 8
 SHARE_OF_FREE_RAM = 0.5
 BYTES_PER_PARAMETER = 16  # The weights, the gradients and Adam's two moments are in 32 bits.
 MAX_TINY_PARAMETERS = 10_000_000  # Such a model gains nothing from threads.
+_NAMES_A_MODEL = re.compile(
+    r"(^|[._-])(model([._-](name|id|path|name_or_path|checkpoint))?|checkpoint)$", re.I
+)
 TOO_LARGE = Ended("collapsed", "it is too large for this machine")
 
 
@@ -44,7 +50,18 @@ class HeadNode:
         self._deadline = time.monotonic() + MAX_SECONDS
 
     def holds(self, settings: Settings) -> bool:
-        return count_parameters(settings) * BYTES_PER_PARAMETER < self._budget
+        return self.count_parameters(settings) * BYTES_PER_PARAMETER < self._budget
+
+    def count_parameters(self, settings: Settings) -> int:
+        """Returns the size of the model that the settings name without fetching its weights, or else 0."""
+        names, folder = [settings.get("model.name")], self._loaded.path.parent
+        if self._loaded.catalog.script:
+            named = (
+                str(each) for name, each in script_values(settings["script"]) if _NAMES_A_MODEL.search(name)
+            )
+            names = [str(folder / each) if os.path.isdir(folder / each) else each for each in named]  # noqa: PTH112
+        revision = str(settings.get("model.revision") or "main")
+        return max((_count_parameters(name, revision) for name in names if isinstance(name, str)), default=0)
 
     def run(self, settings: dict[str, Params], changes: Callable[[Settings], Changes]) -> dict[str, Ended]:
         restarts = min(self._loaded.config.recovery.max_restarts, 1)
@@ -82,7 +99,7 @@ class HeadNode:
             # The limit is for the workers' devices, and a collapse would hide what fails after it.
             memory=replace(loaded.memory(), limit_bytes=None, max_micro_batch=trial.max_micro_batch),
             cpus=min(torch.get_num_threads(), MAX_THREADS)
-            if count_parameters(settings) > MAX_TINY_PARAMETERS
+            if self.count_parameters(settings) > MAX_TINY_PARAMETERS
             else 1,
             workers=config.resources.workers,
             storage=storage,
@@ -111,14 +128,6 @@ def _own_bytes(process: psutil.Process) -> int:
     except psutil.NoSuchProcess:
         return 0
     return memory.rss - getattr(memory, "shared", 0)
-
-
-def count_parameters(settings: Settings) -> int:
-    """Returns the size of `model.name` without fetching its weights, or 0 if its config does not tell."""
-    name = settings.get("model.name")
-    return (
-        _count_parameters(name, str(settings.get("model.revision") or "main")) if isinstance(name, str) else 0
-    )
 
 
 @functools.cache

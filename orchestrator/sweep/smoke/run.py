@@ -13,14 +13,13 @@ from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import SearchConfig
-from orchestrator.config.uris import redact_text
 from orchestrator.preflight.inputs import Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.search.samplers import make_sampler
 from orchestrator.signals import Signals
 from orchestrator.sweep.smoke.blame import Finding, failure_messages
 from orchestrator.sweep.smoke.controller import SmokeController
-from orchestrator.sweep.smoke.head_node import TOO_LARGE, HeadNode, count_parameters
+from orchestrator.sweep.smoke.head_node import TOO_LARGE, HeadNode
 from orchestrator.sweep.smoke.settings import MAX_SETTINGS, Changes, distinct_settings, suspects, without_gpu
 from trials.errors import InputError, SettingError
 from trials.records import Ended
@@ -132,7 +131,7 @@ class SmokeTest:
 
     def _is_small(self, params: Params) -> bool:
         settings = self._loaded.settings(params)
-        is_slow = count_parameters(settings) > MAX_SMALL_PARAMETERS and self._has_other_devices
+        is_slow = self._head.count_parameters(settings) > MAX_SMALL_PARAMETERS and self._has_other_devices
         return self._head.holds(settings) and not is_slow
 
     def _on_the_cpu(self, settings: Settings) -> Changes:
@@ -182,7 +181,7 @@ class SmokeTest:
         causes += [f"the smoke test tries at most {MAX_SETTINGS}"] * (self._total - len(findings))
         gaps = [
             f"{loaded.path.name}: {causes.count(cause)} of {self._total} distinct settings have not been "
-            f"seen to run: {redact_text(cause)}"
+            f"seen to run: {loaded.redact(cause)}"
             for cause in dict.fromkeys(causes)
         ]
         keys = sorted({key for each in findings for key in self._on_the_cpu(loaded.settings(each.params))})

@@ -24,7 +24,10 @@ from trials.training.smoke.rows import MAX_EXTREMES
 MAX_COMBINATIONS, MAX_SETTINGS, MAX_SUSPECTS = 12, 32, 8
 # A model's positions may be fewer than its config says, by those that it keeps for padding.
 SPARE_POSITIONS = 8
-_GPU_KEYS = ("model.kernels", *(f"training.{name}" for name in GPU_SWITCHES))
+_GPU_KEYS = (
+    "model.kernels",
+    *(f"{outer}.{name}" for outer in ("training", "script.args") for name in GPU_SWITCHES),
+)
 
 Changes = Mapping[str, Any]  # None removes a key.
 

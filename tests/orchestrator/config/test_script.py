@@ -139,6 +139,7 @@ def test_what_a_script_takes_beside_its_section(load, folder):
         ("script: {env: {A-B: 1}}", "a variable's name has only"),
         ("script: {env: {CUDA_VISIBLE_DEVICES: 0}}", "the sweep owns this variable. Use resources.gpus"),
         ("parameters: {script.env.RANK: [4, 8]}", "the sweep owns this variable"),
+        ("parameters: {script.env.SEED: [1, 2]}\nsearch: {finalists: 1}", "script.env.SEED cannot be swept"),
         ("parameters: {script.env.HF_TOKEN: [a, b]}", "this looks like a secret"),
         ("parameters: {script.args.save_strategy: [a, b]}", "every trial would be the same"),
         ("script: {args: {beta: 1}}\nparameters: {training.beta: [1]}", "training.beta would overrule"),
@@ -158,8 +159,8 @@ def test_the_overridden_arguments_are_those_that_a_trial_overrides():
 
 
 def test_a_variable_that_comes_too_late_gets_a_warning(load):
-    [warning] = load(config("script: {env: {HF_HOME: x}}")).warnings
-    assert "script.env.HF_HOME: only the script's own code sees this" in warning
+    [warning] = load(config("script: {env: {PYTHONPATH: x}}")).warnings
+    assert "script.env.PYTHONPATH: Python reads this as it starts" in warning
 
 
 def test_other_tasks_have_no_such_section_but_may_have_such_a_key(load, refusal):
