@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import predict, report, retrain, selftest, sweep, validate
+from orchestrator.cli import convert, predict, report, retrain, selftest, sweep, validate
 
 app = typer.Typer(
     help="Hyperparameter sweeps in which running out of memory never changes the experiment.",
@@ -22,6 +22,7 @@ for command in (
     retrain.retrain,
     retrain.rollback,
     predict.predict,
+    convert.convert,
     validate.schema,
     selftest.selftest,
 ):

@@ -1,5 +1,6 @@
 """Loads a config file, and gives each trial its settings."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
@@ -32,6 +33,7 @@ from trials.units import parse_bytes
 
 _LOCATION_KEYS = ("name", "output_dir", "mlflow", "retrain")
 _MIN_SECRET_LENGTH = 6  # A shorter one would be found in ordinary words and numbers.
+_WANDB_KEYS = {"program", "command", "method", "early_terminate", "run_cap"}
 _SCALING_POWERS = {"none": 0, "linear": 1, "sqrt": 0.5}
 
 
@@ -182,6 +184,9 @@ def _read_tree(source: ConfigSource) -> tuple[dict[str, Any], ConfigErrors]:
         found = "is empty" if isinstance(tree, Scalar) and tree.is_null else f"holds {shown(tree)}"
         expected = "a config is a mapping with task, model, data and parameters"
         raise InputError(f"{path}: the file {found}, but {expected}")
+    if tree.keys() & _WANDB_KEYS and not tree.keys() & {"task", "model", "data", "script"}:
+        fix = f"python -m orchestrator convert {shlex.quote(str(path))} > converted.yaml"
+        raise InputError(f"{path}: this is a W&B sweep file. Make a config of it with `{fix}`")
     label = "overrides:" if isinstance(source, PythonConfig) else "--set"
     return tree, ConfigErrors(SourceMap(str(path), lines, not text, label), warnings)
 
