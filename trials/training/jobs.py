@@ -10,8 +10,9 @@ from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
 from trials.batching.memory.share import SHARE, ShareOutgrown
 from trials.errors import InputError
-from trials.records import Caveat, Ended, Notice, Progress, Record, Rejected, Scored, Started
+from trials.records import Caveat, Ended, Notice, Progress, Record, Rejected, Scored, Started, Unread
 from trials.spec import RankInfo, TrialSpec
+from trials.tasks import is_script
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.training.callbacks.best_model import receive_model, saved_score
 from trials.training.callbacks.checkpoint import (
@@ -29,6 +30,7 @@ from trials.training.callbacks.usage import UsageReporter
 from trials.training.outcomes import outcome_of_error, outgrown, print_traceback
 from trials.training.random_data import may_draw_at_random
 from trials.training.saving.room import lacks_room, on_host
+from trials.training.script.running import Script
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.components import components_for, with_batch_size
 from trials.training.setup.trainer import build_trainer
@@ -104,6 +106,7 @@ class _Training:
         self._is_interrupted = is_interrupted
         self._team: Any = None
         self._settings: TrackedSettings | None = None
+        self._script: Script | None = None
         self._tensorboard: TensorBoardLogger | None = None
         self._shrunk_to: int | None = None
         self._earlier_ooms = 0
@@ -112,8 +115,13 @@ class _Training:
     def attempt(self) -> Ended | None:
         """Returns how the trial ended, or None if it is to start over, as with a smaller batch."""
         try:
-            return self._attempt()
+            ended = self._attempt()
+            if ended is None and self._script is not None:
+                self._script.free()
+            return ended
         finally:
+            if self._script is not None:
+                self._script.close()
             if self._tensorboard is not None:
                 self._tensorboard.close()
                 self._tensorboard = None
@@ -125,11 +133,9 @@ class _Training:
             trainer, checkpoint = self._prepare()
             folder = checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
             with numpy_numbers_allowed():
-                trainer.train(resume_from_checkpoint=folder)
-            if self._settings is not None and self._is_first_rank:
-                unread = unread_settings(self._settings, spec, trainer.args, checkpoint is not None)
-                if unread.advice:
-                    self._send(unread)
+                (self._script or trainer).train(resume_from_checkpoint=folder)
+            if self._is_first_rank and (unread := self._unread(trainer, checkpoint is not None)).advice:
+                self._send(unread)
             ended = Ended("completed")
         except DryRunOver:
             ended = Ended("completed")
@@ -159,6 +165,13 @@ class _Training:
             trainer.reporter.report(None if ended.outcome == "failed" else {})
         return ended
 
+    def _unread(self, trainer: Any, is_resumed: bool) -> Unread:
+        if self._script is not None:
+            return self._script.unread(is_resumed)
+        if self._settings is not None:
+            return unread_settings(self._settings, self._spec, trainer.args, is_resumed)
+        return Unread({}, [])
+
     def _send(self, record: Record) -> None:
         if not self._is_first_rank:
             return
@@ -181,11 +194,8 @@ class _Training:
         checkpoint = None if self._shrunk_to else newest_checkpoint(self._spec, send)
         shrunk_to = checkpoint.shrunk_to if checkpoint else self._shrunk_to
         spec = with_batch_size(self._spec, shrunk_to)
-        resumed_from = spec.checkpoint_dirs[checkpoint.slot] if checkpoint else None
-        components = components_for(spec, for_test=False, resumed_from=resumed_from)
-        trainer = build_trainer(spec, components, shrunk_to, self._team)
+        trainer, notices = self._build(spec, checkpoint, shrunk_to)
         trainer.is_dry_run = self._is_dry_run
-        self._settings = components.settings
         self._check_fresh_weights(trainer)
         if checkpoint is not None and spec.has_lost_share and spec.splits is None:
             self._check_resumes_exactly(trainer)
@@ -210,10 +220,24 @@ class _Training:
             trainer.resume_position = checkpoint.epoch, checkpoint.steps_into_epoch
             trainer.args.eval_on_start = False
             send(Notice(f"it goes on from its checkpoint at step {checkpoint.step}"))
-        for notice in components.notices:
+        for notice in notices:
             send(Notice(notice))
         send(Started(batch_size, trainer.args.seed, facts))
         return trainer, checkpoint
+
+    def _build(
+        self, spec: TrialSpec, checkpoint: Checkpoint | None, shrunk_to: int | None
+    ) -> tuple[Any, list[str]]:
+        """Returns the Trainer, and the notices about how it was made."""
+        if is_script(spec.task):
+            script = self._script = Script(spec, self._team)
+            trainer = script.start()
+            script.prepare_training(keeps_logs=self._is_first_rank and not self._is_dry_run)
+            return trainer, script.notices
+        resumed_from = spec.checkpoint_dirs[checkpoint.slot] if checkpoint else None
+        components = components_for(spec, for_test=False, resumed_from=resumed_from)
+        self._settings = components.settings
+        return build_trainer(spec, components, shrunk_to, self._team), components.notices
 
     def _check_resumes_exactly(self, trainer: Any) -> None:
         """Gives up the checkpoints if they would let the sharing of a GPU change the result."""

@@ -12,8 +12,9 @@ from trials.errors import InputError
 from trials.records import Ended
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed
+from trials.tasks import is_script
 from trials.training.callbacks.divergence import Diverged
-from trials.training.setup.user_script import is_users_file
+from trials.training.setup.user_script import is_library, is_users_file
 
 MAX_ERROR_LENGTH = 600
 
@@ -60,6 +61,8 @@ def _place(error: BaseException, spec: TrialSpec) -> str:
     """Returns the traceback's last line in the user's own code."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
+        if is_script(spec.task) and path.is_absolute() and not is_library(frame.filename):
+            return f" ({path.name}:{frame.lineno})"  # It runs from a folder of the job's own.
         if is_users_file(path, spec.code_folder):
             return f" ({path.relative_to(spec.code_folder)}:{frame.lineno})"
     return ""

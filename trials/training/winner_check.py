@@ -1,6 +1,7 @@
 """Loads the winner again, checks it against its validation results, and scores any test split."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,9 @@ from trials.training.saving.adapter import trains_adapter
 from trials.training.saving.room import lacks_room, on_host, weight_bytes
 from trials.training.saving.verification import Reference, verify
 from trials.training.saving.weights import load_custom_model, load_weights
-from trials.training.setup.components import components_for, with_batch_size
-from trials.training.setup.trainer import build_trainer
+from trials.training.script.running import TrainsTwice
+from trials.training.setup.components import with_batch_size
+from trials.training.trial_trainer import open_trainer
 from trials.units import MB
 
 MAX_SECONDS_ON_HOST = 3600  # that an evaluation may have left
@@ -29,6 +31,11 @@ _AS_PREDICT_RUNS = dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_e
 
 
 def check_and_test(spec: TrialSpec, send: Send) -> None:
+    with ExitStack() as stack:
+        _check_and_test(spec, send, stack)
+
+
+def _check_and_test(spec: TrialSpec, send: Send, stack: ExitStack) -> None:
     kept, is_custom = read_score_file(spec), spec.splits is None
     if spec.score is not None and kept.get("score", spec.score) != spec.score:
         found = f"{spec.metric} {kept['score']:.4g}"
@@ -44,8 +51,9 @@ def check_and_test(spec: TrialSpec, send: Send) -> None:
     verdict: Record | None = Caveat("its saved model could not be checked, as an earlier release saved it")
     is_models_fault = not is_custom  # A script may fail for reasons of its own.
     try:
-        components = components_for(spec, for_test=True)
-        trainer = build_trainer(_in_float32(spec) if trains_adapter(spec) else spec, components)
+        in_float32 = _in_float32(spec) if trains_adapter(spec) else None
+        opened = stack.enter_context(open_trainer(spec, send, keeps_outputs=True, trainers_spec=in_float32))
+        trainer = opened.trainer
         if is_moved:
             trainer.add_callback(_TimeLimit())
         if is_custom:
@@ -72,11 +80,15 @@ def check_and_test(spec: TrialSpec, send: Send) -> None:
     if trainer is None:
         return
     try:
-        if components.test_dataset is not None and not isinstance(verdict, Rejected):
-            metrics = real_metrics(trainer.evaluate(components.test_dataset, metric_key_prefix="test"))
-            send(Tested({name.removeprefix("test_"): value for name, value in metrics.items()}))
+        metrics = {} if isinstance(verdict, Rejected) else opened.test_metrics()
+    except TrainsTwice as error:
+        metrics = {}
+        send(Rejected(str(error), depends_on_code=True))
     finally:
         trainer.end()
+    stack.close()  # A script's files are stored before the sweep can end.
+    if metrics:
+        send(Tested(metrics))
 
 
 def _in_float32(spec: TrialSpec) -> TrialSpec:

@@ -23,7 +23,7 @@ from trials.errors import InputError, SettingError
 from trials.prediction.serving import Served
 from trials.tasks import find_task
 from trials.tasks.models.lora import merge
-from trials.training import jobs, winner_check
+from trials.training import jobs, trial_trainer
 from trials.training.callbacks.best_model import save_best
 from trials.training.merging import merge_saved
 from trials.training.setup.components import built_in_components
@@ -234,8 +234,10 @@ def test_an_update_that_bf16_would_round_away_is_in_the_winner_and_in_its_check(
     assert ((base + update).bfloat16() == base).float().mean() > 0.9
     assert (weight - base - update).norm() < 0.05 * update.norm()
 
-    built, build = [], winner_check.build_trainer
-    monkeypatch.setattr(winner_check, "build_trainer", lambda *given: built.append(build(*given)) or built[0])
+    built, build = [], trial_trainer.build_trainer
+    monkeypatch.setattr(
+        trial_trainer, "build_trainer", lambda *given: built.append(build(*given)) or built[0]
+    )
     run(jobs.test, spec)
     assert not built[0].args.bf16
 

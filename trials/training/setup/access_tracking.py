@@ -44,6 +44,10 @@ class TrackedSettings(Settings):
     def was_read(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in self.read)
 
+    def fix(self, key: str, part: str) -> str:
+        """Says what to do about a key that the script's own optimizer, schedule or loss ignores."""
+        return f'Make the {part} with settings["{key}"], or remove that key'
+
     def unread(self, with_sections: bool = False) -> list[str]:
         return [key for key in _dotted_keys(self._tree, with_sections) if not self.was_read(key)]
 

@@ -1,7 +1,7 @@
 """Makes a trial's TrainingArguments from the script's, the config's and the sweep's."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ _OVERRULED_BY: dict[tuple[str, bool], dict[str, Any]] = {
     ("bf16_full_eval", True): {"fp16_full_eval": False},
 }
 _FIRST_VALUES = "_first_values"
+SHARDED = "the script's TrainingArguments use FSDP or DeepSpeed. Use resources.workers"
 
 
 def recording() -> AbstractContextManager[None]:
@@ -57,11 +58,11 @@ def recording() -> AbstractContextManager[None]:
 def chosen_fields(args: TrainingArguments, training: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what a script has set, but neither what follows from it nor what would defeat the config."""
     if args.fsdp or args.deepspeed:
-        raise InputError("the script's TrainingArguments use FSDP or DeepSpeed. Use resources.workers")
+        raise InputError(SHARDED)
     chosen = _set_by_the_script(args)
     if args.load_best_model_at_end:  # The sweep turns that off, but early stopping reads what it implied.
         chosen["metric_for_best_model"] = args.metric_for_best_model
-    if _epochs_replace_steps(args, training):
+    if _epochs_replace_steps(args.max_steps, training):
         del chosen["max_steps"]
     if "logging_steps" in training:
         chosen.pop("logging_strategy", None)
@@ -92,22 +93,44 @@ def _differ(one: Any, other: Any) -> bool:
     return one is not other and (one == other) is not True  # An array compares element by element.
 
 
-def notices(args: TrainingArguments, training: Mapping[str, Any]) -> list[str]:
+def notices(own: Mapping[str, Any], training: Mapping[str, Any]) -> list[str]:
     """Returns a notice for each change to a script's arguments that affects the experiment."""
     found = []
-    steps, rows = args.gradient_accumulation_steps, args.per_device_train_batch_size
+    steps, rows = own["gradient_accumulation_steps"], own["per_device_train_batch_size"]
     if steps > 1:
         result = "training.batch_size" if "batch_size" in training else f"a batch size of {steps * rows}"
         found.append(f"the script's {steps} accumulation steps of {rows} rows are folded into {result}")
-    if args.auto_find_batch_size:
+    if own["auto_find_batch_size"]:
         found.append("the script's auto_find_batch_size is turned off: it would change the batch")
-    if _epochs_replace_steps(args, training):
-        found.append(f"training.num_train_epochs replaces the script's max_steps of {args.max_steps}")
+    if _epochs_replace_steps(own["max_steps"], training):
+        found.append(f"training.num_train_epochs replaces the script's max_steps of {own['max_steps']}")
     return found
 
 
-def _epochs_replace_steps(args: TrainingArguments, training: Mapping[str, Any]) -> bool:
-    return args.max_steps > 0 and "num_train_epochs" in training and "max_steps" not in training
+def _epochs_replace_steps(max_steps: int, training: Mapping[str, Any]) -> bool:
+    return max_steps > 0 and "num_train_epochs" in training and "max_steps" not in training
+
+
+def configured_fields(training: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Returns the config's values for the `known` fields, and those that they need to take effect."""
+    configured = {name: value for name, value in training.items() if name in known}
+    for alias, name in _ALIASES.items():
+        if alias in configured and name in known:
+            configured.setdefault(name, configured.pop(alias))
+    if configured.get("eval_steps"):
+        configured.setdefault("eval_strategy", "steps")
+    fields = dict(configured)
+    for (name, value), cleared in _OVERRULED_BY.items():
+        if configured.get(name) is value:
+            fields |= {key: off for key, off in cleared.items() if not (value and configured.get(key))}
+    return fields
+
+
+def owned_fields(folder: Path, use_gpu: bool) -> dict[str, Any]:
+    fields = _SET_BY_THE_SWEEP | {"output_dir": str(folder), "use_cpu": not use_gpu}
+    if not (use_gpu and torch.cuda.is_available()):
+        fields |= {"dataloader_pin_memory": False, "tf32": None}
+    return fields
 
 
 def merge_arguments(
@@ -118,22 +141,10 @@ def merge_arguments(
     use_gpu: bool,
 ) -> TrainingArguments:
     known = {field.name for field in dataclasses.fields(arguments_class) if field.init}
-    configured = {name: value for name, value in training.items() if name in known}
-    for alias, name in _ALIASES.items():
-        if alias in configured and name in known:
-            configured.setdefault(name, configured.pop(alias))
-    if configured.get("eval_steps"):
-        configured.setdefault("eval_strategy", "steps")
-    fields = {"eval_strategy": "epoch", **base, **configured}
-    for (name, value), cleared in _OVERRULED_BY.items():
-        if configured.get(name) is value:
-            fields |= {key: off for key, off in cleared.items() if not (value and configured.get(key))}
+    fields = {"eval_strategy": "epoch", **base, **configured_fields(training, known)}
     scripts_batch = fields.get("per_device_train_batch_size", arguments_class.per_device_train_batch_size)
     batch_size = training.get("batch_size") or scripts_batch * fields.get("gradient_accumulation_steps", 1)
-    fields |= _SET_BY_THE_SWEEP | {"per_device_train_batch_size": batch_size, "output_dir": str(folder)}
-    fields["use_cpu"] = not use_gpu
-    if not (use_gpu and torch.cuda.is_available()):
-        fields |= {"dataloader_pin_memory": False, "tf32": None}
+    fields |= owned_fields(folder, use_gpu) | {"per_device_train_batch_size": batch_size}
     args = arguments_class(**{name: value for name, value in fields.items() if name in known})
     vars(args).update({name: value for name, value in base.items() if name not in known})
     return args

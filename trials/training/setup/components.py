@@ -63,7 +63,7 @@ def built_in_components(
     """Loads the task's data and model. The test takes the saved folder, with its labels and tokenizer."""
     assert spec.splits is not None
     if for_test:
-        _seed(spec)
+        seed(spec)
         options = loading_options(spec.model_dir) | {"use_kernels": asks_for_kernels(spec.settings)}
         task, model = load_saved(find_task(spec.task), spec.settings, spec.model_dir, **options)
         # Kernels are chosen for the device at each change of mode, so Trainer's `eval()` must be one.
@@ -91,7 +91,7 @@ def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None
         labels = labels_of(PreTrainedConfig(id2label=json.loads(config.read_bytes()).get("id2label")))
     task = find_task(spec.task)(settings, load_tokenizer(settings), labels)
     task.prepare_tokenizer(task.tokenizer, settings)
-    _seed(spec)
+    seed(spec)
     model = load_base_model(task, is_resumed=resumed_from is not None, use_cpu=not spec.gpus)
     wants_tokens = (settings.get("model.tokenizer") or {}).get("split_special_tokens") is False
     task.tokenizer.init_kwargs[AS_TEXT] = counts_end_tokens(model) and not wants_tokens
@@ -99,24 +99,28 @@ def _task_to_train(spec: TrialSpec, labels: list[str], resumed_from: Path | None
 
 
 def custom_components(spec: TrialSpec) -> TrainerComponents:
-    _seed(spec)  # A module may use random numbers as it is imported.
+    seed(spec)  # A module may use random numbers as it is imported.
     with arguments.recording():
         build = find_build(spec.task, spec.code_folder)
-    _seed(spec)
+    seed(spec)
     settings = TrackedSettings(copy.deepcopy(dict(spec.settings)))
     if isinstance(spec.settings.get("model.kernels"), bool):
         settings.read.add("model.kernels")  # The job applies it.
     with arguments.recording():
         given = call_build(spec.task, build, settings)
     args, training = given.pop("args", None), spec.settings["training"]
-    is_smoothed = spec.metric == "loss" and training.get("label_smoothing_factor")
-    notices = [_SMOOTHED_OBJECTIVE] if is_smoothed else []
+    notices = smoothing_notices(spec)
     if args is None:
         return _assemble(
             given, TrainingArguments, arguments.BUILT_IN_DEFAULTS, notices=notices, settings=settings
         )
-    base, notices = arguments.chosen_fields(args, training), notices + arguments.notices(args, training)
+    base, notices = arguments.chosen_fields(args, training), notices + arguments.notices(vars(args), training)
     return _assemble(given, type(args), base, notices=notices, settings=settings)
+
+
+def smoothing_notices(spec: TrialSpec) -> list[str]:
+    is_smoothed = spec.metric == "loss" and spec.settings.get("training.label_smoothing_factor")
+    return [_SMOOTHED_OBJECTIVE] if is_smoothed else []
 
 
 def _assemble(given: dict[str, Any], arguments_class: Any, base: Any, **others: Any) -> TrainerComponents:
@@ -124,6 +128,6 @@ def _assemble(given: dict[str, Any], arguments_class: Any, base: Any, **others: 
     return TrainerComponents(trainer_class, given, arguments_class, base, test_dataset, **others)
 
 
-def _seed(spec: TrialSpec) -> None:
+def seed(spec: TrialSpec) -> None:
     """Seeds before the model and its new head are made, as Trainer does so only afterwards."""
     set_seed(spec.settings.get("training.seed", TrainingArguments.seed))

@@ -104,7 +104,7 @@ class _PendingCheck:
             if name in self.training and name not in self.used and not self._settings.was_read(key):
                 raise InputError(
                     f"{key} is {self.training[name]}, but the script's own {part} would ignore it. "
-                    f'Make the {part} with settings["{key}"], or remove that key'
+                    f"{self._settings.fix(key, part)}"
                 )
 
     def unread_own_keys(self) -> list[str]:

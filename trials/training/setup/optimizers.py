@@ -11,9 +11,9 @@ from trials.importing import import_object
 
 _NAMED = {"lamb": "pytorch_optimizer:Lamb"}
 # These map the config's keys to their names in an optimizer's parameter groups.
-_IN_GROUPS = {"learning_rate": "lr", "weight_decay": "weight_decay", "adam_epsilon": "eps"}
+IN_GROUPS = {"learning_rate": "lr", "weight_decay": "weight_decay", "adam_epsilon": "eps"}
 _BETAS = ("adam_beta1", "adam_beta2")
-OPTIMIZER_KEYS = ("optim", "optim_args", "optim_kwargs", *_IN_GROUPS, *_BETAS)
+OPTIMIZER_KEYS = ("optim", "optim_args", "optim_kwargs", *IN_GROUPS, *_BETAS)
 
 
 def find_optimizer(name: str | None, code_folder: str) -> Any:
@@ -51,7 +51,7 @@ def choose_optimizer(
 def configure_ready_made(optimizer: Any, has_schedule: bool, training: dict[str, Any]) -> None:
     """Sets the configured values that have one clear place in an optimizer that the script has built."""
     groups = optimizer.param_groups
-    wanted = {name: training[key] for key, name in _IN_GROUPS.items() if key in training}
+    wanted = {name: training[key] for key, name in IN_GROUPS.items() if key in training}
     wanted |= training.get("optim_kwargs") or {}
     if "betas" in groups[0] and training.keys() & set(_BETAS):
         wanted["betas"] = _betas(groups[0]["betas"], training)
@@ -65,12 +65,15 @@ def configure_ready_made(optimizer: Any, has_schedule: bool, training: dict[str,
                 group[name] = value
 
 
+def values_held(optimizer: Any, name: str) -> list[Any]:
+    """Returns each group's value, as it was before any schedule changed it."""
+    groups = optimizer.param_groups
+    return [group.get(f"initial_{name}", group[name]) for group in groups if group.get(name) is not None]
+
+
 def keys_held(optimizer: Any, training: dict[str, Any], optimizer_class: Any) -> list[str]:
     """Returns the configured keys whose values the optimizer has. Of several groups, the highest counts."""
     groups = optimizer.param_groups
-
-    def values(name: str) -> list[Any]:
-        return [group.get(f"initial_{name}", group[name]) for group in groups if group.get(name) is not None]
 
     def is_held(key: str, value: Any) -> bool:
         if key == "optim":
@@ -78,8 +81,8 @@ def keys_held(optimizer: Any, training: dict[str, Any], optimizer_class: Any) ->
         if key == "optim_kwargs":
             return all(_plain(groups[0].get(name)) == _plain(each) for name, each in (value or {}).items())
         if key in _BETAS:
-            return any(betas[_BETAS.index(key)] == value for betas in values("betas"))
-        return key in _IN_GROUPS and max(values(_IN_GROUPS[key]), default=None) == value
+            return any(betas[_BETAS.index(key)] == value for betas in values_held(optimizer, "betas"))
+        return key in IN_GROUPS and max(values_held(optimizer, IN_GROUPS[key]), default=None) == value
 
     return [key for key in OPTIMIZER_KEYS if key in training and is_held(key, training[key])]
 
@@ -110,7 +113,7 @@ def _check_keywords(optimizer_class: Any, extra: dict[str, Any], training: dict[
             "training.optim_kwargs.weight_decay: Trainer gives each group of parameters its own decay, "
             "so this would be ignored. Use training.weight_decay"
         )
-    for key, name in (*_IN_GROUPS.items(), *((key, "betas") for key in _BETAS)):
+    for key, name in (*IN_GROUPS.items(), *((key, "betas") for key in _BETAS)):
         if key in training and name in extra:
             raise InputError(f"training.optim_kwargs.{name} would replace training.{key}. Keep one of them")
     accepted = inspect.signature(optimizer_class).parameters

@@ -10,6 +10,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from datasets import DatasetDict
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
@@ -22,11 +23,14 @@ from trials.errors import InputError
 from trials.records import Ended, Notice, Record
 from trials.spec import TrialSpec
 from trials.storage import Storage
+from trials.tasks import is_script
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.training.callbacks.best_model import save_best
 from trials.training.callbacks.reporter import Counters, Reporter, check_has_stepped
 from trials.training.merging import merge_saved
 from trials.training.outcomes import outcome_of_error
+from trials.training.script.private_names import set_batch_size
+from trials.training.script.running import Script, TrainsTwice
 from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
 from trials.training.setup.trainer import build_trainer
 from trials.training.smoke.rows import MAX_EXTREMES, Sample, pick
@@ -74,6 +78,7 @@ def smoke_test(spec: TrialSpec, send: Callable[[Record], None]) -> Ended:
         with default_use_kernels(asks_for_kernels(spec.settings)):
             return _diagnose(runs, send)
     finally:
+        runs.close()
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -138,19 +143,27 @@ class _Runs:
         self._datasets: dict[str, Any] = {}
         self._tokenizer: Any = None
         self._trainer: Any = None
+        self._script: Script | None = None
         self._stage = Stage.LOADING
+
+    def close(self) -> None:
+        if self._script is not None:
+            self._script.close()
 
     def run(self, extremes: Mapping[str, int] | None = None, is_whole: bool = False) -> _Failure | None:
         """Runs with only so many `extremes` of a sample, or, if `is_whole`, on the data as it is."""
         if self._trainer is not None:
             self._trainer = None
             gc.collect()
+        if self._script is not None:
+            self._script.free()
         self._stage = Stage.LOADING
         try:
             self._run(extremes or {}, is_whole)
         except (Exception, SystemExit) as error:
             names = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
             stage = Stage.EVALUATION if self._stage is Stage.STEP and "evaluate" in names else self._stage
+            stage = Stage.LOADING if isinstance(error, TrainsTwice) else stage  # No row is to blame.
             return _Failure(stage, self._outcome(error), isinstance(error, InputError))
         return None
 
@@ -174,8 +187,9 @@ class _Runs:
     def _run(self, extremes: Mapping[str, int], is_whole: bool) -> None:
         def few(name: str, dataset: Any) -> Any:
             if isinstance(dataset, dict):
-                return {key: few(f"{name} {key}", each) for key, each in dataset.items()}
-            if is_whole:
+                sets = {key: few(f"{name} {key}", each) for key, each in dataset.items()}
+                return DatasetDict(sets) if isinstance(dataset, DatasetDict) else sets
+            if is_whole or dataset is None:
                 return dataset
             if name not in self.samples:
                 ids = (getattr(self._tokenizer, f"{token}_token_id", None) for token in _SPECIAL_TOKENS)
@@ -183,6 +197,29 @@ class _Runs:
             self._datasets[name] = dataset
             return self.samples[name].of(dataset, extremes.get(name, MAX_EXTREMES))
 
+        if is_script(self.spec.task):
+            self._run_script(few, is_whole)
+        else:
+            self._run_components(few, is_whole)
+
+    def _run_script(self, few: Callable[[str, Any], Any], is_whole: bool) -> None:
+        script = self._script = Script(self.spec)
+        trainer = self._trainer = script.start()
+        self._tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        self._stage = Stage.BUILDING
+        trainer.train_dataset = few("train", trainer.train_dataset)
+        trainer.eval_dataset = few("validation", trainer.eval_dataset)
+        asked = trainer.args.per_device_train_batch_size
+        if not is_whole and "train" in self.samples:
+            set_batch_size(trainer, min(asked, len(self.samples["train"].ordinary)))
+        self._stage = Stage.STEP
+        self._train(trainer, is_whole, asked)
+        self._stage = Stage.SAVING
+        save_best(trainer, self.spec, 0.0)
+        script.look_ahead(lambda rows: rows if isinstance(rows, dict) else pick(rows, []).of(rows, 0))
+        trainer.end()
+
+    def _run_components(self, few: Callable[[str, Any], Any], is_whole: bool) -> None:
         spec = self.spec
         components = custom_components(spec) if spec.splits is None else built_in_components(spec, False)
         keywords = components.keywords
@@ -195,7 +232,8 @@ class _Runs:
             spec, components, None if is_whole else self._batch_size(components)
         )
         self._stage = Stage.STEP
-        self._train(trainer, is_whole)
+        asked = spec.settings.get("training.batch_size") or trainer.args.per_device_train_batch_size
+        self._train(trainer, is_whole, asked)
         self._stage = Stage.SAVING
         save_best(trainer, spec, 0.0)
         if spec.splits is not None:
@@ -215,16 +253,16 @@ class _Runs:
         scripts = base.get("per_device_train_batch_size", rows) * base.get("gradient_accumulation_steps", 1)
         return min(self.spec.settings.get("training.batch_size") or scripts, rows)
 
-    def _train(self, trainer: Any, is_whole: bool) -> None:
+    def _train(self, trainer: Any, is_whole: bool, asked: int) -> None:
         if trainer.args.dataloader_drop_last and not is_whole:
-            self._check_full_batches(trainer.args)
+            self._check_full_batches(asked, trainer.args)
             trainer.args.dataloader_drop_last = False  # The few rows would be dropped.
         trainer.reporter = Reporter(trainer, self.spec, lambda record: None, False, Counters(), None)
         trainer.add_callback(trainer.reporter)
         # A batch that is smaller than the sample takes several steps to see it all.
         trainer.callback_handler.callbacks.insert(0, _Stopper(1 if is_whole else MAX_EXTREMES + 1))
         try:
-            trainer.train()
+            (self._script or trainer).train()
         except _Over:
             trainer.reporter = None
         if (
@@ -234,8 +272,7 @@ class _Runs:
         ):
             raise InputError(f"resources.workers: {cannot_share('its rows depend on each other')}")
 
-    def _check_full_batches(self, args: Any) -> None:
-        asked = self.spec.settings.get("training.batch_size") or args.per_device_train_batch_size
+    def _check_full_batches(self, asked: int, args: Any) -> None:
         for name, size in (("train", asked), ("validation", args.eval_batch_size)):
             if has_length(rows := self._datasets.get(name)) and len(rows) < size:
                 raise InputError(

@@ -1,0 +1,294 @@
+"""Runs the user's script up to its `trainer.train()`, and for the winner on to its end."""
+
+import copy
+import gc
+import itertools
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn
+
+from huggingface_hub import constants
+from transformers import Trainer
+
+from trials.batching.patching import replaced
+from trials.errors import InputError
+from trials.records import Unread
+from trials.spec import TRAINER_OUTPUT, TrialSpec
+from trials.training.script import log_history
+from trials.training.script.arguments import FRESH_START, ScriptArguments
+from trials.training.script.command_line import CommandLine
+from trials.training.script.environment import Environment
+from trials.training.script.final_evaluation import FinalEvaluation, data_argument
+from trials.training.script.isolation.sandbox import Barred, Sandbox
+from trials.training.script.program import Program
+from trials.training.script.settings import ScriptSettings
+from trials.training.script.trainer import adopting, remove_trackers
+from trials.training.script.wandb_config import wandb_config
+from trials.training.setup.components import seed, smoothing_notices
+from trials.training.setup.optimizers import choose_optimizer, find_optimizer
+from trials.training.setup.trainer import complete_arguments, complete_ready_made
+
+LOOK_AHEAD_SECONDS = 20  # of processor time
+
+
+class TrainsTwice(InputError):
+    pass
+
+
+class Script(ExitStack):
+    """Starts the script in `start`. At the block's end, what the script has not yet done stays undone."""
+
+    def __init__(self, spec: TrialSpec, team: Any = None, keeps_outputs: bool = False) -> None:
+        super().__init__()
+        self.spec, self.team = spec, team
+        self.trainer: Any = None
+        self._train_keywords: dict[str, Any] = {}
+        self.notices: list[str] = []
+        self.settings = ScriptSettings(copy.deepcopy(dict(spec.settings)))
+        self.final: FinalEvaluation | None = None
+        self.is_running = False
+        self._training = dict(spec.settings["training"])
+        self._sandbox = Sandbox(spec, self.notify, keeps_outputs)
+        self._was_built = False
+        self._refusal: InputError | None = None
+        self._few: Callable[[Any], Any] | None = None
+
+    def start(self) -> Any:
+        """Returns the Trainer that the script wants to train."""
+        spec, section = self.spec, self.spec.settings.get("script") or {}
+        sandbox = self.enter_context(self._sandbox)
+        self._program = Program(sandbox.script)
+        self._command_line = CommandLine(section, sandbox.own_value)
+        self._environment = Environment(section.get("env") or {}, sandbox.own_value)
+        self.enter_context(self._program.installed())
+        self.enter_context(self._command_line.installed(str(sandbox.script), self._refuse))
+        self.enter_context(self._environment.installed(self._refuse))
+        self._optimizer_class = find_optimizer(self._training.get("optim"), spec.code_folder)
+        fields = {
+            key: each for key, each in self._training.items() if key != "optim" or not self._optimizer_class
+        }
+        self._arguments = ScriptArguments(fields, spec.gpus > 0, self._own_folder, self.notify)
+        self._offer_to_wandb(section.get("args") or {})
+        seed(spec)
+        try:
+            self._go_on()
+        except SystemExit as ended:
+            if ended.code:
+                raise
+        if self.trainer is None:
+            problem = _NO_TRAINING if self._was_built else _NO_TRAINER
+            raise self._refusal or InputError(f"{spec.task} {problem}")
+        self._complete(self.trainer)
+        return self.trainer
+
+    def prepare_training(self, keeps_logs: bool) -> None:
+        # A checkpoint is renamed from there, so it must be on the disk of the trial's folder.
+        self.trainer.args.output_dir = str(Path(self.spec.directory, TRAINER_OUTPUT))
+        Path(self.trainer.args.output_dir).mkdir(parents=True, exist_ok=True)
+        if keeps_logs:
+            self.trainer.add_callback(log_history.LogHistory(self.spec))
+
+    def train(self, resume_from_checkpoint: str | None = None) -> None:
+        """Makes the script's call. The checkpoint goes past a subclass's `train`, which may drop it."""
+        stock, calls = Trainer.train, itertools.count()
+
+        def train(trainer: Any, _: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if next(calls):
+                raise TrainsTwice(f"{self.spec.task} {_TRAINS_TWICE}")
+            kwargs.pop("resume_from_checkpoint", None)
+            return stock(trainer, resume_from_checkpoint, *args, **kwargs)
+
+        with replaced(Trainer, "train", train), self._arguments.evaluating(self.trainer.args):
+            self.trainer.train(**self._train_keywords)
+
+    def finish(self) -> None:
+        """Runs the rest of the script, as if its `train()` had given the weights that the Trainer now has."""
+        self.final = FinalEvaluation(self.trainer)
+        try:
+            with self.final.watching_evaluators():
+                self._go_on(log_history.restore(self.trainer, self.spec))
+        except SystemExit as ended:
+            if ended.code:
+                raise
+
+    def look_ahead(self, few: Callable[[Any], Any]) -> None:
+        """Raises `TrainsTwice` if the script does so before its first effect on anything outside the job.
+
+        Its evaluations get `few` rows, which it may not expect, so any other error proves nothing.
+        """
+        self._few = few
+        try:
+            with self._sealed():
+                self.finish()
+        except TrainsTwice:
+            raise
+        except (Exception, SystemExit, Barred):
+            return
+
+    def free(self) -> None:
+        """Unwinds the script, so that its model can be freed. Its `finally` blocks affect nothing outside."""
+        if hasattr(self, "_program") and not self._program.has_ended:
+            with suppress(Exception, SystemExit, Barred), self._sealed(), self._running():
+                self._program.unwind()
+        self.trainer = self.final = None
+        self.close()
+        gc.collect()
+
+    def unread(self, is_resumed: bool) -> Unread:
+        """Lists the variables that it has not read. An ignored argument has been refused before."""
+        environment, code = self._environment, self._program.code()
+        unread, named = environment.texts.keys() - environment.read_by(code), environment.named_in(code)
+        if is_resumed or self.settings.has_copies:  # An earlier attempt or another process may have read it.
+            unread -= named
+        advice = "Name a variable that it reads before or during its training"
+        keys = {name: f"script.env.{name}" for name in sorted(unread)}
+        return Unread(dict.fromkeys(keys.values(), advice), [keys[name] for name in keys if name in named])
+
+    def notify(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            if self.trainer is not None and self.trainer.reporter is not None:
+                self.trainer.reporter.notify(text)
+
+    def own_path(self, path: Any) -> Any:
+        return self._sandbox.own_path(path)
+
+    def on_arguments(self, trainer: Any) -> None:
+        self._arguments.complete(trainer.args)
+
+    def on_built(self, trainer: Any) -> None:
+        self._was_built = True
+        trainer.known_verdict = self.spec.memory.verdict
+        trainer.check_settings(self.settings, self._training, self._optimizer_class)
+        self._choose_optimizer(trainer)  # The script may call `create_optimizer` itself.
+        self._remove_trackers(trainer)
+
+    def on_train(self, trainer: Any, keywords: dict[str, Any]) -> Any:
+        task = self.spec.task
+        if not self._program.is_current:
+            self._refuse(f"{task} trains in another thread or process. Call train() in its main thread")
+        if self.trainer is not None:
+            self._program.fail(TrainsTwice(f"{task} {_TRAINS_TWICE}"))
+        if keywords.pop("trial", None) is not None:
+            self._refuse(f"{task} runs a search of its own. Call train(), and put the space under parameters")
+        if (checkpoint := keywords.pop("resume_from_checkpoint", None)) is True:
+            self.notify(FRESH_START)
+        elif checkpoint:
+            self._refuse(f"{task} resumes from {checkpoint}, {_OWN_CHECKPOINT}")
+        self.trainer, self._train_keywords = trainer, keywords
+        return self._program.suspend()
+
+    def on_evaluate(self, trainer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.final is None or not self.is_running:
+            return method(*args, **kwargs)
+        keyword, data = data_argument(args, kwargs)
+        if self._few is not None and data is not None and not isinstance(data, str):
+            few = self._few(data)
+            args, kwargs = (args, kwargs | {keyword: few}) if keyword else ((few, *args[1:]), kwargs)
+        return self.final.run(trainer, method, args, kwargs)
+
+    def _own_folder(self, folder: Any) -> str:
+        if folder:
+            self._sandbox.claim(folder)
+        return str(self._sandbox.output_dir)
+
+    def _offer_to_wandb(self, named: dict[str, Any]) -> None:
+        def own(name: str, value: Any) -> Any:
+            return self._sandbox.own_value(name, value) if isinstance(value, str) else value
+
+        def on_read(name: str) -> None:
+            self._command_line.take(name)
+            self._arguments.note_read(name)
+
+        values = dict(self._training)
+        if rows := values.pop("batch_size", None):
+            values |= {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 1}
+        values |= {name: own(name, value) for name, value in named.items()}
+        self.enter_context(wandb_config(values, Path(self.enter_context(TemporaryDirectory())), on_read))
+
+    def _complete(self, trainer: Any) -> None:
+        spec = self.spec
+        self._command_line.refuse_ignored(spec.task)
+        self._arguments.check(trainer.args, trainer.built_batch_size)
+        if trainer.train_dataset is None:
+            raise InputError(f"{spec.task} gives its Trainer no train_dataset")
+        if trainer.eval_dataset is None and getattr(trainer, "evaluator", None) is None:
+            raise InputError(f"{spec.task} {_NO_EVALUATION}")
+        self._remove_trackers(trainer)
+        self.settings.note_reads(self._arguments.read, trainer.optimizer)
+        self._choose_optimizer(trainer)
+        if trainer.optimizer is not None:
+            has_schedule = trainer.lr_scheduler is not None
+            self.notices += complete_ready_made(
+                trainer.optimizer, has_schedule, self._training, self.settings
+            )
+        complete_arguments(trainer.args, trainer.train_dataset, trainer.callback_handler.callbacks, spec)
+        self.notices += smoothing_notices(spec)
+
+    def _choose_optimizer(self, trainer: Any) -> None:
+        if trainer.optimizer is not None:
+            return
+        given = {"optimizer_cls_and_kwargs": trainer.optimizer_cls_and_kwargs, "model": trainer.model}
+        notices: list[str] = []
+        trainer.optimizer_cls_and_kwargs = choose_optimizer(
+            given, self._optimizer_class, trainer.args, self._training, notices
+        )
+        for each in notices:
+            self.notify(each)
+
+    def _remove_trackers(self, trainer: Any) -> None:
+        for name in remove_trackers(trainer):
+            self.notify(f"the script's {name} is left out, as the sweep records the run")
+
+    def _refuse(self, problem: str) -> NoReturn:
+        self._refusal = InputError(problem)  # Another thread's error does not end the script.
+        self._program.fail(self._refusal)
+
+    def _go_on(self, value: Any = None) -> None:
+        with self._running():
+            self._program.go_on(value)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with replaced(self, "is_running", True), self._arguments.installed(), adopting(self):
+            yield
+
+    @contextmanager
+    def _sealed(self) -> Iterator[None]:
+        def give_up(*_: Any) -> None:
+            if self._program.is_current:
+                raise Barred("the time is up")
+
+        before = signal.signal(signal.SIGVTALRM, give_up)
+        signal.setitimer(signal.ITIMER_VIRTUAL, LOOK_AHEAD_SECONDS, 1)
+        try:
+            # A model that is loaded again then comes from the cache.
+            with self._sandbox.sealed(), replaced(constants, "HF_HUB_OFFLINE", True):
+                yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, before)
+
+
+_NO_TRAINER = (
+    "ended without building a Trainer. It must train with transformers' Trainer or a subclass, in its own "
+    "process. If it needs arguments for that, set them under script.args"
+)
+_NO_TRAINING = (
+    "ended without calling train() on its Trainer. If it needs an argument such as do_train for that, set it "
+    "under script.args"
+)
+_TRAINS_TWICE = (
+    "calls train() a second time, but a trial is one training. Sweep one stage or fold at a time, and choose "
+    "it with script.args"
+)
+_NO_EVALUATION = (
+    "gives its Trainer no eval_dataset, so trials cannot be compared. Pass one, or set an argument such as "
+    "do_eval under script.args"
+)
+_OWN_CHECKPOINT = (
+    "whose optimizer would replace the trial's settings. To start from its weights, load them as the model"
+)
