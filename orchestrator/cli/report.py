@@ -4,7 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Annotated
 
-from orchestrator.cli.common import Config, Overrides, command, latest_sweep, open_config, option
+from orchestrator.api.commands import find_sweep
+from orchestrator.cli.common import Config, Overrides, command, open_config, option
 from orchestrator.signals import Interrupted
 from trials.errors import InputError, SettingError
 
@@ -18,7 +19,7 @@ def report(config: Config, overrides: Overrides = None, output: Output = None) -
         from orchestrator.ledger.reader import current_state
         from orchestrator.report.page.document import FILE_NAME, report_html
 
-        folder = latest_sweep(loaded)
+        folder = find_sweep(loaded)
         path = (output or folder.path / FILE_NAME).absolute()
         text = report_html(current_state(folder), folder)
         try:

@@ -4,17 +4,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import (
-    AsJson,
-    Config,
-    Overrides,
-    Status,
-    command,
-    latest_sweep,
-    open_config,
-    show,
-    uncollected,
-)
+from orchestrator.api.commands import exit_status, find_sweep, swept
+from orchestrator.cli.common import AsJson, Config, Overrides, Status, command, open_config, show
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the config's latest unfinished sweep.")]
 
@@ -23,25 +14,15 @@ def sweep(
     config: Config, overrides: Overrides = None, resume: Resume = False, as_json: AsJson = False
 ) -> None:
     """Run a sweep."""
-    with command() as (terminal, signals):
-        from orchestrator.sweep.services import started
+    with (
+        command() as (terminal, signals),
+        swept(config, overrides or (), resume, terminal, signals) as summary,
+    ):
+        from orchestrator.report.final_summary import closing_lines
 
-        with started(config, overrides or ()) as services, open_config(config, overrides) as loaded:
-            services.start_fork_server()
-            with uncollected():
-                from orchestrator.report.final_summary import closing_lines
-                from orchestrator.sweep.driver import run_sweep
-                from orchestrator.sweep.resume import sweep_to_resume
-
-            resumed = sweep_to_resume(loaded) if resume else None
-            if resume and resumed is None:
-                terminal.say("There is no sweep to resume, so a new one starts.")
-            summary = run_sweep(loaded, terminal, signals, resumed, services=services)
-            show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
-    if summary["status"] == "interrupted":
-        raise typer.Exit(128 + signals.received if signals.received else Status.FAILURE)
-    if summary["best"] is None:
-        raise typer.Exit(Status.NO_MODEL)
+        show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
+    if code := exit_status(summary, signals):
+        raise typer.Exit(code)
 
 
 def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -62,12 +43,10 @@ def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -
 def status(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the config's latest sweep, running or ended."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
-        from orchestrator.ledger.reader import current_state
-        from orchestrator.ledger.summary import summarise
+        from orchestrator.ledger.reader import current_summary
         from orchestrator.report.final_summary import closing_lines
 
-        folder = latest_sweep(loaded)
-        summary = summarise(current_state(folder), folder)
+        summary = current_summary(find_sweep(loaded))
         show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
 
 

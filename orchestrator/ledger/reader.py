@@ -1,8 +1,11 @@
 """Reads a sweep from outside, while its driver may be running, ended or dead."""
 
+from typing import Any
+
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.events import Event, SweepEnded, TrialEnded
 from orchestrator.ledger.state import SweepState
+from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 
 DRIVER_DIED = "the sweep's process was killed"
@@ -15,6 +18,10 @@ def current_state(folder: SweepFolder) -> SweepState:
         for event in closing_events(state, "interrupted", DRIVER_DIED):
             state.apply(event)
     return state
+
+
+def current_summary(folder: SweepFolder) -> dict[str, Any]:
+    return summarise(current_state(folder), folder)
 
 
 def closing_events(state: SweepState, status: str, reason: str | None) -> list[Event]:

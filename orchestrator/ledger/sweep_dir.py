@@ -66,6 +66,11 @@ class SweepFolder:
         return self.path / "summary.json"
 
     @property
+    def config(self) -> Path:
+        """Returns the file that stands for a config which was given as a dict."""
+        return self.path / "config.yaml"
+
+    @property
     def driver_log(self) -> Path:
         return self.path / "driver.log"
 
@@ -73,6 +78,9 @@ class SweepFolder:
     def delivered(self) -> Path:
         """Returns the file that says how much of the ledger has reached MLflow."""
         return self.path / "delivered"
+
+    def has_begun(self) -> bool:
+        return self.ledger.is_file() and _has_a_line(self.ledger)
 
     def trial(self, trial_id: str) -> Path:
         return self.path / "trials" / trial_id

@@ -18,18 +18,19 @@ MOSTLY_EMPTY = 1 / 3  # of a GPU's memory
 
 
 def closing_lines(
-    summary: Summary, config: Path | str = "CONFIG", overrides: Sequence[str] = ()
+    summary: Summary, config: Path | str = "CONFIG", overrides: Sequence[str] = (), resume: str = "--resume"
 ) -> list[str]:
-    flags = [word for each in overrides for word in ("--set", _without_secret(each))]
-    arguments = shlex.join([str(config), *flags])
     header, rows = formatting.ranking_rows(summary)
-    lines = ["", f"Sweep {summary['name']} {summary['status']}: {formatting.outcome_counts(summary)}."]
-    lines += [f"Reason: {summary['reason']}"] if summary["reason"] else []
-    lines += ["", *formatting.aligned([header, *rows[:MAX_ROWS]])]
+    lines = ["", *headline(summary), "", *formatting.aligned([header, *rows[:MAX_ROWS]])]
     lines += [f"... and {len(rows) - MAX_ROWS} more"] if len(rows) > MAX_ROWS else []
     was_rescued = any(trial["was_rescued"] for trial in summary["trials"])
     lines += ["", LEGEND, *([RESCUED] if was_rescued else []), ""]
-    return lines + [f"{label + ':':8} {text}" for label, text in _pointers(summary, arguments)]
+    return lines + [f"{label + ':':8} {text}" for label, text in pointers(summary, config, overrides, resume)]
+
+
+def headline(summary: Summary) -> list[str]:
+    reason = [f"Reason: {summary['reason']}"] if summary["reason"] else []
+    return [f"Sweep {summary['name']} {summary['status']}: {formatting.outcome_counts(summary)}.", *reason]
 
 
 def _without_secret(override: str) -> str:
@@ -50,27 +51,32 @@ def _cost(summary: Summary) -> list[tuple[str, str]]:
     return lines
 
 
-def _pointers(summary: Summary, arguments: str) -> list[tuple[str, str]]:
+def pointers(
+    summary: Summary, config: Path | str, overrides: Sequence[str], resume: str
+) -> list[tuple[str, str]]:
+    """Returns the winner and where to look next, each with a label."""
+    flags = [word for each in overrides for word in ("--set", _without_secret(each))]
+    arguments = shlex.join([str(config), *flags])
     best, is_over = summary["best"], summary["status"] in ("completed", "failed")
     if best is None:
-        pointers = [("Best", "no trial gave a usable model" if is_over else "none so far")]
+        lines = [("Best", "no trial gave a usable model" if is_over else "none so far")]
     else:
         score = f"{summary['metric']['name']} {number(best['score'])}"
         score += "" if best["mean_score"] is None else f" (mean over seeds {number(best['mean_score'])})"
-        pointers = [("Best", f"trial {best['trial_id']}, {score}  {short_params(best['params'])}".rstrip())]
+        lines = [("Best", f"trial {best['trial_id']}, {score}  {short_params(best['params'])}".rstrip())]
         if tested := best["test_metrics"]:
-            pointers.append(("Test", ", ".join(f"{key} {number(each)}" for key, each in tested.items())))
-        pointers += [("Note", caveat) for caveat in best["caveats"]]
-        pointers += [("Model", best["model_dir"])] if is_over else []
+            lines.append(("Test", ", ".join(f"{key} {number(each)}" for key, each in tested.items())))
+        lines += [("Note", caveat) for caveat in best["caveats"]]
+        lines += [("Model", best["model_dir"])] if is_over else []
     if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
-        pointers.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
-    pointers += _cost(summary)
+        lines.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
+    lines += _cost(summary)
     uri, experiment_id = summary["mlflow"]["tracking_uri"], summary["mlflow"]["experiment_id"]
-    pointers += [
+    lines += [
         ("Folder", summary["directory"]),
         ("Report", f"{PROGRAM} report {arguments}"),
         ("MLflow", experiment_url(uri, experiment_id) if is_server(uri) else f"{PROGRAM} ui {arguments}"),
     ]
     if summary["status"] == "interrupted":
-        pointers.append(("Resume", "run the sweep again with --resume"))
-    return pointers
+        lines.append(("Resume", f"run the sweep again with {resume}"))
+    return lines

@@ -15,29 +15,39 @@ LINES_AROUND_THE_TABLE = 6
 
 
 def live_table(state: SweepState, height: int) -> RenderableType:
-    """Shows the running trials, and then as many of the best and the latest as the window holds."""
-    trials = list(state.trials.values())
-    running = [trial for trial in trials if trial.outcome is None]
-    finished = [trial for trial in trials if trial.is_finished]
-    shown = {each.id: each for each in [*running, *state.ranking()[:3], *reversed(finished)]}
     table = Table(box=None, header_style="bold", pad_edge=False)
-    metric = state.config["metric"]["name"]
-    for name in ("trial", "progress", metric, "batch", "settled", "state", "parameters"):
+    for name in live_header(state):
         table.add_column(Text(name), no_wrap=name != "parameters", overflow="ellipsis")
-    fitting = list(shown.values())[: max(3, height - LINES_AROUND_THE_TABLE)]
-    for trial in sorted(fitting, key=lambda each: int(each.id)):
+    for trial in live_trials(state, max(3, height - LINES_AROUND_THE_TABLE)):
         table.add_row(
             trial.id,
             ProgressBar(1, trial.fraction_done, width=12),
             *map(number, (trial.score, trial.batch_size, trial.settled_batch_size)),
-            Text(_activity(trial), _STYLES.get(trial.outcome or "", "")),
+            Text(activity(trial), _STYLES.get(trial.outcome or "", "")),
             Text(printable(short_params(trial.params)), no_wrap=True),
         )
-    searched = sum(trial.repeat_of is None for trial in finished)
-    return Group(table, Text(f"{searched} of {state.config['search']['max_trials']} trials finished"))
+    return Group(table, Text(finished_count(state)))
 
 
-def _activity(trial: Trial) -> str:
+def live_header(state: SweepState) -> list[str]:
+    return ["trial", "progress", state.config["metric"]["name"], "batch", "settled", "state", "parameters"]
+
+
+def live_trials(state: SweepState, limit: int) -> list[Trial]:
+    """Returns the running trials, and then as many of the best and the latest as the limit allows."""
+    trials = list(state.trials.values())
+    running = [trial for trial in trials if trial.outcome is None]
+    finished = [trial for trial in trials if trial.is_finished]
+    shown = {each.id: each for each in [*running, *state.ranking()[:3], *reversed(finished)]}
+    return sorted(list(shown.values())[:limit], key=lambda each: int(each.id))
+
+
+def finished_count(state: SweepState) -> str:
+    searched = sum(trial.is_finished and trial.repeat_of is None for trial in list(state.trials.values()))
+    return f"{searched} of {state.config['search']['max_trials']} trials finished"
+
+
+def activity(trial: Trial) -> str:
     if trial.outcome:
         return trial.outcome
     if not trial.is_running:

@@ -17,11 +17,21 @@ from orchestrator.report.progress import EventLines, live_table
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, is_plain: bool = False) -> None:
+        """With `is_plain`, it writes plain lines even if a variable such as FORCE_COLOR asks for more."""
         self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         self._err = os.fdopen(os.dup(2), "w", errors="backslashreplace")
         os.dup2(2, 1)  # A stray print must not spoil the JSON.
-        self._console = Console(file=self._err, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            file=self._err,
+            force_terminal=False if is_plain else None,
+            highlight=False,
+            markup=False,
+            emoji=False,
+            soft_wrap=True,
+        )
+        self._is_live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self.shows_routine_events = not self._is_live
 
     def result(self, text: str) -> None:
         with contextlib.suppress(BrokenPipeError):
@@ -51,9 +61,8 @@ class Terminal:
     @contextlib.contextmanager
     def following(self, ledger: Ledger, sweep_id: str, address: str | None) -> Iterator[None]:
         """Shows the ledger's events as they are appended."""
-        state, console = ledger.state, self._console
-        is_live = console.is_terminal and not console.is_dumb_terminal
-        lines = EventLines(state, with_routine=not is_live)
+        state, console, is_live = ledger.state, self._console, self._is_live
+        lines = EventLines(state, with_routine=self.shows_routine_events)
         where = f"the Ray cluster at {address}" if address else "this machine"
         self.say(f"Sweep {sweep_id}: {trial_limit(state.config['search']['max_trials'])} on {where}")
 

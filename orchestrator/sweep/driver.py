@@ -1,5 +1,6 @@
 """Runs one sweep from its checks to its summary."""
 
+import json
 import shutil
 import traceback
 from collections.abc import Sequence
@@ -21,11 +22,12 @@ from orchestrator.search.warm_start import first_settings
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
 from orchestrator.sweep.controller import SweepController, sampler_and_scheduler
+from orchestrator.sweep.function_task import FunctionTask
 from orchestrator.sweep.services import Services
 from orchestrator.sweep.smoke.run import SmokeTest
 from orchestrator.tracking.writer import Writer
 from trials.errors import SettingError
-from trials.storage import StorageFailed
+from trials.storage import StorageFailed, write_atomically
 
 
 def run_sweep(
@@ -36,10 +38,12 @@ def run_sweep(
     start_with: Sequence[Params] = (),
     inputs: Inputs | None = None,
     services: Services | None = None,
+    function: FunctionTask | None = None,
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns its summary, also if it was interrupted.
 
     A new sweep tries the settings in `start_with` first. Given `inputs` must be checked already.
+    `function` is what the config's task names, if the Python API was given a function.
     """
     config = loaded.config
     try:
@@ -48,7 +52,17 @@ def run_sweep(
         raise SettingError("output_dir", f"cannot write to {config.output_dir}: {error.strerror}") from None
     with folder.locked(), closing(Ledger(folder.ledger)) as ledger:
         try:
-            _run(loaded, folder, ledger, terminal, signals, start_with, inputs, services or Services())
+            _run(
+                loaded,
+                folder,
+                ledger,
+                terminal,
+                signals,
+                start_with,
+                inputs,
+                services or Services(),
+                function,
+            )
         finally:
             if not ledger.state.config:  # The sweep was refused before it began.
                 shutil.rmtree(folder.path, ignore_errors=True)
@@ -64,16 +78,21 @@ def _run(
     start_with: Sequence[Params],
     inputs: Inputs | None,
     services: Services,
+    function: FunctionTask | None,
 ) -> None:
     config, state = loaded.config, ledger.state
     sampler_and_scheduler(loaded)
     mlflow = services.store(config.mlflow.tracking_uri)
-    writer = Writer(config.mlflow, folder, ledger, terminal.warn, loaded.path, mlflow)
+    is_dict = not loaded.path.exists()  # It gets a file, for `report`, `ui` and `sync` to take.
+    config_file = folder.config if is_dict else loaded.path
+    writer = Writer(config.mlflow, folder, ledger, terminal.warn, config_file, mlflow)
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
     with closing(store), ExitStack() as stack:
         store.open()
         if inputs is None:
             inputs = Inputs(loaded, store.inputs)
+            if function is not None:
+                function.add_to(inputs.snapshot, loaded.path.parent, store.inputs)
             inputs.check(base_model=state.inputs.get(BASE_MODEL, ""))
         for warning in inputs.warnings:
             terminal.warn(warning)
@@ -102,6 +121,8 @@ def _run(
             earlier = SweepFolder.newest_first(config.output_dir, config.name)
             first = first_settings(config.parameters, config.search.warm_start, earlier, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
+        if is_dict:
+            write_atomically(config_file, json.dumps(loaded.resolved(), indent=2) + "\n")
         ledger.append(
             SweepStarted(loaded.resolved(), fingerprints, first, rows, fingerprint_format=FINGERPRINT_FORMAT)
         )

@@ -5,10 +5,9 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
 
 from orchestrator.cluster.embedded.node import EmbeddedNode
-from orchestrator.config.loader import load_config, peek
+from orchestrator.config.loader import ConfigSource, load_config, peek
 from orchestrator.tracking.connection import set_environment
 from orchestrator.tracking.store import Store
 from orchestrator.tracking.store_process import StoreProcess
@@ -28,7 +27,7 @@ class Services(ExitStack):
         self._mlflow: StoreProcess | None = None
         self._fork_server = fork_server.new_address()
 
-    def start(self, config: Path, overrides: Sequence[str]) -> None:
+    def start(self, config: ConfigSource, overrides: Sequence[str]) -> None:
         """Starts MLflow and embedded Ray. Call it before the config is loaded, which imports transformers."""
         set_environment()
         try:
@@ -52,7 +51,7 @@ class Services(ExitStack):
 
 
 @contextmanager
-def started(config: Path, overrides: Sequence[str]) -> Iterator[Services]:
+def started(config: ConfigSource, overrides: Sequence[str]) -> Iterator[Services]:
     with Services() as services:
         services.start(config, overrides)
         yield services

@@ -11,8 +11,9 @@ from orchestrator.cli.app import app
 from orchestrator.cli.common import Status
 from orchestrator.config.json_schema import json_schema
 
-PACKAGES = ("trials.batching", "trials.inference")
+PACKAGES = ("orchestrator", "trials.batching", "trials.inference")
 CLASSES = ("trials.batching.team.Team", "trials.inference.predicting.serving.Served")
+RESULTS = ("orchestrator.Sweep", "orchestrator.Best", "orchestrator.Trial")  # Users only read these.
 
 
 def surface():
@@ -55,16 +56,18 @@ def _python_names():
     for path in (*exported, *CLASSES):
         module, _, name = path.rpartition(".")
         found = getattr(importlib.import_module(module), name)
-        yield f"call {path}", parameters(found.__init__ if inspect.isclass(found) else found)
+        if path not in RESULTS:
+            yield f"call {path}", parameters(found.__init__ if inspect.isclass(found) else found)
         if inspect.isclass(found):
             yield from _members(path, found)
 
 
 def _members(path, cls):
-    ours = [each for each in cls.__mro__ if each.__module__.startswith("trials.")]
+    ours = [each for each in cls.__mro__ if each.__module__.startswith(("orchestrator.", "trials."))]
     yield from ((f"class {path} is a {base.__name__}", True) for base in cls.__mro__ if base not in ours)
     if dataclasses.is_dataclass(cls):
-        yield from ((f"attribute {path}.{field.name}", True) for field in dataclasses.fields(cls))
+        names = (field.name for field in dataclasses.fields(cls))
+        yield from ((f"attribute {path}.{name}", True) for name in names if not name.startswith("_"))
     for name in sorted({name for each in ours for name in vars(each) if not name.startswith("_")}):
         member = inspect.getattr_static(cls, name)
         if inspect.isfunction(member):
