@@ -1,6 +1,7 @@
 """Manages a sweep's files in the shared storage: where they are, which are kept, and their download."""
 
 import contextlib
+import itertools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +11,11 @@ from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import SettingError
 from trials.snapshot import with_original_paths
-from trials.spec import CHECKPOINTS, LOG, MODEL, TENSORBOARD, TRAINER_OUTPUT
+from trials.spec import CHECKPOINTS, LOG, MODEL, OUTPUT, TENSORBOARD, TRAINER_OUTPUT
 from trials.storage import Storage, temporary_path, write_atomically
 from trials.worker.input_staging import INPUTS, MARKER
 
+_OF_A_KEPT_TRIAL = (MODEL, OUTPUT)
 _FILES_WITH_PATHS = ("*config.json", "README.md")
 
 
@@ -64,7 +66,7 @@ class ArtifactStore:
 
     def discard_weights(self, trial_ids: list[str]) -> None:
         for trial_id in trial_ids:
-            for name in (MODEL, *CHECKPOINTS):
+            for name in (*_OF_A_KEPT_TRIAL, *CHECKPOINTS):
                 self.storage.discard(self.trial(trial_id) / name)
         self.close()
 
@@ -88,8 +90,9 @@ class ArtifactStore:
                 self.storage.discard(self.trial(trial_id) / name)
         kept = self.kept(state)
         for trial_id in self._with_models.union(finished) - kept:
-            self.storage.discard(self.trial(trial_id) / MODEL)
-            shutil.rmtree(self._folder.model(trial_id), ignore_errors=True)
+            for name in _OF_A_KEPT_TRIAL:
+                self.storage.discard(self.trial(trial_id) / name)
+                shutil.rmtree(self._folder.trial(trial_id) / name, ignore_errors=True)
         self._with_models = kept
 
     def download(self, state: SweepState) -> None:
@@ -98,7 +101,7 @@ class ArtifactStore:
             return
         kept = self.kept(state)
         for trial_id in state.trials:
-            for name in (LOG, TENSORBOARD, *([MODEL] if trial_id in kept else [])):
+            for name in (LOG, TENSORBOARD, *(_OF_A_KEPT_TRIAL if trial_id in kept else ())):
                 stored, local = self.trial(trial_id) / name, self._folder.trial(trial_id) / name
                 if self.storage.receive(stored) and stored != local:
                     local.parent.mkdir(parents=True, exist_ok=True)
@@ -111,10 +114,11 @@ class ArtifactStore:
     def restore_paths(self, state: SweepState) -> None:
         """Lets a kept adapter name its base model by the user's own path, as the snapshot is deleted."""
         for trial_id in self.kept(state):
-            for name in _FILES_WITH_PATHS:
-                for path in self._folder.model(trial_id).rglob(name):
-                    if (text := with_original_paths(path.read_text())) != path.read_text():
-                        write_atomically(path, text)
+            for name, pattern in itertools.product(_OF_A_KEPT_TRIAL, _FILES_WITH_PATHS):
+                for path in (self._folder.trial(trial_id) / name).rglob(pattern):
+                    with contextlib.suppress(UnicodeDecodeError):  # A script may write any encoding.
+                        if (text := with_original_paths(path.read_text())) != path.read_text():
+                            write_atomically(path, text)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -17,6 +17,7 @@ from pathlib import Path
 from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
 from trials.storage import StorageFailed
+from trials.training.script.isolation.environment import library_variables
 from trials.worker import input_staging, private_cuda
 from trials.worker.commands import Commands
 
@@ -103,7 +104,8 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
     from trials.training.smoke.job import smoke_test
 
     spec = assignment.spec
-    torch.set_num_threads(max(1, math.floor(spec.cpus)))
+    if not library_variables(spec).keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        torch.set_num_threads(max(1, math.floor(spec.cpus)))
     use_faster_kernels(spec)
     if assignment.job == "test":
         return jobs.test(replace(spec, workers=1), send)

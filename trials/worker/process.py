@@ -13,6 +13,7 @@ from typing import Any
 
 from trials.records import Ended, Record, is_awaited
 from trials.spec import Assignment
+from trials.training.script.isolation.environment import library_variables
 from trials.worker import fork_server
 from trials.worker.entrypoint import Launch, serve
 
@@ -101,6 +102,9 @@ class Launcher:
         self._obstacle = None if CAN_FORK else "this system cannot fork safely"
 
     def launch(self, assignment: Assignment) -> TrialProcess:
+        if variables := library_variables(assignment.spec):
+            reason = f"its libraries must be imported with script.env's {', '.join(variables)}"
+            return self._launch_spare(assignment, variables | assignment.environment, reason)
         if CAN_FORK and not assignment.spec.gpus and not assignment.environment:
             process = TrialProcess()
             process.begin(assignment)
@@ -111,19 +115,19 @@ class Launcher:
             if self._obstacle is None:
                 return process
             process.close()
-        return self._launch_spare(assignment)
+        return self._launch_spare(assignment, assignment.environment, self._obstacle)
 
     def close(self) -> None:
         if self._spare is not None:
             self._spare.close(seconds=0)  # It has no job to unwind.
             self._spare = None
 
-    def _launch_spare(self, assignment: Assignment) -> TrialProcess:
-        if self._spare is not None and self._spare.environment != assignment.environment:
-            self.close()  # Its imports may have started CUDA on another GPU.
-        process = self._spare or TrialProcess(True, assignment.environment)
-        process.begin(assignment, f"{SPARE_NOTE}: {self._obstacle}.")
-        self._spare = TrialProcess(True, assignment.environment)
+    def _launch_spare(self, assignment: Assignment, environment: dict[str, str], reason: str) -> TrialProcess:
+        if self._spare is not None and self._spare.environment != environment:
+            self.close()  # Its imports have read other values, and may have started CUDA on another GPU.
+        process = self._spare or TrialProcess(True, environment)
+        process.begin(assignment, f"{SPARE_NOTE}: {reason}.")
+        self._spare = TrialProcess(True, environment)
         return process
 
 

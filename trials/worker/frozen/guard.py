@@ -8,6 +8,7 @@ from huggingface_hub import constants
 import trials
 from trials.records import Ended, Evaluated, Record, Rejected, Scored, Started, Tested, is_awaited
 from trials.spec import TrialSpec
+from trials.tasks import is_script
 from trials.worker.frozen.device import gpu_failure
 from trials.worker.frozen.files import FileGuard
 from trials.worker.frozen.hub import pin_commits
@@ -24,6 +25,8 @@ class Guard:
         if spec.snapshot is not None:
             mirror = Mirror(node_folder, Path(spec.snapshot))
             self.spec, self._files = mirror.enter(spec), FileGuard(mirror)
+            if is_script(spec.task):  # A program that it starts can write past its private folder.
+                mirror.discard_outputs()
             if spec.splits is None:
                 mirror.unfold_scanned_folders()
                 caches = map(Path, (constants.HF_HOME, constants.HF_HUB_CACHE))

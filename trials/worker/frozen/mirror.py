@@ -36,6 +36,7 @@ _LOADERS = (
     (SourceFileLoader, SOURCE_SUFFIXES),
     (SourcelessFileLoader, BYTECODE_SUFFIXES),
 )
+_DISCARDS_OUTPUTS = "discards-outputs"
 
 
 class Mirror:
@@ -101,6 +102,10 @@ class Mirror:
 
         sys.addaudithook(on_event)
 
+    def discard_outputs(self) -> None:
+        """Keeps what is written in the mirror from moving to the config's folder."""
+        (self.notes / _DISCARDS_OUTPUTS).touch()
+
     def _unfold(self, link: Path) -> None:
         """Replaces a link to an original folder with a folder of links."""
         original = _original(self.root, link)
@@ -148,11 +153,12 @@ def _roundings(nanoseconds: int) -> tuple[int, int]:
 
 
 def release(node_folder: Path) -> None:
-    """Removes the mirror. What a script has written in it moves to where the script meant to write."""
+    """Removes the mirror. What a build function has written in it moves to where it meant to write."""
     root = node_folder / MIRROR
     for notes in node_folder.glob("notes-*"):
         with suppress(OSError):
-            _return_outputs(root, Manifest.read(notes))
+            if not (notes / _DISCARDS_OUTPUTS).exists():
+                _return_outputs(root, Manifest.read(notes))
         shutil.rmtree(notes, ignore_errors=True)
     shutil.rmtree(root, ignore_errors=True)
 

@@ -16,6 +16,7 @@ import torch
 from trials.errors import InputError
 from trials.training.script.isolation.overlay import Overlay
 from trials.training.script.isolation.patches import HUB_LIBRARIES, Patches, classes_with
+from trials.training.script.isolation.private_callers import is_matching_a_wildcard
 from trials.training.script.isolation.redirects import Redirects, with_path
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -42,11 +43,12 @@ _USE_THE_NETWORK = {
     "http.client.send",
     "smtplib.send",
 }
-# These write without Python's `open`. Each has its module, and the position of its path.
+# These write without Python's `open`, to the path that is their second argument.
 _NATIVE_WRITERS = {
-    ("pyarrow.parquet.core", "ParquetWriter.__init__"): 1,
-    ("pyarrow.feather", "write_feather"): 1,
-    ("pyarrow.csv", "write_csv"): 1,
+    "pandas.core.frame": ("DataFrame", "to_parquet"),
+    "pyarrow.parquet.core": ("ParquetWriter", "__init__"),
+    "pyarrow.feather": ("", "write_feather"),
+    "pyarrow.csv": ("", "write_csv"),
 }
 
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
@@ -71,7 +73,7 @@ class Effects:
         patches.wrap(tokenizers.Tokenizer, "save", saved)
         patches.wrap(os.path, "realpath", self._realpath)
         patches.wrap(os, "chdir", partial(with_path, self._working_folder, 0))
-        patches.for_modules(("safetensors", "pyarrow", *HUB_LIBRARIES), self._patch_writers)
+        patches.for_modules(("safetensors", "pyarrow", "pandas", *HUB_LIBRARIES), self._patch_writers)
         _add_audit_hook()
         _listeners.append(self._on_event)
         patches.callback(_listeners.remove, self._on_event)
@@ -83,10 +85,9 @@ class Effects:
                 wrap(each, method, partial(with_path, self._saved, 1))
         if "serialize_file" in vars(module):
             wrap(module, "serialize_file", partial(with_path, self._saved_file, 1))
-        for (where, writer), at in _NATIVE_WRITERS.items():
-            if where == name:
-                owner, _, function = writer.rpartition(".")
-                wrap(vars(module).get(owner, module), function, partial(with_path, self._written, at))
+        if name in _NATIVE_WRITERS:
+            owner, writer = _NATIVE_WRITERS[name]
+            wrap(vars(module).get(owner, module), writer, partial(with_path, self._written, 1))
 
     def _saved(self, given: Any) -> Any:
         """Redirects where a model is saved, which is an output wherever it lies."""
@@ -98,6 +99,8 @@ class Effects:
         return self._written(self._saved(given))
 
     def _written(self, given: Any) -> Any:
+        if not isinstance(given, str | os.PathLike):  # It is an open file, or none.
+            return given
         if "://" not in str(given := self._redirects.applied(given)):
             self._on_event("open", (given, "w", _REPLACES))
         elif self.is_sealed:
@@ -146,7 +149,7 @@ class Effects:
         elif event == "open" or event in _CHANGE_A_FILE:
             self._before_write(path, arguments[2] if event == "open" else os.O_RDWR)
         elif event == "os.scandir" and self._overlay.holds(folder := self._overlay.resolve(path)):
-            with suppress(OSError):  # The script's own call reports what is wrong.
+            if folder.is_dir() and not is_matching_a_wildcard():
                 self._overlay.unfold_inside(folder)
         elif event.startswith("tempfile.") and path.parent == Path(tempfile.gettempdir()):
             for each in (path, self._overlay.resolve(path)):

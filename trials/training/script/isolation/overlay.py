@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from os.path import realpath  # It is bound here, since a script's own is replaced.
+from os.path import islink, lexists, realpath  # A script's `os.path.realpath` is replaced.
 from pathlib import Path
 
 from filelock import FileLock
@@ -61,7 +61,7 @@ class Overlay:
         """Returns the place of any absolute path. The mirror may lack it, or a folder above it."""
         for each in reversed((path, *path.parents)):
             place = self.resolve(self.place(each).parent, unfolds=True) / self.place(each).name
-            if not os.path.lexists(place):
+            if not lexists(place):
                 if each.exists():
                     place.symlink_to(each)
                 elif each != path:
@@ -113,17 +113,20 @@ class Overlay:
                 draft.rename(link)
 
     def _fill(self, folder: Path, source: Path) -> None:
+        # It uses no `Path`, which would take most of the time in a folder of many files.
+        originals = str(self._original(source)).rstrip("/")
+        left_out = (f"{originals}/__pycache__", str(self.root.parent), str(self._base.parent))
         # Unlike a scan, a listing does not make the mirror unfold the folders inside.
         for name in os.listdir(source):  # noqa: PTH208
-            entry = source / name
-            original = self._original(entry)
-            if name == "__pycache__" or original in (self.root.parent, self._base.parent):
+            entry, original = f"{str(source).rstrip('/')}/{name}", f"{originals}/{name}"
+            if original in left_out:
                 continue
             # The user's own links lead to the view too, so that both names show what the job writes.
-            if _target(entry) not in (None, original) or original.is_symlink():
+            if islink(original) or (islink(entry) and os.readlink(entry) != original):  # noqa: PTH114, PTH115
                 real = self._original(Path(realpath(entry)))
-                entry = under(self.root, real) if under(self._base, real).exists() else entry
-            (folder / name).symlink_to(entry)
+                if real != Path(original) and lexists(under(self._base, real)):
+                    entry = str(under(self.root, real))
+            os.symlink(entry, f"{folder}/{name}")  # noqa: PTH211
 
     def _original(self, path: Path) -> Path:
         return Path("/", path.relative_to(self._base)) if path.is_relative_to(self._base) else path

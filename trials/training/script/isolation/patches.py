@@ -17,7 +17,7 @@ class Patches(ExitStack):
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Has `wrapper` called in place of a function of a module or a class, with that function first."""
-        before, original, is_active = vars(owner)[name], getattr(owner, name), True
+        before, original, is_active = vars(owner).get(name), getattr(owner, name), True
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,10 @@ class Patches(ExitStack):
         def undo() -> None:
             nonlocal is_active
             is_active = False  # A module may have imported it by name.
-            setattr(owner, name, before)
+            if before is None:  # It was inherited.
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
 
         if isinstance(owner, ModuleType):  # Pickling looks a function up by these names.
             wrapped.__module__, wrapped.__qualname__ = owner.__name__, name

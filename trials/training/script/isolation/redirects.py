@@ -32,7 +32,8 @@ _TAKE_A_PATH = (
         "setxattr",
     ),
 )
-# Libraries open these outside Python, where a path cannot be replaced.
+_NATIVE_READERS = ("safe_open", "memory_map", "read_parquet", "read_table")
+# Libraries have more ways to open these outside Python, where a path cannot be replaced.
 _READ_NATIVELY = {".arrow", ".parquet", ".feather", ".h5", ".hdf5", ".onnx", ".faiss", ".db", ".sqlite"}
 
 
@@ -121,10 +122,10 @@ class Redirects:
         wrap(os, "lstat", self._lstat)
 
         def patch_module(module: ModuleType) -> None:
-            if "safe_open" in vars(module):
-                wrap(module, "safe_open", first)
+            for name in vars(module).keys() & _NATIVE_READERS:
+                wrap(module, name, first)
 
-        self._patches.for_modules(("safetensors", *HUB_LIBRARIES), patch_module)
+        self._patches.for_modules(("safetensors", "pyarrow", "pandas", *HUB_LIBRARIES), patch_module)
 
     def _move(self, move: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
         if (source := self.applied(src)) is not src:  # A script may save under a draft's name first.
@@ -138,7 +139,18 @@ class Redirects:
         return lstat(place, **options)
 
 
-_PATH_KEYWORDS = {"path", "file", "filename", "f", "save_directory", "where", "dest", "output_file", "dst"}
+_PATH_KEYWORDS = {
+    "path",
+    "file",
+    "filename",
+    "f",
+    "save_directory",
+    "where",
+    "dest",
+    "output_file",
+    "dst",
+    "source",
+}
 
 
 def with_path(change: Callable[[Any], Any], at: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:

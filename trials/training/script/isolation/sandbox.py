@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
-from importlib.machinery import FileFinder
+from importlib.machinery import FileFinder, NamespaceLoader
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ class Sandbox:
             self._redirects = Redirects(overlay, patches, self._exempt())
             self._effects = Effects(overlay, self._redirects, patches)
             self._effects.watch()
-            hold_variables(patches, self._notify_once)
+            hold_variables(patches, root, self._notify_once)
             ignore_pushes(patches, self._notify_once)
             ignore_mlflow(patches, self._notify_once)
             with suppress(OSError):  # Running the script reports it.
@@ -159,10 +159,8 @@ class Sandbox:
         finally:
             sys.path_hooks.remove(private_finder)
             sys.path_importer_cache.clear()
-            for name, module in list(sys.modules.items()):
-                file = getattr(module, "__dict__", {}).get("__file__")
-                if name != "__main__" and isinstance(file, str) and file.startswith(f"{overlay.root}/"):
-                    del sys.modules[name]
+            for name in [name for name, each in list(sys.modules.items()) if _lies_in(overlay.root, each)]:
+                del sys.modules[name]
 
     def _exempt(self) -> set[Path]:
         """Returns the folders that are written as they are: the sweep's own, the caches and the devices."""
@@ -193,3 +191,10 @@ class Sandbox:
                 storage.publish(temporary_path(folder), folder)
         except OSError as error:
             raise StorageFailed(f"cannot keep the script's files in {folder}: {error}") from error
+
+
+def _lies_in(folder: Path, module: Any) -> bool:
+    if (spec := getattr(module, "__dict__", {}).get("__spec__")) is None:
+        return False
+    places = spec.submodule_search_locations if isinstance(spec.loader, NamespaceLoader) else [spec.origin]
+    return any(str(place).startswith(f"{folder}/") for place in places)
