@@ -131,7 +131,7 @@ class _Training:
         trainer: Any = None
         try:
             trainer, checkpoint = self._prepare()
-            folder = checkpoint and str(spec.checkpoint_dirs[checkpoint.slot])
+            folder = str(spec.checkpoint_dirs[checkpoint.slot]) if checkpoint else None
             with numpy_numbers_allowed():
                 (self._script or trainer).train(resume_from_checkpoint=folder)
             if self._is_first_rank and (unread := self._unread(trainer, checkpoint is not None)).advice:

@@ -91,7 +91,7 @@ _hosts: list[Host] = []
 @contextmanager
 def adopting(host: Host) -> Iterator[None]:
     # It is never taken away, since CPython does not give a class its inherited `__new__` back.
-    Trainer.__new__ = staticmethod(_new)  # type: ignore[method-assign,assignment]
+    Trainer.__new__ = staticmethod(_new)  # type: ignore[method-assign]
     _hosts.append(host)
     try:
         yield
