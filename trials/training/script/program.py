@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -13,6 +14,9 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from trials.batching.patching import replaced
 from trials.training.setup.user_script import is_library
+
+# Each error of torch, such as an OOM, walks this many native frames up the stack.
+BACKTRACE_FRAMES = 65
 
 
 class Program:
@@ -23,7 +27,7 @@ class Program:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._greenlet = greenlet(self._run)
+        self._greenlet = greenlet(self._start)
         self._place = os.getpid(), threading.get_ident()
         self._earlier_modules = set(sys.modules)
 
@@ -71,7 +75,11 @@ class Program:
     def unwind(self) -> None:
         self._greenlet.throw(GreenletExit)
 
-    def _run(self, _: None) -> None:
+    def _start(self, _: None, frames: int = BACKTRACE_FRAMES) -> None:
+        """Puts native frames under the script. Past them, a resumed greenlet's stack is stale: a segfault."""
+        partial(self._start, None, frames - 1)() if frames else self._run()
+
+    def _run(self) -> None:
         names = vars(sys.modules["__main__"])
         names.update(__file__=str(self._file), __cached__=None)
         exec(compile(self._file.read_bytes(), self._file, "exec", dont_inherit=True), names)
