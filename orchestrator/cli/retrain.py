@@ -22,14 +22,18 @@ def retrain(
         from orchestrator.retraining.lock import locked_registry, model_name
         from trials.worker import fork_server
 
-        loaded = with_held_out_data(loaded)
+        loaded, job = with_held_out_data(loaded), Retrainer
+        if loaded.catalog.custom_trainer:  # This imports Ray, which a built-in task may not need.
+            from orchestrator.retraining.custom.job import CustomRetrainer
+
+            job = CustomRetrainer
         rules, uri = loaded.config.retrain, loaded.config.mlflow.tracking_uri
         name = model_name(rules, loaded.config.name)
         with (
             fork_server.opened(),
             locked_registry(name, rules.alias, uri, loaded.config.output_dir) as registry,
         ):
-            result, failure = Retrainer(loaded, registry, terminal, signals).run(force)
+            result, failure = job(loaded, registry, terminal, signals).run(force)
         show(terminal, _lines(result, registry.subject), result.as_data(), as_json)
     if failure == "interrupted" and signals.received:
         raise typer.Exit(128 + signals.received)

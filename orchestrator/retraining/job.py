@@ -1,7 +1,9 @@
 """Runs `retrain` once. Each step can be repeated, so the next run finishes what a killed one began."""
 
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config.loader import LoadedConfig
@@ -13,7 +15,7 @@ from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import FINGERPRINT_FORMAT, Inputs
 from orchestrator.report.terminal import Terminal
-from orchestrator.retraining.decision import Comparison, Result, decide
+from orchestrator.retraining.decision import CHALLENGER, CHAMPION, CannotScore, Comparison, Result, decide
 from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
@@ -29,21 +31,37 @@ FailureKind = Literal["interrupted", "no model", "failure"] | None
 
 
 def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
-    """Returns the config with a test split, on which the two models are compared."""
+    """Returns the config with a test split, on which the two models are compared, unless a script has it."""
     config = loaded.config
     if not isinstance(config.data, DataConfig):
-        raise SettingError(
-            "task",
-            "retrain needs a built-in task: it cannot fingerprint or serve what a custom Trainer builds. "
-            "Schedule `sweep` instead, and take the model from its summary",
-        )
+        if config.retrain.require_significance:
+            raise SettingError(
+                "retrain.require_significance",
+                "a custom Trainer gives one score for all its test data, so the gain has no interval. "
+                "Remove this key, and set retrain.min_improvement above the score's noise",
+            )
+        return loaded
     if "data.test_fraction" in config.parameters:
         raise SettingError("data.test_fraction", "every trial must hold out the same rows. Give one value")
     data = config.data.model_copy(update={"test_fraction": config.data.test_fraction or TEST_FRACTION})
     return replace(loaded, config=config.model_copy(update={"data": data}))
 
 
+@dataclass(frozen=True)
+class Contest:
+    """Holds the comparison, and what a promotion would store."""
+
+    comparison: Comparison
+    notes: list[str]  # what a reader must know before trusting it
+    facts: dict[str, Any]
+    evaluation: dict[str, Any] | None = None  # of a custom Trainer's model
+
+
 class Retrainer:
+    """Retrains a built-in task. A subclass has other data, and another way to compare two models."""
+
+    UNCHANGED = "the data, the config and the base model"
+
     def __init__(
         self, loaded: LoadedConfig, registry: Registry, terminal: Terminal, signals: Signals
     ) -> None:
@@ -54,40 +72,79 @@ class Retrainer:
         self._log = DecisionLog(registry, loaded.config.mlflow.experiment, loaded.config.output_dir)
         self._inputs = Inputs(loaded, registry.scratch / "data")  # The sweep and the comparison share them.
         self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
+        self._data: str | None = None  # the fingerprint of data that the config does not name
 
     def run(self, force: bool) -> tuple[Result, FailureKind]:
-        loaded, config, registry = self._loaded, self._loaded.config, self._registry
-        inputs, resolved = self._inputs, loaded.resolved()
-        inputs.check()
-        if any(each.is_test_split_off for each in inputs.all_splits()):
-            self._test_fraction = resolved["data"]["test_fraction"]
-        sync_sweeps(loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
+        self._inputs.check()
+        self._refuse_other_kind()
+        sync_sweeps(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
+        with self._preparing():
+            run = self._next_run(force)
+        if isinstance(run, RetrainRun):
+            return self._attempt(run)
+        has_failed = run.decision != "skipped"
+        self._log.record(run.as_data(), "unfinished" if has_failed else "", has_failed)
+        return run, "failure" if has_failed else None
+
+    def _refuse_other_kind(self) -> None:
+        champion, is_custom = self._registry.champion(), self._loaded.catalog.custom_trainer
+        if champion and champion.is_custom != is_custom:
+            maker = "no custom Trainer's" if is_custom else f"a model of {champion.value('task')}"
+            raise SettingError(
+                "retrain.model",
+                f"{self._registry.subject} is {maker}, so {self._loaded.config.task} cannot score it. "
+                "Give this model another retrain.model, or delete that alias in MLflow",
+            )
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Finds out what the data is. Its block decides whether to sweep."""
+        if any(each.is_test_split_off for each in self._inputs.all_splits()):
+            self._test_fraction = self._loaded.resolved()["data"]["test_fraction"]
+        yield
+
+    def _next_run(self, force: bool) -> RetrainRun | Result:
+        """Returns the run to resume or to begin, or else why there is none."""
+        config, registry = self._loaded.config, self._registry
         run = next(newest_runs(config.output_dir, config.name, registry.subject), None)
-        if run and not run.decision and self._can_resume(read_state(run.folder.ledger)):
+        if run and not run.decision and self._can_resume(run, read_state(run.folder.ledger)):
             registry.reconcile(run.folder.id)
             self._terminal.say(f"Resuming {run.folder.id}, which reached no decision.")
-            return self._attempt(run)
+            return run
         registry.reconcile()
-        champion = registry.champion_number()
-        formats = range(1, FINGERPRINT_FORMAT + 1)
-        unchanged = [attempt_fingerprint(resolved, inputs.fingerprints(each), each) for each in formats]
-        if not force and self._log.last_attempt(champion) in unchanged:
-            reason = "the data, the config and the base model are those of the last finished attempt"
-            result = Result("skipped", reason, champion)
-            self._log.record(result.as_data())
-            return result, None
-        run = RetrainRun(SweepFolder.create(config.output_dir, config.name), registry.subject)
+        champion = registry.champion()
+        number = champion.number if champion else None
+        if not force and self._is_unchanged(run, self._log.last_attempt(number)):
+            return Result("skipped", f"{self.UNCHANGED} are those of the last finished attempt", number)
+        try:
+            if champion:
+                self._check_champion(champion)
+        except CannotScore as error:
+            return Result("kept", str(error), number)
+        run = RetrainRun(
+            SweepFolder.create(config.output_dir, config.name), registry.subject, data=self._data
+        )
         run.write()
-        return self._attempt(run)
+        return run
 
-    def _can_resume(self, state: SweepState) -> bool:
+    def _can_resume(self, run: RetrainRun, state: SweepState) -> bool:
         inputs = self._inputs.fingerprints(state.fingerprint_format)
         return not resume.differences(state, self._loaded.resolved(), inputs)
 
+    def _fingerprint(self, run: RetrainRun, state: SweepState) -> str:
+        return attempt_fingerprint(state.config, state.inputs, state.fingerprint_format)
+
+    def _is_unchanged(self, last: RetrainRun | None, attempt: str | None) -> bool:
+        resolved, formats = self._loaded.resolved(), range(1, FINGERPRINT_FORMAT + 1)
+        return attempt in [
+            attempt_fingerprint(resolved, self._inputs.fingerprints(each), each) for each in formats
+        ]
+
+    def _check_champion(self, champion: Version) -> None:
+        """Raises CannotScore if a sweep would be in vain. A built-in task's model needs no other's code."""
+
     def _attempt(self, run: RetrainRun) -> tuple[Result, FailureKind]:
-        # These import Ray, which a skipped run does not need.
-        from orchestrator.retraining.scoring import CHALLENGER, CannotScore
-        from orchestrator.sweep.driver import run_sweep
+        from orchestrator.sweep.driver import run_sweep  # It imports Ray, which a skipped run does not need.
 
         config, champion = self._loaded.config, self._registry.champion()
         first = [params] if champion and (params := champion.value("params")) else []
@@ -112,10 +169,8 @@ class Retrainer:
         decision: Any = "promoted" if is_promoted else "kept"
         result = Result(decision, reason, self._registry.champion_number(), summary, comparison)
         # A failed attempt gets no fingerprint, so that the next run tries again instead of skipping.
-        attempt = attempt_fingerprint(state.config, state.inputs, state.fingerprint_format)
-        self._log.record(
-            result.as_data(), "unfinished" if failure else attempt, has_failed=failure is not None
-        )
+        attempt = "unfinished" if failure else self._fingerprint(run, state)
+        self._log.record(result.as_data(), attempt, has_failed=failure is not None)
         if is_over:
             replace(run, decision=decision).write()
             runs = list(newest_runs(config.output_dir, config.name, run.subject))
@@ -125,8 +180,6 @@ class Retrainer:
     def _challenge(
         self, folder: SweepFolder, state: SweepState, winner: Trial
     ) -> tuple[bool, str, Comparison]:
-        from orchestrator.retraining.scoring import CHALLENGER, CannotScore
-
         loaded, registry = self._loaded, self._registry
         if winner.run_id is None:
             raise StorageFailed("MLflow lacks the sweep's runs, so its winner cannot be registered")
@@ -136,24 +189,23 @@ class Retrainer:
             registry.delete(version)
             version = None
         if version is None:
-            comparison = self._compare(folder, winner, champion)
+            contest = self._contest(folder, state, winner, champion)
+            comparison = contest.comparison
             is_better, reason = decide(loaded.config.retrain, state.goal, comparison)
-            if champion and self._test_fraction and not champion.value("test_fraction"):
-                reason += "; the champion may have trained on these rows, so its score may be too good"
+            reason = "; ".join([reason, *contest.notes])
             if not is_better:
                 return False, reason, comparison
             facts = {
                 "params": winner.params,
                 "settings": without_secrets(dict(loaded.settings(winner.params))),
-                "data_fingerprint": state.inputs["data"],
-                "base_model_fingerprint": state.inputs["base model"],
-                "test_fraction": self._test_fraction,
+                **contest.facts,
                 "previous_version": previous,
                 "rules": loaded.resolved()["retrain"],
                 "comparison": vars(comparison),
                 "reason": reason,
             }
-            version = registry.register(folder.model(winner.id), winner.run_id, folder.id, facts, reason)
+            weights = folder.model(winner.id)
+            version = registry.register(weights, winner.run_id, folder.id, facts, contest.evaluation)
         if version.status == "pending":
             try:
                 registry.move_alias(version, away_from=champion)
@@ -177,16 +229,29 @@ class Retrainer:
             {"data.test_fraction": min(self._test_fraction, theirs)} if self._test_fraction and theirs else {}
         )
 
-    def _compare(self, folder: SweepFolder, winner: Trial, champion: Version | None) -> Comparison:
-        from orchestrator.retraining.scoring import CHALLENGER, CHAMPION, CannotScore, compare_on_cluster
+    def _contest(
+        self, folder: SweepFolder, state: SweepState, winner: Trial, champion: Version | None
+    ) -> Contest:
+        from orchestrator.retraining.scoring import compare_on_cluster
 
         folders, params = {CHALLENGER: folder.model(winner.id)}, winner.params | self._held_out(champion)
-        if champion is not None:
-            try:
-                folders[CHAMPION] = self._registry.download(champion) / WEIGHTS
-            except CannotDownload as error:
-                raise CannotScore(CHAMPION, f"{error}. If its files are lost for good, roll back") from None
+        folders |= {CHAMPION: self._download(champion) / WEIGHTS} if champion else {}
         self._terminal.say(f"Scoring the {' and the '.join(folders)} on the held-out data")
-        return compare_on_cluster(
+        comparison = compare_on_cluster(
             self._loaded, self._inputs, winner, params, folders, self._terminal, self._signals
         )
+        notes = []
+        if champion and self._test_fraction and not champion.value("test_fraction"):
+            notes.append("the champion may have trained on these rows, so its score may be too good")
+        facts = {
+            "data_fingerprint": state.inputs["data"],
+            "base_model_fingerprint": state.inputs["base model"],
+            "test_fraction": self._test_fraction,
+        }
+        return Contest(comparison, notes, facts)
+
+    def _download(self, champion: Version) -> Path:
+        try:
+            return self._registry.download(champion)
+        except CannotDownload as error:
+            raise CannotScore(CHAMPION, f"{error}. If its files are lost for good, roll back") from None

@@ -26,6 +26,7 @@ class RetrainRun:
     subject: str  # the registered model and its alias
     decision: str | None = None
     is_cleared: bool = False  # whether its weights are deleted
+    data: str | None = None  # the fingerprint of what a custom Trainer was given before the sweep
 
     @classmethod
     def read(cls, folder: SweepFolder) -> "RetrainRun | None":
@@ -34,7 +35,8 @@ class RetrainRun:
         try:
             content = json.loads(path.read_bytes())
             if content["format"] <= FORMAT:
-                return cls(folder, content["model"], content["decision"], content["is_cleared"])
+                outcome = content["decision"], content["is_cleared"]
+                return cls(folder, content["model"], *outcome, data=content.get("data"))
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
@@ -43,6 +45,7 @@ class RetrainRun:
 
     def write(self) -> None:
         content = {"model": self.subject, "decision": self.decision, "is_cleared": self.is_cleared}
+        content |= {"data": self.data} if self.data else {}
         write_atomically(self.folder.path / FILE, json.dumps({"format": FORMAT} | content) + "\n")
 
 

@@ -10,7 +10,7 @@ from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.preflight.inputs import Inputs, at_commit
 from orchestrator.report.terminal import Terminal
-from orchestrator.retraining.decision import Comparison, compare
+from orchestrator.retraining.decision import BOTH, CHALLENGER, CHAMPION, CannotScore, Comparison, compare
 from orchestrator.signals import Signals
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
 from trials.errors import InputError
@@ -19,16 +19,8 @@ from trials.records import Ended, Record, Scored
 from trials.spec import BASE_MODEL
 from trials.tasks import find_task
 
-CHALLENGER, CHAMPION = "challenger", "champion"
 
-
-class CannotScore(Exception):
-    def __init__(self, who: str, cause: object) -> None:
-        super().__init__(f"the {who} cannot be loaded and scored: {cause}")
-        self.who = who
-
-
-class _Scorer:
+class Scorer:
     def __init__(self, trials: Sequence[Trial], max_restarts: int) -> None:
         self._queue = deque(trials)
         self._max_restarts = max_restarts
@@ -54,7 +46,7 @@ class _Scorer:
                 self.statistics[trial.id] = record.statistics
             elif isinstance(record, Ended):
                 if record.fault == "setup":
-                    self.failure = CannotScore("pair of models", record.reason)
+                    self.failure = CannotScore(BOTH, record.reason)
                 elif record.fault and trial.restarts < self._max_restarts:
                     trial.restarts += 1
                     self._queue.append(trial)
@@ -81,7 +73,7 @@ def compare_on_cluster(
         trained = loaded.settings(winner.params)
         params = params | {BASE_MODEL: at_commit(trained, inputs.commit_of(trained))["model"]}
     trials = [Trial(who, params | own, tier=winner.tier) for who, own in own_params.items()]
-    scorer = _Scorer(trials, config.recovery.max_restarts)
+    scorer = Scorer(trials, config.recovery.max_restarts)
     with scratch_session(loaded, terminal, list(folders), inputs=inputs) as session:
         run_to_the_end(scorer, session, signals, terminal)
     if scorer.failure is not None:
@@ -92,7 +84,7 @@ def compare_on_cluster(
         try:
             challenger, champion = find_task(config.task).comparable_losses(challenger, champion)
         except InputError as error:
-            raise CannotScore("pair of models", error) from None
+            raise CannotScore(BOTH, error) from None
     return compare(name, config.metric.goal, metric.score, challenger, champion, config.retrain.confidence)
 
 

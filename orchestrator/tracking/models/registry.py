@@ -13,11 +13,12 @@ from typing import Any
 
 from orchestrator.config.uris import redact_uri
 from orchestrator.tracking.connection import described, moving_weights, open_client, unless_error
-from orchestrator.tracking.models.packaging import DoesNotLoad, package, smoke_test
+from orchestrator.tracking.models.packaging import DoesNotLoad, package, package_custom, smoke_test
 from trials.errors import InputError
 from trials.storage import StorageFailed
 
-FORMAT = 1
+# A custom Trainer's version has its own format, so that an earlier release does not try to score it.
+BUILT_IN_FORMAT, FORMAT = 1, 2
 _MISSING = "RESOURCE_DOES_NOT_EXIST"
 
 
@@ -33,6 +34,11 @@ class Version:
     @property
     def status(self) -> str | None:
         return self.tags.get("retrain.status")
+
+    @property
+    def is_custom(self) -> bool:
+        """Says whether a build function or a script made it."""
+        return self.value("task") is not None
 
     def value(self, name: str) -> Any:
         """Returns a stored value, or None if the version lacks it, as one registered by hand does."""
@@ -96,15 +102,22 @@ class Registry:
             elif version.status == "pending" and version.tags["retrain.sweep"] != resumed_sweep:
                 self.delete(version)
 
-    def register(self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], reason: str) -> Version:
-        folder = self.scratch / "package"
-        package(weights, folder)
+    def register(
+        self, weights: Path, run_id: str, sweep: str, facts: dict[str, Any], evaluation: dict[str, Any] | None
+    ) -> Version:
+        """Only a custom Trainer's model has an `evaluation`."""
+        folder, reason = self.scratch / "package", facts["reason"]
+        if evaluation is None:
+            package(weights, folder)
+        else:
+            package_custom(weights, folder, evaluation)
+        facts = {"format": BUILT_IN_FORMAT if evaluation is None else FORMAT} | facts
         with moving_weights(self.client):
             self.client.log_artifacts(run_id, str(folder), "model")
         shutil.rmtree(folder)
         if unless_error(_MISSING, self.client.get_registered_model, self.name) is None:
             self.client.create_registered_model(self.name)
-        tags = {f"retrain.{key}": json.dumps(value) for key, value in ({"format": FORMAT} | facts).items()}
+        tags = {f"retrain.{key}": json.dumps(value) for key, value in facts.items()}
         tags |= {"retrain.status": "pending", "retrain.sweep": sweep}
         source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
         return self._read(self.client.create_model_version(self.name, source, run_id, tags, None, reason))
@@ -119,8 +132,8 @@ class Registry:
             raise CannotDownload(described(error, self.client.tracking_uri)) from error
 
     def move_alias(self, version: Version, away_from: Version | None) -> None:
-        """Moves the alias, once the version has been loaded from the registry and has made a prediction."""
-        smoke_test(self.download(version))
+        """Moves the alias, once the version has been loaded from the registry and checked."""
+        smoke_test(self.download(version), version.is_custom)
         if self.champion_number() != (away_from and away_from.number):
             raise StorageFailed(f"someone moved the alias {self.alias} of {self.name} while this job ran")
         self.client.set_registered_model_alias(self.name, self.alias, str(version.number))

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,8 @@ from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import Locked
 from orchestrator.preflight.inputs import FINGERPRINT_FORMAT
 from orchestrator.retraining import scoring
+from orchestrator.retraining.custom import cluster
+from orchestrator.retraining.custom.job import CustomRetrainer
 from orchestrator.retraining.decision import Comparison
 from orchestrator.retraining.job import Retrainer, with_held_out_data
 from orchestrator.retraining.lock import locked_registry, model_name
@@ -30,6 +33,9 @@ from tests.orchestrator.tracking.support import add_empty_store, writer_of
 from tests.support import each_sample
 from tests.trials.tasks.support import make_rows, save_model
 from trials.errors import InputError
+from trials.records import Started
+from trials.scoring.evaluation import Evaluation, Examples
+from trials.snapshot import hash_file
 from trials.storage import StorageFailed
 
 
@@ -82,7 +88,9 @@ class Project:
     def retrain(self, *overrides, force=False):
         loaded = with_held_out_data(load_config(self.folder / "x.yaml", overrides))
         with registry_of(loaded) as self.registry:
-            result, self.failure = Retrainer(loaded, self.registry, Quiet(), Signals()).run(force)
+            job = CustomRetrainer if loaded.catalog.custom_trainer else Retrainer
+            result, self.failure = job(loaded, self.registry, Quiet(), Signals()).run(force)
+        self.reason = result.reason
         return result.decision, result.version
 
     def rollback(self):
@@ -229,7 +237,6 @@ def test_a_registry_that_is_down_is_reported_without_its_password(project):
         ("name=it's", "retrain.model: .* cannot name a registered model"),
         ("retrain.model=a@b", "retrain.model: .* cannot name a registered model"),
         ("retrain.alias=latest", "retrain.alias: MLflow refuses"),
-        ("task=mine:build", "retrain needs a built-in task"),
     ],
 )
 def test_refusals(project, override, message):
@@ -273,3 +280,69 @@ def test_versions_of_an_earlier_release_are_challenged_and_rolled_back_to(projec
     assert project.retrain("data.test_fraction=0.3") == ("promoted", 3)
     assert (project.started_with, project.held_out) == ([{"training.seed": 7}], 0.1)
     assert [project.rollback(), project.rollback()] == [2, 1]
+
+
+CUSTOM = ("task=retrained:build", "metric={name: accuracy, goal: maximize}")
+
+
+@pytest.fixture
+def custom(project, monkeypatch):
+    """Makes up what the build function's jobs find, by whose model they score."""
+    (project.folder / "retrained.py").write_text("def build(settings): ...")
+    (project.folder / "x.yaml").write_text(json.dumps({"task": "text-classification", "parameters": {}}))
+    found = Evaluation({"accuracy": 0.5}, 1.0, Examples(2, ["a", "b"], ["0", "1"], True), fingerprint="data")
+    project.found = {"untrained": found, "challenger": found, "champion": found}
+
+    def score(jobs, folder, settings, commits, tier):
+        who = "untrained" if folder is None else "champion" if "version-" in str(folder) else "challenger"
+        return project.found[who]
+
+    def change(who, **fields):
+        project.found[who] = replace(project.found[who], **fields)
+
+    monkeypatch.setattr(cluster.Jobs, "score", score)
+    project.change = change
+    return project
+
+
+def test_a_custom_trainer_is_skipped_only_if_all_that_it_reads_is_known_to_be_the_same(custom):
+    words = custom.folder / "words.txt"
+    words.write_text("a")
+    custom.records = [Started(32, 0, {}, {str(words): hash_file(words)[:16]}), *custom.records]
+    assert [custom.retrain(*CUSTOM) for _ in range(2)] == [("promoted", 1), ("skipped", 1)]
+    words.write_text("b")
+    assert custom.retrain(*CUSTOM) == ("kept", 1)
+    words.write_text("a")
+    custom.change("untrained", fingerprint=None)
+    assert [custom.retrain(*CUSTOM) for _ in range(2)] == [("kept", 1)] * 2
+
+
+def test_what_would_waste_a_custom_trainers_sweep_is_found_before_it(custom):
+    custom.retrain(*CUSTOM)
+    with pytest.raises(InputError, match=r"retrain\.require_significance: .* no interval"):
+        custom.retrain(*CUSTOM, "retrain.require_significance=true")
+    with pytest.raises(InputError, match="x@champion is a model of retrained:build, so text-classification"):
+        custom.retrain("model=./model", "data.files=train.jsonl")
+    custom.change("champion", weights=2.0)
+    assert (custom.retrain(*CUSTOM, force=True), custom.failure) == (("kept", 1), "failure")
+    assert "it has other weights" in custom.reason
+    for metrics, message in (({}, "Return a test_dataset"), ({"loss": 1.0}, "lack accuracy")):
+        custom.change("untrained", metrics=metrics)
+        with pytest.raises(InputError, match=message):
+            custom.retrain(*CUSTOM)
+    assert custom.sweeps == 1
+
+
+def test_a_champion_that_may_misread_its_inputs_must_also_lose_with_its_old_score(custom):
+    custom.retrain(*CUSTOM)
+    unknown = Examples(2, ["c", "d"], ["0", "1"], True)
+    custom.change("champion", test=unknown, metrics={"accuracy": 0.1})
+    custom.change("challenger", test=unknown, metrics={"accuracy": 0.4})
+    assert (custom.retrain(*CUSTOM, force=True), custom.failure) == (("kept", 1), "failure")
+    custom.change("challenger", metrics={"accuracy": 0.6})
+    assert (custom.retrain(*CUSTOM), custom.sweeps) == (("promoted", 2), 2)
+    assert "may have another vocabulary" in custom.reason
+    run_id = custom.registry.client.get_model_version("x", "1").run_id
+    next((custom.folder / "sweeps").rglob(f"{run_id}/**/model.safetensors")).write_text("torn")
+    with pytest.raises(InputError, match=r"model\.safetensors is not as it was scored"):
+        custom.rollback()

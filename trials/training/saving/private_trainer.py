@@ -24,7 +24,7 @@ def is_from_checkpoint(parameter: Any) -> bool:
 
 def load_published(model: Any, files: list[Path]) -> None:
     """Loads weights that have their published names, as `from_pretrained` does, into a model that exists."""
-    mapping = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
+    mapping: Any = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
     config = LoadStateDictConfig(weight_mapping=mapping, device_map={"": model.device})
     model._load_pretrained_model(model, None, list(map(str, files)), config)
     model.tie_weights()  # The loaded parameters have taken the place of the tied ones.

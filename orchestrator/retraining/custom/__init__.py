@@ -1,0 +1,1 @@
+"""Retrains a custom Trainer, whose own code builds, feeds and scores each model."""

@@ -1,0 +1,127 @@
+"""Scores a saved model with the build function or the script, and notes what the model was given."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from trials.batching.microbatch.batch import tensors_in
+from trials.batching.patching import replaced
+from trials.errors import InputError
+from trials.records import Caveat, Record, Scored
+from trials.scoring.evaluation import OWN_SECTION, Evaluation
+from trials.spec import Settings, TrialSpec
+from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
+from trials.training.callbacks.reporter import Send, real_metrics
+from trials.training.saving.weights import checksum, load_custom_model
+from trials.training.scoring.hashing import first_examples, hash_of, hash_of_all
+from trials.training.trial_trainer import TrialTrainer, open_trainer
+
+CALLS_SAMPLED, VALUES_SAMPLED = 8, 32
+
+
+def score_custom(spec: TrialSpec, send: Send) -> None:
+    """Sends an `Evaluation` of the folder `model.name`. Without one, it is of the untrained model."""
+    folder = spec.settings.get("model.name")
+    settings = Settings({**spec.settings, "model": spec.settings["model"][OWN_SECTION]})
+    spec = replace(spec, settings=settings, workers=1)
+    if folder and not spec.model_dir.exists():  # A script may load its best checkpoint from there.
+        spec.model_dir.parent.mkdir(parents=True, exist_ok=True)
+        spec.model_dir.symlink_to(folder)
+    records: list[Record] = []
+    with default_use_kernels(asks_for_kernels(settings)), open_trainer(spec, records.append) as opened:
+        try:
+            evaluation = _evaluate(opened, folder and Path(folder))
+        finally:
+            opened.trainer.end()
+    caveats = [each.text for each in records if isinstance(each, Caveat)]
+    if caveats and spec.metric not in evaluation.metrics:
+        raise InputError(caveats[0])
+    send(Scored(evaluation))
+
+
+def _evaluate(opened: TrialTrainer, folder: Path | None) -> Evaluation:
+    trainer = opened.trainer
+    if folder is not None:
+        load_custom_model(trainer, folder)
+    weights, train_loader, seen = checksum(trainer.model), trainer.get_train_dataloader(), None
+    if folder is None:
+        sets = trainer.eval_dataset
+        names = list(sets) if isinstance(sets, dict) else [] if sets is None else [None]
+        seen = hash_of_all([train_loader, *map(trainer.get_eval_dataloader, names)])
+    train = first_examples(train_loader, trainer.label_names)
+    label_names, vocabulary = _label_names(trainer.model), _vocabulary(trainer)
+    set_seed(0)  # Both models get the same random masks.
+    with _evaluation_loops(trainer) as loops, _sampled_outputs(trainer.model) as outputs:
+        metrics = opened.test_metrics()
+    loader = _test_loader(loops, metrics)
+    test = None if loader is None else first_examples(loader, trainer.label_names)
+    tested = seen and hash_of_all([each for each, _ in loops])
+    # An evaluator keeps its examples to itself, but the untrained model's scores change with them.
+    fingerprint = tested and hash_of([seen, tested, weights, metrics if loader is None else None])
+    return Evaluation(metrics, weights, test, train, outputs, label_names, vocabulary, fingerprint)
+
+
+@contextmanager
+def _evaluation_loops(trainer: Any) -> Iterator[list[tuple[Any, dict[str, Any]]]]:
+    """Collects the loader and the metrics of each evaluation."""
+    loops, run = [], trainer.evaluation_loop
+
+    def evaluation_loop(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        output = run(dataloader, *args, **kwargs)
+        loops.append((dataloader, dict(output.metrics or {})))
+        return output
+
+    with replaced(trainer, "evaluation_loop", evaluation_loop):
+        yield loops
+
+
+def _test_loader(loops: list[tuple[Any, dict[str, Any]]], metrics: dict[str, float]) -> Any:
+    """Finds the evaluation that gave the metrics. If a subclass computes them later, its prefix tells."""
+
+    def signs(found: dict[str, Any]) -> tuple[int, bool]:
+        shared = set(real_metrics(found).values()).intersection(metrics.values())
+        return len(shared), any(name.startswith(("test_", "predict_")) for name in found)
+
+    ranked = sorted((loop for loop in loops if any(signs(loop[1]))), key=lambda loop: signs(loop[1]))
+    return ranked[-1][0] if ranked else None
+
+
+@contextmanager
+def _sampled_outputs(model: Any) -> Iterator[dict[str, list[float]]]:
+    """Samples what the model returns from its first calls, but for the loss."""
+    samples: dict[str, list[float]] = {}
+    calls: list[str] = []
+
+    def before(module: Any, args: Any, kwargs: Any) -> None:  # A model may change its inputs.
+        if len(calls) <= CALLS_SAMPLED:
+            calls.append(hash_of(list(tensors_in([args, kwargs]))))
+
+    def after(module: Any, args: Any, output: Any) -> None:
+        if len(calls) > CALLS_SAMPLED:
+            return
+        if isinstance(output, Mapping):
+            output = [each for name, each in output.items() if "loss" not in str(name)]
+        for each in tensors_in(output):
+            if each.is_floating_point() and each.numel() > 1:
+                places = torch.arange(VALUES_SAMPLED, device=each.device) * each.numel() // VALUES_SAMPLED
+                values = each.detach().take(places).float().nan_to_num(0, 0, 0).tolist()
+                samples.setdefault(calls[-1], values)
+
+    with model.register_forward_pre_hook(before, with_kwargs=True), model.register_forward_hook(after):
+        yield samples
+
+
+def _label_names(model: Any) -> list[str] | None:
+    names = getattr(getattr(model, "config", None), "id2label", None)
+    return [str(names[key]) for key in sorted(names, key=int)] if isinstance(names, dict) else None
+
+
+def _vocabulary(trainer: Any) -> str | None:
+    owners = (trainer.processing_class, trainer.data_collator)
+    tokenizers = (getattr(each, "tokenizer", each) for each in owners)
+    return next((hash_of(each.get_vocab()) for each in tokenizers if hasattr(each, "get_vocab")), None)
