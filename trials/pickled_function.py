@@ -1,5 +1,6 @@
 """Loads a function that was given to `run_sweep` as the task."""
 
+import functools
 import pickle
 import sys
 from pathlib import Path
@@ -23,3 +24,8 @@ def load(module_file: str) -> Any:
             if module is not None:
                 vars(module).setdefault(each.__qualname__, each)
     return function
+
+
+def cached(function: Any, parameters: dict[str, Any]) -> Any:
+    """Gives an unpickled function the `functools.cache` or `lru_cache` that it had."""
+    return functools.lru_cache(**parameters)(function)

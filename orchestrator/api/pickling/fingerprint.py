@@ -4,6 +4,7 @@ Its pickle is not: that holds line numbers, random ids of classes, addresses of 
 """
 
 import dis
+import functools
 import hashlib
 import sys
 from collections.abc import Container, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+CACHED_FUNCTION = type(functools.cache(len))
 _ATOMS = (type(None), bool, int, float, complex, str)
 _PROTOCOL = 4  # Later ones give arrays as buffers.
 _NO_PART_OF_A_CLASS = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")
@@ -83,6 +85,8 @@ def _parts(value: Any, definitions: Container[int]) -> list[Any]:
         return [value.co_code, value.co_consts, value.co_exceptiontable, *names]
     if isinstance(value, FunctionType | type):
         return _definition_parts(value, definitions)
+    if type(value) is CACHED_FUNCTION:
+        return [value.__wrapped__]
     if is_plain_tensor(value):
         torch = sys.modules["torch"]
         flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().flatten())

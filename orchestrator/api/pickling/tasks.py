@@ -1,5 +1,6 @@
 """Names a function that is given as the task, and pickles it if other processes cannot import it."""
 
+import dataclasses
 import io
 import sys
 import threading
@@ -11,9 +12,10 @@ from typing import Any
 import cloudpickle
 
 from orchestrator.api.errors import ConfigError
-from orchestrator.api.pickling.fingerprint import captured, fingerprint, is_plain_tensor
+from orchestrator.api.pickling.fingerprint import CACHED_FUNCTION, captured, fingerprint, is_plain_tensor
 from orchestrator.api.pickling.source import source_of
 from orchestrator.sweep.function_task import MODULE, FunctionTask
+from trials.pickled_function import cached
 
 _REGISTRY_LOCK = threading.RLock()  # cloudpickle keeps one list of modules for the whole process.
 
@@ -66,6 +68,10 @@ class _Pickler(cloudpickle.Pickler):
         self._storages: dict[tuple[Any, ...], Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if value is dataclasses.MISSING:  # A copy would pass for each field's default and its factory.
+            return getattr, (dataclasses, "MISSING")
+        if type(value) is CACHED_FUNCTION and not _is_importable(value.__module__):  # It would go by name.
+            return cached, (value.__wrapped__, value.cache_parameters())
         if is_plain_tensor(value) and not vars(value):
             return self._reduce_tensor(value)
         is_definition = isinstance(value, FunctionType | type) and value.__module__ != "builtins"

@@ -1,4 +1,5 @@
 import ast
+import dataclasses
 import functools
 import linecache
 import pickle
@@ -40,6 +41,10 @@ class Head(torch.nn.Module, abc.ABC):
     def forward(self, options):
         return options["gamma"] * self.scale
 
+@functools.cache
+def depth(n):
+    return n and 1 + depth(n - 1)
+
 def counter():
     count = 0
     def step():
@@ -51,7 +56,7 @@ step = counter()
 is_wide = lambda settings: settings["model"]["wide"]
 
 def build(settings, seed=1):
-    step()
+    step(), depth(3)
     return base, rows, frame, STOP, Kind.ONE, Options(), Head(), [is_wide for _ in "a"]
 
 unused = "never"
@@ -95,6 +100,7 @@ def test_a_cell_that_runs_again_gives_the_same_task_from_another_pickle(task_of)
         ('"wide"]', '"deep"]'),
         ("seed=1", "seed=2"),
         ("* self", "/ self"),
+        ("1 + depth", "2 + depth"),
     ],
 )
 def test_whatever_the_function_uses_is_in_its_fingerprint(task_of, old, new):
@@ -124,6 +130,7 @@ def test_it_is_imported_from_the_snapshot_with_classes_that_plain_pickle_finds(
     monkeypatch.delitem(sys.modules, "cell_0")
     *_, options, head, _ = import_object("pickled_task:build", str(tmp_path))({})
     assert head({"gamma": 2}) == 3 and pickle.loads(pickle.dumps(options)).width == 4
+    assert dataclasses.fields(options)[0].default_factory is dataclasses.MISSING
 
 
 def test_the_rows_of_a_tensor_are_pickled_once(task_of):
