@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -139,6 +140,49 @@ def test_a_collapsed_trial_moves_up_a_tier_and_two_workers_equal_one(project, cl
         assert together[name]["score"] == pytest.approx(alone["fine"]["score"], abs=1e-5)
         assert together[name]["examples_seen"] == alone["fine"]["examples_seen"]
     assert wait_for(lambda: not cluster.trial_processes(), "the workers to be freed")
+
+
+PLAIN_SCRIPT = """
+import argparse
+from pathlib import Path
+from transformers import Trainer, TrainingArguments, set_seed
+import scripted
+
+parser = argparse.ArgumentParser()
+for name in ("--note", "--version"):
+    parser.add_argument(name)
+args = parser.parse_args()
+assert (args.version, Path(__file__).with_name("own.txt").read_text()) == ("1.10", "shipped")
+set_seed(0)
+parts = scripted.build({"data.files.note": args.note, "model.signs": "."})
+test = parts.pop("test_dataset")
+trainer = Trainer(args=TrainingArguments("out", max_steps=20, optim="sgd", learning_rate=0.3), **parts)
+trainer.train()
+trainer.evaluate(test)
+"""
+
+
+def test_a_script_and_its_files_reach_two_workers_that_cannot_see_them(project, cluster):
+    code, note = project.root / "head" / "my code", project.root / "head" / "note.txt"
+    code.mkdir()
+    shutil.copy(Path(__file__).with_name("scripted.py"), code)
+    (code / "train.py").write_text(PLAIN_SCRIPT)
+    for path in (note, code / "own.txt", project.folder / "beside.txt"):
+        path.write_text("shipped")
+    project.write(
+        name="script",
+        task="../my code/train.py",
+        script={"args": ["--note", str(note), "--version", "1.1"]},
+        parameters={"script.args.version": ["1.10"]},
+        metric={"name": "recall@10", "goal": "maximize"},
+        resources={"workers": 2},
+        storage=str(project.root / "shared"),
+    )
+    run = project.start("sweep", "--json").ends_with(0)
+    [trial] = run.summary["trials"]
+    assert (trial["outcome"], trial["batch_size"], trial["settled_batch_size"]) == ("completed", 8, 4)
+    assert run.summary["best"]["test_metrics"]["recall@10"] > 0.5
+    assert Records(run.summary).of(trial).data.params["script.args.version"] == "1.10"
 
 
 HOLD_THE_SMALL_NODES_CPUS = """
