@@ -183,6 +183,7 @@ def test_a_script_and_its_files_reach_two_workers_that_cannot_see_them(project, 
     assert (trial["outcome"], trial["batch_size"], trial["settled_batch_size"]) == ("completed", 8, 4)
     assert run.summary["best"]["test_metrics"]["recall@10"] > 0.5
     assert Records(run.summary).of(trial).data.params["script.args.version"] == "1.10"
+    assert "is ignored" not in run.err  # accelerate clears the environment for a moment.
 
 
 HOLD_THE_SMALL_NODES_CPUS = """

@@ -54,11 +54,6 @@ class Environment:
                 refuse(f"script.env.{name}: the script sets this variable itself. Remove that key")
             put(environment, name, text)
 
-        def clear(environment: Any) -> None:
-            """accelerate clears it for a moment. The usual way reads each value, and needs each to go."""
-            for name in list(environment):
-                del environment[name]
-
         for name, text in self.texts.items():
             if text is None:
                 os.environ.pop(name, None)
@@ -68,6 +63,5 @@ class Environment:
             replaced(kind, "__getitem__", tracked_get),
             replaced(kind, "__setitem__", checked_put),
             replaced(kind, "__iter__", marked_names),
-            replaced(kind, "clear", clear),
         ):
             yield
