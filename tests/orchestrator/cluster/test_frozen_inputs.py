@@ -362,6 +362,38 @@ def test_a_file_or_module_from_elsewhere_that_the_build_reads_stops_the_sweep_if
     assert ended.reason.startswith(f"{far}, which the script reads, has changed")
 
 
+AS_A_SCRIPT = """
+Path("out").mkdir(exist_ok=True)
+torch.save(1, "out/model.pt")
+with open("log.txt", "a") as log:
+    log.write("trial")
+os.system("echo trial > sub/made.txt")
+arguments = transformers.TrainingArguments("out")
+transformers.Trainer(args=arguments, **build({})).train()
+"""
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_a_scripts_reads_are_verified_through_its_private_folder_and_its_writes_never_return(sweep):
+    text = SCRIPT.format(imports="", body="value = number('sub/beside.txt') + torch.load('out/model.pt')")
+    sweep.write(
+        {"train.py": text + AS_A_SCRIPT, "sub/beside.txt": 1, "out/model.pt": "old", "log.txt": "old"}
+    )
+    sweep.start(task="train.py")
+    assert sweep.score() == 2
+    sweep.write({"log.txt": "a plain run's"})
+    assert sweep.score() == 2
+    sweep.write({"sub/beside.txt": 5})
+    assert "sub/beside.txt, which the script reads, has changed" in sweep.trial().reason
+    sweep.close()
+    sweep.session = None
+    assert [(sweep.folder / each).read_text() for each in ("out/model.pt", "log.txt")] == [
+        "old",
+        "a plain run's",
+    ]
+    assert not (sweep.folder / "sub/made.txt").exists()
+
+
 def test_the_weights_of_a_local_model_that_a_script_names_itself_are_verified(sweep):
     weights = save_model("bert", sweep.root / "base") / "model.safetensors"
     sweep.script("value = transformers.AutoModel.from_pretrained('../base').pooler.dense.bias.sum().item()")

@@ -6,13 +6,15 @@ import multiprocessing
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from tests.trials.worker.support import run_job
-from trials.worker import fork_server, private_cuda
+from trials.spec import Assignment, Settings, TrialSpec
+from trials.worker import fork_server, private_cuda, process
 from trials.worker.commands import Commands
 from trials.worker.frozen.device import LOGICAL_GPUS
 from trials.worker.process import Launcher
@@ -53,6 +55,25 @@ def test_gpu_jobs_are_forked_and_each_gets_its_own_card(launcher, tmp_path):
             assert seen == {VISIBLE: card, NVML: None, "is_forked": True}
             assert "spare" not in log and not spares()
     assert VISIBLE not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("variables", "started_with"),
+    [({"HF_HOME": "/cache", "OWN": 1}, {"HF_HOME": "/cache"}), ({"OWN": 1}, None)],
+)
+def test_a_scripts_variable_that_libraries_read_gets_a_process_that_starts_with_it(
+    monkeypatch, variables, started_with
+):
+    started = []
+
+    def start(is_spare, connection, pipe, environment):
+        started.append(environment if is_spare else None)
+        return SimpleNamespace(pid=None)
+
+    monkeypatch.setattr(process, "_start", start)
+    settings = Settings({"script": {"env": variables}})
+    Launcher().launch(Assignment("train", TrialSpec("train.py", settings, None, "loss", "minimize", "", "")))
+    assert started[0] == started_with
 
 
 @pytest.mark.slow

@@ -21,7 +21,10 @@ _MAX_LINKS = 40  # in one path, as in Linux
 
 class Overlay:
     def __init__(self, root: Path, base: Path) -> None:
-        """Makes `root` a view of `base`, which is a node's mirror of the snapshot, or else `/`."""
+        """Makes `root` a view of `base`, which is a node's mirror of the snapshot, or else `/`.
+
+        The two folders above `root` are the job's and the node's own, and the view leaves them out.
+        """
         self.root = root
         self._base = base
         self._copies: dict[Path, Stamp | None] = {}
@@ -115,7 +118,7 @@ class Overlay:
     def _fill(self, folder: Path, source: Path) -> None:
         # It uses no `Path`, which would take most of the time in a folder of many files.
         originals = str(self._original(source)).rstrip("/")
-        left_out = (f"{originals}/__pycache__", str(self.root.parent), str(self._base.parent))
+        left_out = (f"{originals}/__pycache__", str(self.root.parents[1]))
         # Unlike a scan, a listing does not make the mirror unfold the folders inside.
         for name in os.listdir(source):  # noqa: PTH208
             entry, original = f"{str(source).rstrip('/')}/{name}", f"{originals}/{name}"

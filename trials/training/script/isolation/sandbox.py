@@ -4,11 +4,11 @@ import itertools
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from importlib.machinery import FileFinder, NamespaceLoader
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import datasets
@@ -46,6 +46,7 @@ class Sandbox:
         self._notify = notify
         self._keeps_outputs = keeps_outputs
         self._noticed: set[str] = set()
+        self._values: list[str] = []
         self._pid = os.getpid()
         inside = f"{spec.code_folder}/"
         self._mirror = inside.removesuffix(with_original_paths(inside))  # It is empty without one.
@@ -59,6 +60,7 @@ class Sandbox:
             self.script = overlay.place(self.folder / spec.task)
             overlay.own_file(overlay.resolve(self.script, unfolds=True), is_read=True)
             self.output_dir = self.folder / DEFAULT_OUTPUT_DIR
+            self._claimed: set[Path] = set()
             if self._keeps_outputs:
                 stack.callback(self._keep_outputs)
             stack.enter_context(chdir(self.folder))
@@ -82,8 +84,9 @@ class Sandbox:
 
     def own_value(self, name: str, value: str) -> str:
         """Returns what to give the script for one of its arguments or variables."""
-        if self._mirror and f"{self._mirror}/" in value:  # A script may write beside its inputs.
-            return value.replace(f"{self._mirror}/", f"{self._overlay.root}/")
+        self._values.append(value)
+        if (private := self._from_mirror(value)) != value:  # A script may write beside its inputs.
+            return private
         if names_an_output(name) and value.startswith(("/", "~/")):
             return f"{self.own_path(value)}{'/' * value.endswith('/')}"
         return value  # A relative path is the job's own as it is.
@@ -97,12 +100,14 @@ class Sandbox:
         self.output_dir = self.own_path(folder)
         with self._redirects.suspended():
             place = self._overlay.resolve(self.output_dir, unfolds=True)
+            if place in self._claimed or not self._overlay.holds(place):
+                return
+            self._claimed.add(place)
             # An earlier run's checkpoints must be neither resumed from, nor taken for this trial's.
-            for checkpoint in place.glob("checkpoint-[0-9]*") if self._overlay.holds(place) else ():
-                if checkpoint.is_symlink():
-                    checkpoint.unlink()
-                elif checkpoint.is_dir():
-                    shutil.rmtree(checkpoint)
+            for checkpoint in place.glob("checkpoint-[0-9]*"):
+                if checkpoint.is_dir() and not any(checkpoint.name in each for each in self._values):
+                    remove = os.unlink if checkpoint.is_symlink() else shutil.rmtree
+                    remove(checkpoint)
 
     @contextmanager
     def sealed(self) -> Iterator[None]:
@@ -113,6 +118,9 @@ class Sandbox:
         finally:
             self._effects.is_sealed = before
 
+    def _from_mirror(self, text: str) -> str:
+        return text.replace(f"{self._mirror}/", f"{self._overlay.root}/") if self._mirror else text
+
     def _notify_once(self, text: str) -> None:
         if text not in self._noticed and os.getpid() == self._pid:
             self._noticed.add(text)
@@ -121,22 +129,17 @@ class Sandbox:
     @contextmanager
     def _private_folder(self) -> Iterator[Path]:
         """Takes the node's first free folder, because `datasets` makes a cache for each path of a file."""
-        if not self._mirror:
-            with tempfile.TemporaryDirectory() as temporary:
-                yield Path(temporary).resolve()
-            return
-        for number in itertools.count():
-            # With this name its paths count as a mirror's, and saved configs get the user's own back.
-            folder = Path(self._mirror).with_name(f"sweep-{number:016x}")
-            with suppress(Timeout):
-                lock = FileLock(folder.with_suffix(".lock")).acquire(blocking=False)
-                break
-        with lock:
+        with ExitStack() as stack:
+            node = Path(self._mirror).parent if self._mirror else stack.enter_context(TemporaryDirectory())
+            for number in itertools.count():
+                # With this name its paths count as a mirror's, and saved configs get the user's own back.
+                folder = Path(node).resolve() / f"sweep-{number:016x}"
+                with suppress(Timeout):
+                    stack.enter_context(FileLock(folder.with_suffix(".lock"), blocking=False))
+                    break
             shutil.rmtree(folder, ignore_errors=True)  # A killed job has left its files.
-            try:
-                yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            yield folder
 
     @contextmanager
     def _private_imports(self) -> Iterator[None]:
@@ -147,8 +150,8 @@ class Sandbox:
             for hook in hooks:
                 with suppress(ImportError):
                     finder = hook(entry)
-                    if self._mirror and isinstance(finder, FileFinder):
-                        finder.path = self.own_value("", f"{finder.path}/").removesuffix("/") or "/"
+                    if isinstance(finder, FileFinder):
+                        finder.path = self._from_mirror(finder.path)
                     return finder
             raise ImportError
 
@@ -168,7 +171,7 @@ class Sandbox:
         folders = [
             *(
                 spec.directory,
-                Path(self._mirror or self._overlay.root).parent,
+                self._overlay.root.parents[1],
                 "/dev",
                 "/proc",
             ),
