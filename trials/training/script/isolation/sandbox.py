@@ -168,7 +168,7 @@ class Sandbox:
     def _exempt(self) -> set[Path]:
         """Returns the folders that are written as they are: the sweep's own, the caches and the devices."""
         spec = self._spec
-        folders = [
+        folders: list[Any] = [
             *(
                 spec.directory,
                 self._overlay.root.parents[1],

@@ -91,9 +91,9 @@ def ignore_mlflow(patches: Patches, notify: Callable[[str], None]) -> None:
     def patch(module: ModuleType) -> None:
         name = module.__name__
         if name in ("mlflow", "mlflow.tracking.fluent", "mlflow.tracking.client"):
-            for owner in list(classes_with("create_run", module)) or [module]:
-                for names, wrapper in wrappers.items():
-                    _wrap_all(patches, owner, names, wrapper)
+            owner = next(classes_with("create_run", module), module)
+            for names, wrapper in wrappers.items():
+                _wrap_all(patches, owner, names, wrapper)
         elif name.count(".") == 1:
             _wrap_all(patches, module, "evaluate" if name == "mlflow.models" else _OF_A_FLAVOR, ignored)
 
