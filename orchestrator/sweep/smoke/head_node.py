@@ -27,6 +27,7 @@ from trials.records import Ended, Record
 from trials.script_values import script_values
 from trials.spec import Assignment, Settings, TrialSpec
 from trials.storage import Storage
+from trials.training.script.isolation.environment import library_variables
 from trials.worker.input_staging import INPUTS, MARKER, node_folder
 from trials.worker.process import TrialProcess
 
@@ -69,7 +70,8 @@ class HeadNode:
         with self._storage() as storage:
             while attempt := controller.next_attempt():
                 spec = self._spec(attempt.trial, changes, storage)
-                with contextlib.closing(TrialProcess()) as process:
+                variables = library_variables(spec)  # A fork's libraries have read the driver's.
+                with contextlib.closing(TrialProcess(bool(variables), variables)) as process:
                     self._follow(process, controller, attempt, spec)
         return controller.results
 
