@@ -1,14 +1,16 @@
-"""Finds out whether a script's batches are drawn at random, since a checkpoint cannot restore such draws."""
+"""Looks after the random draws of a script's batches, which no checkpoint restores."""
 
 import pickle
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import IterableDataset
 
-from trials.batching.state_snapshot import Snapshot
+from trials.batching.state_snapshot import Contents, Snapshot
 from trials.training.callbacks.run_metadata import plain
 
 
@@ -28,6 +30,15 @@ def may_draw_at_random(trainer: Any) -> bool:
         return True
     finally:
         snapshot.restore()
+
+
+@contextmanager
+def draws_undone(trainer: Any) -> Iterator[None]:
+    """Restores the global generators after the block, and any that the collator has."""
+    saved = Snapshot(trainer.args.device), Contents([trainer.data_collator], through_functions=True)
+    yield
+    for each in saved:
+        each.restore()
 
 
 def _generators() -> bytes:

@@ -13,6 +13,7 @@ from transformers.trainer_utils import has_length
 from trials.errors import InputError, suggestion
 from trials.records import Evaluated, Measured, Notice, Progress, Record
 from trials.spec import TrialSpec
+from trials.tasks import is_script
 from trials.training.callbacks.best_model import BestModel
 from trials.training.callbacks.divergence import Diverged, LossMonitor
 from trials.training.callbacks.outbox import Outbox
@@ -80,6 +81,9 @@ class Reporter(TrainerCallback):
         self._rows_in_step = 0
         self._losses = LossMonitor(has_scaler=trainer.accelerator.scaler is not None)
         self._evaluated_step: int | None = None
+        self.added_step: int | None = None  # Only the sweep has asked for the evaluation at this step.
+        has_strategy = trainer.args.eval_strategy != "no" or "eval_strategy" in spec.settings["training"]
+        self._evaluates_every_epoch = spec.evaluate_every_epoch or (is_script(spec.task) and not has_strategy)
         self._reported_sizes: tuple[int | None, int] | None = None
         self._began = self._reported_at = time.monotonic()
         self._timed_from: tuple[float, int] | None = None  # the time, and the examples seen by then
@@ -207,7 +211,11 @@ class Reporter(TrainerCallback):
         now = time.monotonic()
         self._has_stepped, self._is_in_step = True, False
         self.examples_seen += self._rows_in_step
-        control.should_evaluate |= self._rung_just_passed() is not None
+        if self._rung_just_passed() is not None:
+            ends_epoch = control.should_training_stop or float(state.epoch).is_integer()
+            if not (control.should_evaluate or (ends_epoch and args.eval_strategy == "epoch")):
+                self.added_step = state.global_step
+            control.should_evaluate = True
         control.should_log |= control.should_evaluate
         interval = max((now - self._began) * HEARTBEAT_SHARE, MIN_HEARTBEAT_SECONDS)
         if now - self._reported_at > min(interval, MAX_HEARTBEAT_SECONDS) and not self.outbox.is_holding:
@@ -218,14 +226,16 @@ class Reporter(TrainerCallback):
         self.best.note_weights()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        is_due = control.should_evaluate or control.should_training_stop or self._spec.evaluate_every_epoch
+        is_due = control.should_evaluate or control.should_training_stop or self._evaluates_every_epoch
+        if is_due and not control.should_evaluate:
+            self.added_step = state.global_step
         control.should_evaluate = is_due and self._evaluated_step != state.global_step
         control.should_log |= control.should_evaluate
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         check_has_stepped(state)
         if self._evaluated_step != state.global_step:  # A stream ended, or a callback stopped the run.
-            control.should_training_stop = True
+            control.should_training_stop, self.added_step = True, state.global_step
             self._trainer.evaluate()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:

@@ -1,14 +1,14 @@
 """Puts the config's values into each TrainingArguments that a script makes, before it can read them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from transformers import TrainingArguments
-from transformers.trainer_utils import IntervalStrategy, SchedulerType
+from transformers.trainer_utils import SchedulerType
 
 from trials.batching.patching import replaced
 from trials.errors import InputError, suggestion
@@ -120,8 +120,3 @@ class ScriptArguments:
             )
         if (args.per_device_train_batch_size, args.gradient_accumulation_steps) != (batch_size, 1):
             raise InputError("the script changes its batch size after it has built its Trainer. Do so before")
-
-    def evaluating(self, args: TrainingArguments) -> AbstractContextManager[None]:
-        """Evaluates each epoch by default. A later Trainer may get these arguments and have no such data."""
-        is_off = args.eval_strategy == IntervalStrategy.NO and "eval_strategy" not in self._training
-        return replaced(args, "eval_strategy", IntervalStrategy.EPOCH if is_off else args.eval_strategy)

@@ -101,7 +101,7 @@ class Script(ExitStack):
             kwargs.pop("resume_from_checkpoint", None)
             return stock(trainer, resume_from_checkpoint, *args, **kwargs)
 
-        with replaced(Trainer, "train", train), self._arguments.evaluating(self.trainer.args):
+        with replaced(Trainer, "train", train):
             self.trainer.train(**self._train_keywords)
 
     def finish(self) -> None:

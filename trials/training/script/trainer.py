@@ -1,7 +1,7 @@
 """Makes each Trainer that a script constructs a trial's, whatever its class and however it was imported."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from transformers import Trainer
 from trials.batching.private_transformers import checkpoint_folder
 from trials.spec import TrialSpec
 from trials.training.callbacks.reporting_mixin import ReportingMixin
+from trials.training.random_data import draws_undone
 from trials.training.setup.trainer import batching_options, trial_class
 
 _TRACKERS = "transformers.integrations."
@@ -35,6 +36,8 @@ class ScriptMixin:
     """Comes first among the bases, so it gets the script's calls before any override of the script's."""
 
     args: Any
+    state: Any
+    reporter: Any
     follows_stock = True
     host: Host
     given: list[Any]  # the constructor's arguments, of which a subclass may keep only processed copies
@@ -58,7 +61,10 @@ class ScriptMixin:
         return self.host.on_train(self, dict(zip(names, args, strict=False)) | kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return self.host.on_evaluate(self, super().evaluate, args, kwargs)  # type: ignore[misc]
+        # An evaluation that the plain run lacks must not change the masks and augmentations that follow.
+        is_added = self.reporter is not None and self.reporter.added_step == self.state.global_step
+        with draws_undone(self) if is_added else nullcontext():
+            return self.host.on_evaluate(self, super().evaluate, args, kwargs)  # type: ignore[misc]
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         return self.host.on_evaluate(self, super().predict, args, kwargs)  # type: ignore[misc]
