@@ -73,6 +73,16 @@ def test_an_example_config_is_valid(path, tmp_path, monkeypatch):
     assert recorded == expected + ["chat template"] * has_template
 
 
+@pytest.mark.parametrize("name", ["script/sweep.yaml", "own_trainer/script.yaml"])
+def test_an_example_of_a_script_is_valid(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA_DIR", str(tmp_path))
+    for split in ("train", "validation", "test"):
+        write_rows(tmp_path / "tatoeba_de_en" / f"{split}.jsonl", COLUMNS["tatoeba_de_en"])
+    loaded = load_config(CONFIGS / name)
+    assert loaded.warnings == []
+    assert "code" in Inputs(loaded, tmp_path / "checked").check()
+
+
 def test_the_readmes_config_is_valid(tmp_path):
     (tmp_path / "x.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
     for name in ("train.csv", "test.csv"):
