@@ -56,13 +56,13 @@ def _evaluate(opened: TrialTrainer, folder: Path | None) -> Evaluation:
     train = first_examples(train_loader, trainer.label_names)
     label_names, vocabulary = _label_names(trainer.model), _vocabulary(trainer)
     set_seed(0)  # Both models get the same random masks.
-    with _evaluation_loops(trainer) as loops, _sampled_outputs(trainer.model) as outputs:
+    with _evaluation_loops(trainer) as loops, _model_calls(trainer.model) as (calls, outputs):
         metrics = opened.test_metrics()
     loader = _test_loader(loops, metrics)
     test = None if loader is None else first_examples(loader, trainer.label_names)
     tested = seen and hash_of_all([each for each, _ in loops])
-    # An evaluator keeps its examples to itself, but the untrained model's scores change with them.
-    fingerprint = tested and hash_of([seen, tested, weights, metrics if loader is None else None])
+    # An evaluator keeps its examples to itself, so only the model's inputs and its scores show them.
+    fingerprint = tested and hash_of([seen, tested, weights, [calls, metrics] if loader is None else None])
     return Evaluation(metrics, weights, test, train, outputs, label_names, vocabulary, fingerprint)
 
 
@@ -92,14 +92,13 @@ def _test_loader(loops: list[tuple[Any, dict[str, Any]]], metrics: dict[str, flo
 
 
 @contextmanager
-def _sampled_outputs(model: Any) -> Iterator[dict[str, list[float]]]:
-    """Samples what the model returns from its first calls, but for the loss."""
+def _model_calls(model: Any) -> Iterator[tuple[list[str], dict[str, list[float]]]]:
+    """Hashes the inputs of each call, and samples what the first calls return, but for the loss."""
     samples: dict[str, list[float]] = {}
     calls: list[str] = []
 
     def before(module: Any, args: Any, kwargs: Any) -> None:  # A model may change its inputs.
-        if len(calls) <= CALLS_SAMPLED:
-            calls.append(hash_of(list(tensors_in([args, kwargs]))))
+        calls.append(hash_of(list(tensors_in([args, kwargs]))))
 
     def after(module: Any, args: Any, output: Any) -> None:
         if len(calls) > CALLS_SAMPLED:
@@ -113,7 +112,7 @@ def _sampled_outputs(model: Any) -> Iterator[dict[str, list[float]]]:
                 samples.setdefault(calls[-1], values)
 
     with model.register_forward_pre_hook(before, with_kwargs=True), model.register_forward_hook(after):
-        yield samples
+        yield calls, samples
 
 
 def _label_names(model: Any) -> list[str] | None:
