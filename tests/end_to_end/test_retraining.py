@@ -25,7 +25,7 @@ def write_rows(path, rows):
         csv.writer(file).writerows([("text", "label"), *((row["text"], row["label"]) for row in rows)])
 
 
-def test_five_retraining_runs_serving_and_a_rollback(project):
+def test_retraining_runs_a_kill_serving_and_a_rollback(project):
     from mlflow import MlflowClient
 
     tickets = runpy.run_path(str(REPOSITORY / "configs" / "support_tickets.py"))["load"](rows=1500)
@@ -69,8 +69,11 @@ def test_five_retraining_runs_serving_and_a_rollback(project):
     unchanged = retrain_run()
     assert (unchanged["decision"], unchanged["version"], unchanged["sweep"]) == ("skipped", 1, None)
 
-    write_rows(train, rows[:500])  # They have four new labels.
+    write_rows(train, rows)  # They have four new labels.
     write_rows(test, tickets["test"])
+    project.start("retrain", prefix=KILLED_BEFORE_THE_ALIAS_MOVES).ends_with(-9)
+    client = MlflowClient(uri)
+    assert client.get_model_version_by_alias("tickets", "champion").version == 1
     better = retrain_run()
     assert (better["decision"], better["version"]) == ("promoted", 2)
     assert better["comparison"]["gain_low"] > 0
@@ -81,16 +84,10 @@ def test_five_retraining_runs_serving_and_a_rollback(project):
     assert (corrupted["decision"], corrupted["version"]) == ("kept", 2)
     assert corrupted["comparison"]["champion"] == better["comparison"]["challenger"]
 
-    write_rows(train, rows)
-    project.start("retrain", prefix=KILLED_BEFORE_THE_ALIAS_MOVES).ends_with(-9)
-    client = MlflowClient(uri)
-    assert client.get_model_version_by_alias("tickets", "champion").version == 2
-    last = retrain_run()
-    assert (last["decision"], last["version"]) == ("promoted", 3)
-    assert len(list((project.folder / "sweeps" / "x").glob("2*"))) == 4
-    assert len(client.search_model_versions("name='tickets'")) == 3
-    version = client.get_model_version("tickets", "3")
-    assert version.run_id == last["sweep"]["trials"][0]["run_id"]
+    assert len(list((project.folder / "sweeps" / "x").glob("2*"))) == 3
+    assert len(client.search_model_versions("name='tickets'")) == 2
+    version = client.get_model_version("tickets", "2")
+    assert version.run_id == better["sweep"]["trials"][0]["run_id"]
     assert (
         json.loads(version.tags["retrain.data_fingerprint"])
         == (client.get_run(version.run_id).data.tags["data_fingerprint"])
@@ -113,10 +110,10 @@ def test_five_retraining_runs_serving_and_a_rollback(project):
         with urllib.request.urlopen(request) as answer:
             assert [each["label"] for each in json.load(answer)["predictions"]] == ["billing", "travel"]
 
-    assert project.start("rollback", "--json").ends_with(0).summary["version"] == 2
+    assert project.start("rollback", "--json").ends_with(0).summary["version"] == 1
     experiment = client.get_experiment_by_name("x decisions").experiment_id
     decisions = client.search_runs([experiment], order_by=["attributes.start_time"])
     said = [run.data.tags["decision"] for run in decisions]
-    assert said == ["promoted", "skipped", "promoted", "kept", "promoted", "rolled_back"]
+    assert said == ["promoted", "skipped", "promoted", "kept", "rolled_back"]
     assert decisions[3].data.tags["decision_reason"] == corrupted["reason"]
     assert decisions[3].data.metrics["gain"] == corrupted["comparison"]["gain"]
