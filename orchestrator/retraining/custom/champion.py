@@ -36,7 +36,7 @@ class Champion:
             is_todays = self.differences.swept.issuperset(kept)
             if challenger is None or is_todays or evidence.are_same_examples(challenger.test, found.test):
                 return found, kept
-            problems.append("it does not get the challenger's test data")
+            problems.append("it is not seen to get the challenger's test examples")
         problem = problems[0]
         if fixed := [key for key in self.differences.own if key not in self.differences.swept]:
             problem = f"with its own {listed(fixed)}: {problem}. With today's: {problems[-1]}"
