@@ -12,7 +12,7 @@ from transformers.trainer_utils import SchedulerType
 
 from trials.batching.patching import replaced
 from trials.errors import InputError, suggestion
-from trials.training.script.private_names import caller
+from trials.training.script.private_names import direct_caller
 from trials.training.setup import arguments
 from trials.training.setup.user_script import is_library
 
@@ -57,7 +57,7 @@ class ScriptArguments:
             if name in ("fsdp", "deepspeed") and value:
                 raise InputError(arguments.SHARDED)
             if name in self._fields:
-                code, is_first = caller(), name not in vars(args)
+                code, is_first = direct_caller(), name not in vars(args)
                 # TrainingArguments has methods, such as set_optimizer, with which a script sets fields.
                 is_scripts = not is_library(code.co_filename) or code.co_name.startswith("set_")
                 if is_first or (is_scripts and code.co_name != "__post_init__"):
@@ -66,7 +66,7 @@ class ScriptArguments:
             object.__setattr__(args, name, value)
 
         def get_field(args: TrainingArguments, name: str) -> Any:
-            if not is_library(caller().co_filename):
+            if not is_library(direct_caller().co_filename):
                 self.note_read(name)
             return object.__getattribute__(args, name)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trials.batching.patching import replaced
 from trials.training.script.isolation.environment import is_read_by_libraries
-from trials.training.script.private_names import outer_file
+from trials.training.script.isolation.private_callers import caller
 from trials.training.setup.user_script import is_library
 
 
@@ -41,7 +41,7 @@ class Environment:
 
         def tracked_get(environment: Any, name: Any) -> Any:
             if name in self.texts:
-                is_copied = isinstance(name, _Listed) and is_library(outer_file())
+                is_copied = isinstance(name, _Listed) and is_library(caller().co_filename)
                 (self._copied if is_copied else self.read).add(str(name))
             return get(environment, name)
 

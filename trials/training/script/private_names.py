@@ -10,17 +10,9 @@ def actions_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     return parser._actions
 
 
-def caller() -> CodeType:
+def direct_caller() -> CodeType:
     """Returns the code that has called the calling function."""
     return sys._getframe(2).f_code
-
-
-def outer_file() -> str:
-    """Returns the file that has called the calling function, perhaps through `os` or a mapping's methods."""
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith("<frozen"):
-        frame = frame.f_back
-    return frame.f_code.co_filename
 
 
 def set_batch_size(trainer: Any, size: int) -> None:

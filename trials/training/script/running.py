@@ -1,6 +1,5 @@
 """Runs the user's script up to its `trainer.train()`, and for the winner on to its end."""
 
-import copy
 import gc
 import itertools
 import signal
@@ -18,18 +17,16 @@ from trials.errors import InputError
 from trials.records import Unread
 from trials.spec import TRAINER_OUTPUT, TrialSpec
 from trials.training.script import log_history
-from trials.training.script.arguments import FRESH_START, ScriptArguments
+from trials.training.script.arguments import FRESH_START
 from trials.training.script.command_line import CommandLine
 from trials.training.script.environment import Environment
 from trials.training.script.final_evaluation import FinalEvaluation, data_argument
 from trials.training.script.isolation.sandbox import Barred, Sandbox
 from trials.training.script.program import Program
-from trials.training.script.settings import ScriptSettings
-from trials.training.script.trainer import adopting, remove_trackers
+from trials.training.script.trainer import adopting
+from trials.training.script.trainer_setup import TrainerSetup
 from trials.training.script.wandb_config import wandb_config
-from trials.training.setup.components import seed, smoothing_notices
-from trials.training.setup.optimizers import choose_optimizer, find_optimizer
-from trials.training.setup.trainer import complete_arguments, complete_ready_made
+from trials.training.setup.components import seed
 
 LOOK_AHEAD_SECONDS = 20  # of processor time
 
@@ -47,12 +44,9 @@ class Script(ExitStack):
         self.trainer: Any = None
         self._train_keywords: dict[str, Any] = {}
         self.notices: list[str] = []
-        self.settings = ScriptSettings(copy.deepcopy(dict(spec.settings)))
         self.final: FinalEvaluation | None = None
         self.is_running = False
-        self._training = dict(spec.settings["training"])
         self._sandbox = Sandbox(spec, self.notify, keeps_outputs)
-        self._was_built = False
         self._refusal: InputError | None = None
         self._few: Callable[[Any], Any] | None = None
 
@@ -66,11 +60,7 @@ class Script(ExitStack):
         self.enter_context(self._program.installed())
         self.enter_context(self._command_line.installed(str(sandbox.script), self._refuse))
         self.enter_context(self._environment.installed(self._refuse))
-        self._optimizer_class = find_optimizer(self._training.get("optim"), spec.code_folder)
-        fields = {
-            key: each for key, each in self._training.items() if key != "optim" or not self._optimizer_class
-        }
-        self._arguments = ScriptArguments(fields, spec.gpus > 0, self._own_folder, self.notify)
+        self.setup = TrainerSetup(spec, self._own_folder, self.notify)
         self._offer_to_wandb(section.get("args") or {})
         seed(spec)
         try:
@@ -79,9 +69,10 @@ class Script(ExitStack):
             if ended.code:
                 raise
         if self.trainer is None:
-            problem = _NO_TRAINING if self._was_built else _NO_TRAINER
+            problem = _NO_TRAINING if self.setup.has_trainer else _NO_TRAINER
             raise self._refusal or InputError(f"{spec.task} {problem}")
-        self._complete(self.trainer)
+        self._command_line.refuse_ignored(spec.task)
+        self.setup.on_train(self.trainer)
         return self.trainer
 
     def prepare_training(self, keeps_logs: bool) -> None:
@@ -141,7 +132,9 @@ class Script(ExitStack):
         """Lists the variables that it has not read. An ignored argument has been refused before."""
         environment, code = self._environment, self._program.code()
         unread, named = environment.texts.keys() - environment.read_by(code), environment.named_in(code)
-        if is_resumed or self.settings.has_copies:  # An earlier attempt or another process may have read it.
+        if (
+            is_resumed or self.setup.settings.has_copies
+        ):  # An earlier attempt or another process may have read it.
             unread -= named
         advice = "Name a variable that it reads before or during its training"
         keys = {name: f"script.env.{name}" for name in sorted(unread)}
@@ -155,16 +148,6 @@ class Script(ExitStack):
 
     def own_path(self, path: Any) -> Any:
         return self._sandbox.own_path(path)
-
-    def on_arguments(self, trainer: Any) -> None:
-        self._arguments.complete(trainer.args)
-
-    def on_built(self, trainer: Any) -> None:
-        self._was_built = True
-        trainer.known_verdict = self.spec.memory.verdict
-        trainer.check_settings(self.settings, self._training, self._optimizer_class)
-        self._choose_optimizer(trainer)  # The script may call `create_optimizer` itself.
-        self._remove_trackers(trainer)
 
     def on_train(self, trainer: Any, keywords: dict[str, Any]) -> Any:
         task = self.spec.task
@@ -201,47 +184,13 @@ class Script(ExitStack):
 
         def on_read(name: str) -> None:
             self._command_line.take(name)
-            self._arguments.note_read(name)
+            self.setup.arguments.note_read(name)
 
-        values = dict(self._training)
+        values = dict(self.spec.settings["training"])
         if rows := values.pop("batch_size", None):
             values |= {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 1}
         values |= {name: own(name, value) for name, value in named.items()}
         self.enter_context(wandb_config(values, Path(self.enter_context(TemporaryDirectory())), on_read))
-
-    def _complete(self, trainer: Any) -> None:
-        spec = self.spec
-        self._command_line.refuse_ignored(spec.task)
-        self._arguments.check(trainer.args, trainer.built_batch_size)
-        if trainer.train_dataset is None:
-            raise InputError(f"{spec.task} gives its Trainer no train_dataset")
-        if trainer.eval_dataset is None and getattr(trainer, "evaluator", None) is None:
-            raise InputError(f"{spec.task} {_NO_EVALUATION}")
-        self._remove_trackers(trainer)
-        self.settings.note_reads(self._arguments.read, trainer.optimizer)
-        self._choose_optimizer(trainer)
-        if trainer.optimizer is not None:
-            has_schedule = trainer.lr_scheduler is not None
-            self.notices += complete_ready_made(
-                trainer.optimizer, has_schedule, self._training, self.settings
-            )
-        complete_arguments(trainer.args, trainer.train_dataset, trainer.callback_handler.callbacks, spec)
-        self.notices += smoothing_notices(spec)
-
-    def _choose_optimizer(self, trainer: Any) -> None:
-        if trainer.optimizer is not None:
-            return
-        given = {"optimizer_cls_and_kwargs": trainer.optimizer_cls_and_kwargs, "model": trainer.model}
-        notices: list[str] = []
-        trainer.optimizer_cls_and_kwargs = choose_optimizer(
-            given, self._optimizer_class, trainer.args, self._training, notices
-        )
-        for each in notices:
-            self.notify(each)
-
-    def _remove_trackers(self, trainer: Any) -> None:
-        for name in remove_trackers(trainer):
-            self.notify(f"the script's {name} is left out, as the sweep records the run")
 
     def _refuse(self, problem: str) -> NoReturn:
         self._refusal = InputError(problem)  # Another thread's error does not end the script.
@@ -253,7 +202,7 @@ class Script(ExitStack):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with replaced(self, "is_running", True), self._arguments.installed(), adopting(self):
+        with replaced(self, "is_running", True), self.setup.arguments.installed(), adopting(self):
             yield
 
     @contextmanager
@@ -284,10 +233,6 @@ _NO_TRAINING = (
 _TRAINS_TWICE = (
     "calls train() a second time, but a trial is one training. Sweep one stage or fold at a time, and choose "
     "it with script.args"
-)
-_NO_EVALUATION = (
-    "gives its Trainer no eval_dataset, so trials cannot be compared. Pass one, or set an argument such as "
-    "do_eval under script.args"
 )
 _OWN_CHECKPOINT = (
     "whose optimizer would replace the trial's settings. To start from its weights, load them as the model"

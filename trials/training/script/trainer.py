@@ -11,9 +11,8 @@ from trials.batching.private_transformers import checkpoint_folder
 from trials.spec import TrialSpec
 from trials.training.callbacks.reporting_mixin import ReportingMixin
 from trials.training.random_data import draws_undone
+from trials.training.script.trainer_setup import TrainerSetup
 from trials.training.setup.trainer import batching_options, trial_class
-
-_TRACKERS = "transformers.integrations."
 
 
 class Host(Protocol):
@@ -21,13 +20,12 @@ class Host(Protocol):
 
     spec: TrialSpec
     team: Any
+    setup: TrainerSetup
 
     @property
     def is_running(self) -> bool: ...
     def notify(self, text: str) -> None: ...
     def own_path(self, path: Any) -> Any: ...
-    def on_arguments(self, trainer: Any) -> None: ...
-    def on_built(self, trainer: Any) -> None: ...
     def on_train(self, trainer: Any, keywords: dict[str, Any]) -> Any: ...
     def on_evaluate(self, trainer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
@@ -47,11 +45,11 @@ class ScriptMixin:
         self.given = [*args, *kwargs.values()]
         super().__init__(*args, **batching_options(self.host.spec, self.host.team) | kwargs)
         self.built_batch_size = self.args.per_device_train_batch_size
-        self.host.on_built(self)
+        self.host.setup.on_built(self)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Trainer's constructor calls this first, so even arguments that a subclass makes come by here."""
-        self.host.on_arguments(self)
+        self.host.setup.arguments.complete(self.args)
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,18 +75,6 @@ class ScriptMixin:
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
         self.host.notify("the script's push_to_hub is skipped")
-
-
-def remove_trackers(trainer: Any) -> list[str]:
-    """Removes the callbacks of MLflow, W&B and the like, and returns their names."""
-    trackers = [
-        each
-        for each in trainer.callback_handler.callbacks
-        if any(kind.__module__.startswith(_TRACKERS) for kind in type(each).__mro__)
-    ]
-    for each in trackers:
-        trainer.remove_callback(each)
-    return [type(each).__name__ for each in trackers]
 
 
 _hosts: list[Host] = []
