@@ -30,6 +30,7 @@ from trials.training.callbacks.usage import UsageReporter
 from trials.training.outcomes import outcome_of_error, outgrown, print_traceback
 from trials.training.random_data import may_draw_at_random
 from trials.training.saving.room import lacks_room, on_host
+from trials.training.scoring.custom import score_custom
 from trials.training.script.running import Script
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.components import components_for, with_batch_size
@@ -68,16 +69,18 @@ def test(spec: TrialSpec, send: Send) -> Ended:
 
 
 def score(spec: TrialSpec, send: Send) -> Ended:
-    """Scores the folder `model.name` example by example, so that two models can be compared in pairs."""
+    """Scores the folder `model.name`. A built-in task does so example by example, to compare in pairs."""
     from trials.scoring.per_example import per_example_stats
 
     try:
-        is_too_large = lacks_room(spec, Path(spec.settings["model.name"]))
-        stats = per_example_stats(on_host(spec) if is_too_large else spec)
-    except Exception as error:
+        if spec.splits is None:
+            score_custom(spec, send)
+        else:
+            is_too_large = lacks_room(spec, Path(spec.settings["model.name"]))
+            send(Scored(per_example_stats(on_host(spec) if is_too_large else spec)))
+    except (Exception, SystemExit) as error:
         print_traceback()
         return outcome_of_error(error, spec)
-    send(Scored(stats))
     return Ended("completed")
 
 

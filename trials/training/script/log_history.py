@@ -37,6 +37,7 @@ def restore(trainer: Any, spec: TrialSpec) -> TrainOutput:
         state.log_history = json.loads(file.read_text())["logs"]
     losses = [each["loss"] for each in state.log_history if "loss" in each]
     totals = dict.fromkeys(_TOTALS, math.nan) | {"total_flos": 0, "epoch": state.epoch or 0}
+    totals["train_runtime"] = 0  # Trainer's `log_metrics` fails on a time of NaN.
     totals["train_loss"] = statistics.fmean(losses) if losses else math.nan
     for logs in state.log_history:
         totals |= {name: logs[name] for name in totals if name in logs and "train_runtime" in logs}
