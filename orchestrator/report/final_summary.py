@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrator.config.uris import without_secrets
@@ -33,9 +33,11 @@ def headline(summary: Summary) -> list[str]:
     return [f"Sweep {summary['name']} {summary['status']}: {formatting.outcome_counts(summary)}.", *reason]
 
 
-def _without_secret(override: str) -> str:
-    key, _, value = override.partition("=")
-    return f"{key}={without_secrets(value, key)}"
+def _flags_to_find_it(overrides: Sequence[str]) -> Iterator[str]:
+    """Yields only the overrides that `report` and `ui` read, since any other may hold a secret."""
+    for key, _, value in (each.partition("=") for each in overrides):
+        if key.strip().partition(".")[0] in ("name", "output_dir", "mlflow"):
+            yield from ("--set", f"{key}={without_secrets(value, key)}")
 
 
 def _cost(summary: Summary) -> list[tuple[str, str]]:
@@ -55,8 +57,7 @@ def pointers(
     summary: Summary, config: Path | str, overrides: Sequence[str], resume: str
 ) -> list[tuple[str, str]]:
     """Returns the winner and where to look next, each with a label."""
-    flags = [word for each in overrides for word in ("--set", _without_secret(each))]
-    arguments = shlex.join([str(config), *flags])
+    arguments = shlex.join([str(config), *_flags_to_find_it(overrides)])
     best, is_over = summary["best"], summary["status"] in ("completed", "failed")
     if best is None:
         lines = [("Best", "no trial gave a usable model" if is_over else "none so far")]

@@ -22,9 +22,12 @@ def test_text_cannot_steer_the_terminal():
 def test_the_closing_lines_give_commands_to_paste_without_secrets(tmp_path):
     play = Play(configured(tmp_path, {})).run(lambda trial: training([0.5]))
     summary = summarise(play.state, play.folder)
-    assert closing_lines(summary, "my sweep.yaml", ["name=x", "model.token=hf_1"])[-2:] == [
-        "Report:  python -m orchestrator report 'my sweep.yaml' --set name=x --set 'model.token=***'",
-        "MLflow:  python -m orchestrator ui 'my sweep.yaml' --set name=x --set 'model.token=***'",
+    secrets = ["model.token=hf_1", "script.args.hub_token=hf_2", "script.env={ANY_NAME: hf_3}"]
+    overrides = ["name=x", *secrets, "mlflow.tracking_uri=mysql://ada:pw@host"]
+    arguments = "'my sweep.yaml' --set name=x --set 'mlflow.tracking_uri=mysql://ada:***@host'"
+    assert closing_lines(summary, "my sweep.yaml", overrides)[-2:] == [
+        f"Report:  python -m orchestrator report {arguments}",
+        f"MLflow:  python -m orchestrator ui {arguments}",
     ]
     summary["mlflow"] = {"tracking_uri": "https://ada:***@host/mlflow/", "experiment_id": "7"}
     assert closing_lines(summary)[-1].startswith("MLflow:  https://host/mlflow/#/experiments/7/runs?")
