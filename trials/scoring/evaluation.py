@@ -29,6 +29,13 @@ class Evaluation:
     label_names: list[str] | None = None  # by id
     vocabulary: str | None = None  # a hash
     fingerprint: str | None = None  # of all the data and the initial weights, if no saved model was given
+    validation_names: list[str] = field(default_factory=list)  # of the Trainer's named sets and evaluators
+    caveats: list[str] = field(default_factory=list)
+
+    def name_of(self, metric: str) -> str:
+        """Returns a sweep's metric as the test names it: `dev_accuracy` may be `accuracy` there."""
+        names = (metric, *(metric.removeprefix(f"{each}_") for each in self.validation_names))
+        return next((name for name in names if name in self.metrics), metric)
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Evaluation":

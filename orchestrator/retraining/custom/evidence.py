@@ -66,13 +66,13 @@ def _has_other_labels(then: Evaluation, now: Evaluation) -> bool:
 
 
 def _label_pairs(then: Examples | None, now: Examples | None) -> list[tuple[str, str]]:
-    """Returns the old and the new label of each input that recurs."""
+    """Returns the old and the new label of each input that recurs. Its duplicates prove no more."""
     if then is None or now is None:
         return []
     old = defaultdict(list)
     for inputs, label in zip(then.inputs, then.labels, strict=True):
         old[inputs].append(label)
-    new = (each for each in zip(now.inputs, now.labels, strict=True) if each[0] in old)
+    new = {each for each in zip(now.inputs, now.labels, strict=True) if each[0] in old}
     return [(label if label in old[inputs] else old[inputs][0], label) for inputs, label in new]
 
 

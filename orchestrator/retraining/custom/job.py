@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,7 @@ class CustomRetrainer(Retrainer):
             if self._loaded.catalog.script:
                 fix = "After train(), let it evaluate or predict labelled data that its Trainer has not had"
             return f"{task} gives no test metrics, and retrain compares models on test data. {fix}"
-        if metric not in found.metrics:
+        if found.name_of(metric) not in found.metrics:
             problem = f"the test metrics of {task} lack {metric}, by which retrain compares models"
             return f"{problem}. {suggestion(metric, found.metrics)}"
         return None
@@ -93,7 +93,7 @@ class CustomRetrainer(Retrainer):
         self, folder: SweepFolder, state: SweepState, winner: Trial, champion: Version | None
     ) -> Contest:
         config, commits = self._loaded.config, reads.hub_commits(folder)
-        settings, metric, goal = self._loaded.settings(winner.params), config.metric.name, state.goal
+        settings, goal = self._loaded.settings(winner.params), state.goal
         self._terminal.say(
             f"Scoring the challenger{' and the champion' if champion else ''} on the test data"
         )
@@ -103,11 +103,11 @@ class CustomRetrainer(Retrainer):
             except Misfit as error:
                 raise CannotScore(CHALLENGER, error) from None
             rows, old_score = new.test.count if new.test else None, None
-            notes: list[str] = []
+            metric, notes = new.name_of(config.metric.name), list(map(self._loaded.redact, new.caveats))
             if champion is not None:
                 rival = self._champion(jobs, champion, settings, max(winner.tier, champion.value("tier")))
-                old, notes = rival.against(new, metric)
-                old_score = old.metrics[metric]
+                old, doubts = rival.against(new, metric)
+                old_score, notes = old.metrics[old.name_of(config.metric.name)], notes + doubts
         comparison = without_interval(metric, goal, rows, new.metrics[metric], old_score)
         if champion is not None and evidence.may_misread(rival.registered, old):
             self._refuse_if_it_decides(comparison, rival.registered)
@@ -121,7 +121,7 @@ class CustomRetrainer(Retrainer):
             "data_fingerprint": self._data,
             "base_model_fingerprint": state.inputs.get(BASE_MODEL),
         }
-        return Contest(comparison, notes, facts, asdict(new))
+        return Contest(comparison, notes, facts, asdict(replace(new, caveats=[])))
 
     def _refuse_if_it_decides(self, found: Comparison, registered: Evaluation) -> None:
         """A champion that misreads its inputs loses to anything, so it must also lose with its old score."""

@@ -3,19 +3,21 @@
 import itertools
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import Trainer
+from transformers import BertConfig, BertForSequenceClassification, BertModel, Trainer
 
 from orchestrator.retraining.custom import evidence
 from orchestrator.retraining.custom.champion import Champion, Misfit
 from orchestrator.retraining.custom.reads import names_data
 from orchestrator.retraining.custom.settings import Differences
 from orchestrator.retraining.decision import CannotScore
-from tests.trials.training.support import accuracy, arguments, make_spec, run
-from trials.scoring.evaluation import OWN_SECTION
+from tests.trials.training.support import accuracy, arguments, make_rows, make_spec, parts, run
+from trials.scoring.evaluation import OWN_SECTION, Examples
 from trials.spec import Settings
 from trials.training.scoring.custom import score_custom
 
@@ -158,6 +160,56 @@ def test_the_fingerprint_follows_each_split_and_the_initial_model(models):
     changes = [{}, {"day": 1}, {"validation": 1}, {"width": 6}, {"margin": 1.0}]
     found = [models.score(None, tree(**each)).fingerprint for each in changes]
     assert len(set(found[:-1])) == 4 and found[-1] == found[0] is not None
+
+
+def scored(folder, build, saved=None, metric="loss"):
+    model, sent = {OWN_SECTION: {}} | ({"name": str(saved)} if saved else {}), []
+    score_custom(replace(make_spec(folder, build, own={"model": model}), metric=metric), sent.append)
+    return sent[0].statistics
+
+
+def test_an_adapter_still_fits_when_the_head_that_it_replaces_is_drawn_anew(tmp_path):
+    sizes = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "intermediate_size"), 1)
+    BertModel(BertConfig(hidden_size=4, vocab_size=9, **sizes)).save_pretrained(tmp_path)
+
+    def with_rows(count):
+        def build(settings):
+            rows = [{"input_ids": [word], "labels": word % 2} for word in torch.randperm(count).tolist()]
+            base = BertForSequenceClassification.from_pretrained(tmp_path)
+            model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=1))
+            sets = dict.fromkeys(("train_dataset", "eval_dataset", "test_dataset"), rows)
+            return {"model": model, "args": arguments(num_train_epochs=1), **sets}
+
+        return build
+
+    saved = run(make_spec(tmp_path / "trial", with_rows(8))).spec.model_dir
+    then, now = (scored(tmp_path / str(count), with_rows(count), saved) for count in (8, 9))
+    assert evidence.misfit(then, now, False) is None
+
+
+class WithEvaluator(Trainer):
+    evaluator = SimpleNamespace(name="sts-dev")
+
+
+@pytest.mark.parametrize(
+    ("metric", "test", "name", "rows"),
+    [
+        ("news_accuracy", make_rows(5), "accuracy", 5),
+        ("sts-dev_accuracy", make_rows(5), "accuracy", 5),
+        ("news_loss", {"news": make_rows(5), "tweets": make_rows(7)}, "news_loss", 5),
+        ("minus_loss", make_rows(5), "minus_loss", 5),
+    ],
+)
+def test_a_metric_may_lack_the_name_of_its_validation_data_in_the_test(tmp_path, metric, test, name, rows):
+    given = parts(trainer_class=WithEvaluator, eval_dataset={"news": make_rows(2)}, test_dataset=test)
+    found = scored(tmp_path, lambda settings: given, metric=metric)
+    assert (found.name_of(metric), found.test.count) == (name, rows)
+
+
+def test_copies_of_one_relabelled_example_are_no_new_order_of_labels(models):
+    then = replace(models.registered, test=Examples(2, ["ok", "old"], ["0", "1"], True))
+    now = replace(then, test=Examples(4, ["ok"] * 3 + ["new"], ["1"] * 4, True))
+    assert evidence.misfit(then, now, False) is None
 
 
 def test_data_paths_secrets_and_trainers_arguments_are_todays(tmp_path):

@@ -333,6 +333,14 @@ def test_what_would_waste_a_custom_trainers_sweep_is_found_before_it(custom):
     assert custom.sweeps == 1
 
 
+def test_the_comparison_has_the_tests_name_of_the_metric_and_the_scripts_caveats(custom):
+    for who, score in (("untrained", 0.1), ("champion", 0.5), ("challenger", 0.6)):
+        custom.change(who, metrics={"f1": score}, validation_names=["dev"], caveats=["it was cut short"])
+    assert [custom.retrain(*CUSTOM, "metric.name=dev_f1", force=True)[1] for _ in range(2)] == [1, 2]
+    assert custom.reason.startswith("the challenger's f1 is 0.6 on 2 held-out rows and the champion's 0.5")
+    assert custom.reason.endswith("; it was cut short")
+
+
 def test_a_champion_that_may_misread_its_inputs_must_also_lose_with_its_old_score(custom):
     custom.retrain(*CUSTOM)
     unknown = Examples(2, ["c", "d"], ["0", "1"], True)

@@ -1,7 +1,7 @@
 """Writes and reads the weights of any model: of transformers, PEFT or another library, or a plain module."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from trials.training.saving.private_trainer import (
 # This subfolder holds the weights if a script's own files take their place and only it can read them.
 STATE_DICT = "state_dict"
 VALUES_SUMMED = 64
-_PEFT_PREFIX = "base_model.model."
+_PEFT_PREFIX, _REPLACED = "base_model.model.", "original_module"
 
 
 def save_weights(model: Any, folder: Path, as_published: bool = False) -> None:
@@ -127,7 +127,16 @@ def load_custom_model(trainer: Any, folder: Path) -> str | None:
 
 def checksum(model: Any) -> float:
     """Sums a few values of each parameter. They are rounded, since a loader may choose 16 bits."""
-    held = (each for each in model.parameters() if not each.is_meta)  # A teacher may be offloaded.
+    return _checksum(model.parameters())
+
+
+def checksum_in_use(model: Any) -> float:
+    """Leaves out the heads that PEFT has replaced. They are drawn at random, and neither used nor saved."""
+    return _checksum(each for name, each in model.named_parameters() if _REPLACED not in name.split("."))
+
+
+def _checksum(parameters: Iterable[Any]) -> float:
+    held = (each for each in parameters if not each.is_meta)  # A teacher may be offloaded.
     flat = (each.detach().flatten() for each in held if each.is_floating_point())
     spread = to_host([each[:: len(each) // VALUES_SUMMED + 1].contiguous() for each in flat])
     return sum(float(each.bfloat16().double().nan_to_num(0, 0, 0).sum()) for each in spread)
@@ -138,7 +147,7 @@ def _add_random_weights(model: Any, file: Path) -> None:
     if not any(map(is_from_checkpoint, model.parameters())) or _learns_a_prompt(model):
         return
     prefix = _PEFT_PREFIX if isinstance(model, PreTrainedModel) else ""
-    pefts_own = {*model.peft_config, "original_module"}
+    pefts_own = {*model.peft_config, _REPLACED}
     random = {
         prefix + name: each.detach().cpu().contiguous()
         for name, each in model.named_parameters()

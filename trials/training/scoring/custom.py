@@ -17,7 +17,7 @@ from trials.scoring.evaluation import OWN_SECTION, Evaluation
 from trials.spec import Settings, TrialSpec
 from trials.tasks.models.hub_kernels import asks_for_kernels, default_use_kernels
 from trials.training.callbacks.reporter import Send, real_metrics
-from trials.training.saving.weights import checksum, load_custom_model
+from trials.training.saving.weights import checksum_in_use, load_custom_model
 from trials.training.scoring.hashing import first_examples, hash_of, hash_of_all
 from trials.training.trial_trainer import TrialTrainer, open_trainer
 
@@ -35,20 +35,20 @@ def score_custom(spec: TrialSpec, send: Send) -> None:
     records: list[Record] = []
     with default_use_kernels(asks_for_kernels(settings)), open_trainer(spec, records.append) as opened:
         try:
-            evaluation = _evaluate(opened, folder and Path(folder))
+            evaluation = _evaluate(opened, folder and Path(folder), spec.metric)
         finally:
             opened.trainer.end()
     caveats = [each.text for each in records if isinstance(each, Caveat)]
-    if caveats and spec.metric not in evaluation.metrics:
+    if caveats and evaluation.name_of(spec.metric) not in evaluation.metrics:
         raise InputError(caveats[0])
-    send(Scored(evaluation))
+    send(Scored(replace(evaluation, caveats=caveats)))
 
 
-def _evaluate(opened: TrialTrainer, folder: Path | None) -> Evaluation:
+def _evaluate(opened: TrialTrainer, folder: Path | None, metric: str) -> Evaluation:
     trainer = opened.trainer
     if folder is not None:
         load_custom_model(trainer, folder)
-    weights, train_loader, seen = checksum(trainer.model), trainer.get_train_dataloader(), None
+    weights, train_loader, seen = checksum_in_use(trainer.model), trainer.get_train_dataloader(), None
     if folder is None:
         sets = trainer.eval_dataset
         names = list(sets) if isinstance(sets, dict) else [] if sets is None else [None]
@@ -58,12 +58,21 @@ def _evaluate(opened: TrialTrainer, folder: Path | None) -> Evaluation:
     set_seed(0)  # Both models get the same random masks.
     with _evaluation_loops(trainer) as loops, _model_calls(trainer.model) as (calls, outputs):
         metrics = opened.test_metrics()
-    loader = _test_loader(loops, metrics)
+    found = Evaluation(metrics, weights, None, train, outputs, label_names, vocabulary)
+    found = replace(found, validation_names=_validation_names(trainer))
+    loader = _test_loader(loops, metrics, found.name_of(metric))
     test = None if loader is None else first_examples(loader, trainer.label_names)
     tested = seen and hash_of_all([each for each, _ in loops])
     # An evaluator keeps its examples to itself, so only the model's inputs and its scores show them.
     fingerprint = tested and hash_of([seen, tested, weights, [calls, metrics] if loader is None else None])
-    return Evaluation(metrics, weights, test, train, outputs, label_names, vocabulary, fingerprint)
+    return replace(found, test=test, fingerprint=fingerprint)
+
+
+def _validation_names(trainer: Any) -> list[str]:
+    """Returns the names with which the validation metrics begin."""
+    sets, own = trainer.eval_dataset, getattr(trainer, "evaluator", None)
+    named = (getattr(each, "name", "") for each in (own, *getattr(own, "evaluators", ())))
+    return [str(name) for name in (*(sets if isinstance(sets, dict) else ()), *named) if name]
 
 
 @contextmanager
@@ -80,12 +89,14 @@ def _evaluation_loops(trainer: Any) -> Iterator[list[tuple[Any, dict[str, Any]]]
         yield loops
 
 
-def _test_loader(loops: list[tuple[Any, dict[str, Any]]], metrics: dict[str, float]) -> Any:
-    """Finds the evaluation that gave the metrics. If a subclass computes them later, its prefix tells."""
+def _test_loader(loops: list[tuple[Any, dict[str, Any]]], metrics: dict[str, float], metric: str) -> Any:
+    """Finds the evaluation that gave the metric. If a subclass computes it later, its prefix tells."""
 
-    def signs(found: dict[str, Any]) -> tuple[int, bool]:
-        shared = set(real_metrics(found).values()).intersection(metrics.values())
-        return len(shared), any(name.startswith(("test_", "predict_")) for name in found)
+    def signs(found: dict[str, Any]) -> tuple[bool, int, bool]:
+        values = real_metrics(found)
+        has_it = any(name.endswith(f"_{metric}") and values[name] == metrics.get(metric) for name in values)
+        shared = set(values.values()).intersection(metrics.values())
+        return has_it, len(shared), any(name.startswith(("test_", "predict_")) for name in found)
 
     ranked = sorted((loop for loop in loops if any(signs(loop[1]))), key=lambda loop: signs(loop[1]))
     return ranked[-1][0] if ranked else None
