@@ -31,6 +31,7 @@ class Program:
     def __init__(self, path: Path | None) -> None:
         self._defaults: dict[str, Any] = {}  # of the options that it declares itself
         self._required: set[str] = set()
+        self._assigned: set[str] = set()  # as in `args.learning_rate *= 2`
         self._uses: Counter[str] = Counter()
         self._passed: dict[str, list[ast.expr]] = defaultdict(list)  # to TrainingArguments, by keyword
         self._unpacks = self.uses_wandb = False
@@ -55,6 +56,8 @@ class Program:
         """Says why the script itself must get the argument, or None if it would only hand it to Trainer."""
         if name in self._required:
             return "the script requires it"
+        if name in self._assigned:
+            return "the script assigns it, and a value under training would stay as it is"
         handed_on = sum(_name_of(value) == name for value in self._passed[name])
         if self.takes(name) and not 0 < handed_on == self._uses[name]:
             return "the script does more with it than hand it to Trainer"
@@ -62,6 +65,8 @@ class Program:
 
     def own_value(self, name: str, default: int) -> int | None:
         """Returns the whole number that the script gives Trainer for a field, or None if it is not known."""
+        if name in self._assigned:
+            return _UNKNOWN
         match self._passed[name]:
             case []:
                 return _UNKNOWN if self._unpacks or self.takes(name) else default
@@ -88,6 +93,8 @@ class Program:
             self.uses_wandb |= any(name.partition(".")[0] == "wandb" for name in _imported(node))
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load):
             self._uses[_name_of(node)] += 1
+        elif isinstance(node, ast.Attribute) and _name_of(node.value) != "self":
+            self._assigned.add(node.attr)
 
     def _visit_call(self, call: ast.Call) -> None:
         function, keywords = _name_of(call.func), {each.arg: each.value for each in call.keywords}
