@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 MANIFEST, COPIES = "manifest.json", "files"  # the entries of a snapshot's folder
 MIRROR = "mirror"
+# `datasets` writes such a file beside the rows that it loads.
+DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _MIRROR_ROOT = re.compile(rf"/[^\"'\n:]*sweep-[0-9a-f]{{16}}/{MIRROR}(?=/)")
+_MIRROR_ROOT_IN_PROSE = re.compile(rf"(?<![^\s\"'=(])/[^\s\"':]*sweep-[0-9a-f]{{16}}/{MIRROR}(?=/)")
 
 
 class Stamp(NamedTuple):
@@ -60,6 +63,11 @@ def under(root: Path, path: str | Path) -> Path:
 def with_original_paths(text: str) -> str:
     """Replaces each path in a node's mirror of the snapshot with the path that it mirrors."""
     return _MIRROR_ROOT.sub("", text) if f"/{MIRROR}/" in text else text
+
+
+def in_users_terms(message: str) -> str:
+    """Does the same in a message, where a path ends at a space."""
+    return _MIRROR_ROOT_IN_PROSE.sub("", message)
 
 
 def hash_file(path: str | Path) -> str:

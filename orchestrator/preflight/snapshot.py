@@ -14,7 +14,7 @@ from pathlib import Path
 
 from trials.data.readers import shards
 from trials.errors import SettingError
-from trials.snapshot import COPIES, Manifest, Stamp, hash_file, under
+from trials.snapshot import COPIES, DATASETS_CACHE, Manifest, Stamp, hash_file, under
 
 # The smallest files are copied first, until these limits are reached.
 MAX_NAMED_BYTES = 512 * 10**6
@@ -23,8 +23,7 @@ MAX_COPIES = 10_000
 MAX_ENTRIES = 20_000  # The config's folder may be a home folder, so the search for code is bounded.
 MAX_SHIPPED_GB = 2  # of the config's folder, for nodes that cannot see it
 DIGITS = 16
-# `datasets` writes its cache beside the rows that it loads.
-_NO_INPUT = re.compile(r"\..*|__pycache__|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+_NO_INPUT = re.compile(rf"\..*|__pycache__|{DATASETS_CACHE.pattern}")
 _NO_CODE = re.compile(
     r"\..*|__pycache__|node_modules|mlruns|mlflow-artifacts|mlflow\.db.*|sweep-[0-9a-f]{16}"
 )

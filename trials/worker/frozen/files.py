@@ -84,7 +84,10 @@ class FileGuard:
         if not is_write and (path in self._opened or len(self.reads) >= MAX_WATCHED):
             return
         mirror = self._mirror
-        is_mirrored = with_original_paths(path) != path  # A script's private view of the mirror counts.
+        meant = with_original_paths(path)
+        is_mirrored = meant != path  # A script's private view of the mirror counts.
+        if is_mirrored and not is_write and meant in mirror.manifest.hashes:
+            return  # This spares each file of a large input the following of its links.
         is_foreign = not is_mirrored and ("/." in path or path.startswith(self._ignored))
         if is_foreign or is_installed(path):
             return

@@ -195,6 +195,7 @@ def test_libraries_save_privately_over_a_plain_runs_files_and_load_what_they_sav
     import pandas as pd
     import pyarrow.csv
     import pyarrow.parquet
+    import tokenizers
     from safetensors.torch import save_file
     from transformers import AutoModel, AutoTokenizer
 
@@ -208,6 +209,8 @@ def test_libraries_save_privately_over_a_plain_runs_files_and_load_what_they_sav
         tokenizer.save_pretrained(folder)
         torch.save(value, f"{folder}/value.pt")
         save_file({"value": torch.tensor(value)}, f"{folder}/value.safetensors")
+        torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(f"{folder}/traced.pt")
+        tokenizers.models.BPE({"a": value}, []).save(folder, "own")
         np.save(f"{folder}/value.npy", value)
         pd.DataFrame({"value": [value]}).to_csv(f"{folder}/value.csv")
         if place == "relative":
@@ -228,6 +231,7 @@ def test_libraries_save_privately_over_a_plain_runs_files_and_load_what_they_sav
         assert AutoModel.from_pretrained(folder).pooler.dense.bias[0] == 2
         assert AutoTokenizer.from_pretrained(folder).tokenize("token2") == ["token2"]
         assert torch.load(f"{folder}/value.pt", mmap=True) == np.load(f"{folder}/value.npy") == 2
+        assert json.loads(Path(folder, "own-vocab.json").read_text()) == {"a": 2}
         assert pd.read_csv(f"{folder}/value.csv").value[0] == 2
         from safetensors.torch import load_file
 
@@ -265,6 +269,33 @@ def test_absolute_outputs_are_redirected_and_other_absolute_writes_go_through(an
     assert under(kept, any_project.home / "up.txt").read_text() == "changed"
 
 
+def test_an_earlier_runs_folder_is_safe_before_anything_names_it_as_an_output(project, tmp_path):
+    run, out, scratch = project.home / "elsewhere/run", project.folder / "out", tmp_path / "scratch"
+    with project.sandbox():
+        shutil.rmtree(run)
+        assert not run.exists()
+        out.mkdir(exist_ok=True)
+        (out / "metrics.json").write_text("fresh")
+        Path(os.environ["PWD"], "log.txt").write_text("fresh")
+        assert Path("log.txt").read_text() == Path("out/metrics.json").read_text() == "fresh"
+        scratch.mkdir()
+        shutil.rmtree(scratch)
+    assert not scratch.exists()
+
+
+def test_a_command_does_not_clear_or_fill_a_folder_of_the_users(any_project):
+    with any_project.sandbox():
+        subprocess.run("rm -r out/* && cp log.txt data/a/", shell=True, check=True)
+        assert (contents("out"), contents("data/a")) == ({}, {"rows.csv": b"a", "log.txt": b"old\n"})
+
+
+def test_libraries_inside_an_output_can_still_be_imported(project):
+    with project.sandbox() as sandbox:
+        sandbox.claim(Path(pytest.__file__).parents[2])
+        source = Path(pytest.__file__).read_bytes()  # transformers reads its modules before it imports them.
+        assert pytest.__loader__.get_data(pytest.__file__) == source
+
+
 def test_what_cannot_be_redirected_safely_is_refused(project):
     project.write({"elsewhere/run/rows.parquet": "stale"})
     run, unpatched = project.home / "elsewhere/run", builtins.open
@@ -298,7 +329,7 @@ def test_a_sealed_script_is_stopped_before_it_reaches_outside(project, tmp_path)
         effects = [
             mark.touch,
             mark.mkdir,
-            lambda: shutil.rmtree(project.home / "elsewhere"),
+            (project.home / "up.txt").unlink,
             lambda: subprocess.run(["touch", mark], check=True),
             lambda: socket.create_connection(server.getsockname()),
         ]
@@ -395,6 +426,7 @@ def test_a_variable_that_the_script_sets_too_late_gets_a_notice(project):
 
 def test_a_folder_stays_one_link_until_it_is_walked_or_written(any_project):
     with any_project.sandbox():
+        assert Path("../project/data/a/rows.csv").read_text() == "a"
         assert glob.glob("*.txt") == list(map(str, Path().glob("*.txt"))) == ["log.txt"]  # noqa: PTH207
         assert len(list(Path("data").rglob("*.csv"))) == 2
         assert Path("data").is_symlink()
@@ -404,12 +436,14 @@ def test_datasets_reads_and_caches_as_in_a_plain_run(any_project, tmp_path):
     import datasets
 
     run = any_project.home / "elsewhere/run"
-    with any_project.sandbox() as sandbox:
+    with any_project.sandbox(keeps_outputs=True) as sandbox:
         sandbox.claim(run)
         rows = datasets.load_dataset("text", data_files="**/rows.csv", cache_dir=tmp_path / "cache")["train"]
         rows.save_to_disk(f"{run}/rows")
         doubled = datasets.load_from_disk(f"{run}/rows").map(lambda row: {"text": row["text"] * 2})
         assert list(doubled["text"]) == ["aa", "bb"]
+    kept = (tmp_path / "trial" / OUTPUT).rglob("*.arrow")
+    assert [each.name for each in kept] == ["data-00000-of-00001.arrow"]
 
 
 @pytest.mark.parametrize(

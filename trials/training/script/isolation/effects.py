@@ -1,6 +1,7 @@
 """Steps in before each of a script's writes, and bars its other effects while it is sealed."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,9 +15,10 @@ import tokenizers
 import torch
 
 from trials.errors import InputError
+from trials.importing import is_installed
 from trials.training.script.isolation.overlay import Overlay
 from trials.training.script.isolation.patches import HUB_LIBRARIES, Patches, classes_with
-from trials.training.script.isolation.private_callers import is_matching_a_wildcard
+from trials.training.script.isolation.private_callers import caller, is_matching_a_wildcard
 from trials.training.script.isolation.redirects import Redirects, with_path
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -43,6 +45,7 @@ _USE_THE_NETWORK = {
     "http.client.send",
     "smtplib.send",
 }
+_MARKS_A_RUN = ("training_args.bin", "checkpoint-[0-9]*")
 # These write without Python's `open`, to the path that is their second argument.
 _NATIVE_WRITERS = {
     "pandas.core.frame": ("DataFrame", "to_parquet"),
@@ -63,6 +66,7 @@ class Effects:
         self._overlay = overlay
         self._redirects = redirects
         self._patches = patches
+        self._made: set[Path] = set()  # the folders outside the overlay that the job has made
         self.is_sealed = False
 
     def watch(self) -> None:
@@ -70,7 +74,9 @@ class Effects:
         patches, saved = self._patches, partial(with_path, self._saved_file, 1)
         for module in (torch, torch.serialization):
             patches.wrap(module, "save", saved)
-        patches.wrap(tokenizers.Tokenizer, "save", saved)
+        for each in (tokenizers.Tokenizer, torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+            patches.wrap(each, "save", saved)
+        patches.wrap(tokenizers.models.Model, "save", partial(with_path, self._saved_vocabulary, 1))
         patches.wrap(os.path, "realpath", self._realpath)
         patches.wrap(os, "chdir", partial(with_path, self._working_folder, 0))
         patches.for_modules(("safetensors", "pyarrow", "pandas", *HUB_LIBRARIES), self._patch_writers)
@@ -97,6 +103,14 @@ class Effects:
 
     def _saved_file(self, given: Any) -> Any:
         return self._written(self._saved(given))
+
+    def _saved_vocabulary(self, folder: Any) -> Any:
+        """Takes the files that tokenizers may write, whose names depend on its model and on a prefix."""
+        folder = self._saved(folder)
+        for pattern in ("*vocab.json", "*vocab.txt", "*merges.txt", "*unigram.json"):
+            for each in Path(folder).glob(pattern):
+                self._on_event("open", (each, "a", os.O_WRONLY))
+        return folder
 
     def _written(self, given: Any) -> Any:
         if not isinstance(given, str | os.PathLike):  # It is an open file, or none.
@@ -127,15 +141,27 @@ class Effects:
         return str(path) if self._overlay.holds(path) else real
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not arguments[2] & _WRITES and self._is_plain(arguments[0]):
+            return
         if event in _OF_FILES:
             if not self._redirects.is_suspended:
                 with self._redirects.suspended(), suppress(ValueError):  # The call reports a null byte.
                     self._on_file_event(event, arguments)
-        elif self.is_sealed and event in _START_A_PROGRAM:
-            raise Barred("starts a program")
+        elif event in _START_A_PROGRAM:
+            if self.is_sealed:
+                raise Barred("starts a program")
+            self._before_program(str(arguments[:2]))
         # A data loader's workers hand their batches over through a socket in multiprocessing's folder.
         elif self.is_sealed and event in _USE_THE_NETWORK and "/pymp-" not in str(arguments[1]):
             raise Barred("uses the network")
+
+    def _is_plain(self, given: Any) -> bool:
+        """Says cheaply whether a read needs no preparing, as most of a script's data does not."""
+        if isinstance(given, int):
+            return True
+        text = os.fsdecode(given)
+        # The working folder and those above it are no links.
+        return not (text.endswith(".py") or ".." in text.lstrip("./") or self._redirects.may_cover(text))
 
     def _on_file_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         for at, folder_at in _CHANGE_A_FOLDER.get(event, {}).items():
@@ -155,12 +181,19 @@ class Effects:
             for each in (path, self._overlay.resolve(path)):
                 self._redirects.exempt(each)
 
+    def _before_program(self, command: str) -> None:
+        """Unfolds the folders that a command names, or else `rm -r out/*` would empty the user's."""
+        with self._redirects.suspended():
+            for word in set(re.findall(r"[\w./-]+", command)):
+                self._overlay.resolve(Path(word), unfolds=True)
+
     def _before_read(self, path: Path) -> None:
         overlay = self._overlay
-        if overlay.holds(path) and (path.suffix == ".py" or ".." in path.parts):
-            real = overlay.resolve(path, unfolds=True)
-            if path.suffix == ".py":  # Its `__file__` must be the job's own, by any way of resolving it.
-                overlay.own_file(real, is_read=True)
+        if overlay.holds(path) and path.suffix == ".py":
+            # Its `__file__` must be the job's own, by any way of resolving it.
+            overlay.own_file(overlay.resolve(path, unfolds=True), is_read=True)
+        elif overlay.holds(path) and ".." in path.parts:  # From a link, that would lead out of the view.
+            overlay.resolve(Path(str(path).rpartition("/..")[0]), unfolds=True)
         elif (place := self._redirects.place(path)) and place.is_file() and place.resolve() == place:
             raise _cannot_redirect(path)  # It would get the user's file in place of the one that it wrote.
 
@@ -174,10 +207,17 @@ class Effects:
         """Prepares for an entry of a folder to be made, moved or removed."""
         overlay, redirects = self._overlay, self._redirects
         if event == "shutil.rmtree":  # It has yet to name the path to the system.
-            path = redirects.add(path) if redirects.has_one_inside(path) else redirects.place(path) or path
+            # A library clears its own caches and drafts.
+            is_output = path not in self._made and not is_installed(caller().co_filename)
+            path = redirects.add(path) if is_output else redirects.place(path) or path
         entry = overlay.resolve(path.parent, unfolds=True) / path.name
-        if event == "os.mkdir" and not overlay.holds(entry) and entry.exists():
-            return
+        if event == "os.mkdir" and not overlay.holds(entry):
+            if entry.exists():
+                # A script may open its log there before any TrainingArguments names the folder.
+                if any(any(entry.glob(each)) for each in _MARKS_A_RUN):
+                    redirects.add(path)
+                return
+            self._made.add(path)
         self._check(entry)
         if event != "os.remove" and overlay.stands_in(entry):
             overlay.resolve(entry, unfolds=True)

@@ -51,7 +51,7 @@ def library_variables(spec: TrialSpec) -> dict[str, str]:
 def hold_variables(patches: Patches, scripts: Path, notify: Callable[[str], None]) -> None:
     """Turns other trackers off and keeps the trial on its device. The user's code lies under `scripts`."""
     patches.callback(_restore, dict(os.environ))
-    os.environ.update(_NO_TRACKERS)
+    os.environ.update(_NO_TRACKERS, PWD=str(Path.cwd()))
 
     def change(original: Callable[..., None], environment: Any, name: Any, *value: Any) -> None:
         if name not in _HELD and not _READ_AT_IMPORT.fullmatch(str(name)):

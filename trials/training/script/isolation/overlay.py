@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trials.snapshot import Stamp, under
+from trials.snapshot import DATASETS_CACHE, Stamp, under
 
 _MAX_LINKS = 40  # in one path, as in Linux
 
@@ -31,34 +31,39 @@ class Overlay:
         root.mkdir(parents=True)
         self._fill(root, base)
 
-    def holds(self, path: Path) -> bool:
-        return path.is_relative_to(self.root)
+    def holds(self, path: Path | str) -> bool:
+        return f"{path}/".startswith(f"{self.root}/")
 
     def place(self, path: Path) -> Path:
         """Returns the view's path for an absolute path, be that an original's or the mirror's."""
         return path if self.holds(path) else under(self.root, self._original(path))
 
-    def stands_in(self, path: Path) -> bool:
+    def stands_in(self, path: Path | str) -> bool:
         """Returns whether a path of the view is a link to something outside it."""
         target = _target(path)
-        return target is not None and target.is_absolute() and self.holds(path) and not self.holds(target)
+        return target.startswith("/") and self.holds(path) and not self.holds(target)
 
     def resolve(self, path: Path, unfolds: bool = False) -> Path:
         """Follows the links in a path, but not out of the view. It may unfold each folder on its way."""
-        here, parts, links = Path("/"), list(reversed(path.absolute().parts)), 0
+        # It works on texts, since a script may come here for each file of its data.
+        text = str(path.absolute())
+        here, links = str(self.root) if self.holds(text) else "", 0
+        parts = text.removeprefix(here).split("/")[::-1]
         while parts:
-            part = parts.pop()
-            there = here.parent if part == ".." else here / part
-            if (target := _target(there)) is None or links > _MAX_LINKS:
+            if (part := parts.pop()) in ("", "."):
+                continue
+            there = here.rpartition("/")[0] if part == ".." else f"{here}/{part}"
+            if not (target := _target(there)) or links > _MAX_LINKS:
                 here = there
             elif self.stands_in(there):
                 if unfolds:
-                    self._unfold(there)
+                    self._unfold(Path(there))
                 here = there
             else:
-                parts += reversed(target.parts)
+                here = "" if target.startswith("/") else here
+                parts += reversed(target.split("/"))
                 links += 1
-        return here
+        return Path(here or "/")
 
     def add(self, path: Path) -> Path:
         """Returns the place of any absolute path. The mirror may lack it, or a folder above it."""
@@ -97,10 +102,10 @@ class Overlay:
             self._copies[path] = Stamp.of(path) if keeps_content else None
 
     def written(self) -> Iterator[Path]:
-        """Yields the files that the job has made or changed."""
+        """Yields the files that the job has made or changed, but for caches."""
         for outer, inner, names in os.walk(self.root):
             inner[:] = [name for name in inner if name != "__pycache__"]
-            for path in (Path(outer, name) for name in names):
+            for path in (Path(outer, name) for name in names if not DATASETS_CACHE.fullmatch(name)):
                 if not path.is_symlink() and path.is_file() and Stamp.of(path) != self._copies.get(path):
                     yield path
 
@@ -138,8 +143,8 @@ class Overlay:
         return FileLock(self.root.with_suffix(".lock"))
 
 
-def _target(path: Path) -> Path | None:
+def _target(path: Path | str) -> str:
     try:
-        return path.readlink()
+        return os.readlink(path)  # noqa: PTH115
     except OSError:
-        return None
+        return ""

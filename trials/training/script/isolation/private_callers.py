@@ -1,12 +1,13 @@
 """Finds out which code has called a function that the sandbox watches."""
 
+import shutil
 import sys
 from pathlib import Path
 from types import CodeType
 
 import trials
 
-_PASSES_ON = (f"{Path(trials.__file__).parent}/", "<frozen os>", "<frozen _collections_abc>")
+_PASSES_ON = (f"{Path(trials.__file__).parent}/", "<frozen os>", "<frozen _collections_abc>", shutil.__file__)
 
 
 def caller() -> CodeType:

@@ -18,20 +18,13 @@ from trials.training.script.isolation.overlay import Overlay
 from trials.training.script.isolation.patches import HUB_LIBRARIES, Patches
 
 _TAKE_A_PATH = (
-    *("open", "stat", "access", "listdir", "scandir", "readlink", "chdir"),
-    *(
-        "mkdir",
-        "rmdir",
-        "remove",
-        "unlink",
-        "chmod",
-        "utime",
-        "truncate",
-        "listxattr",
-        "getxattr",
-        "setxattr",
-    ),
+    *("open", "stat", "access", "listdir", "scandir", "readlink", "chdir", "mkdir", "rmdir", "remove"),
+    *("unlink", "chmod", "utime", "truncate", "listxattr", "getxattr", "setxattr"),
 )
+_PATH_KEYWORDS = {
+    *("path", "file", "filename", "f", "save_directory", "folder", "where", "dest", "output_file"),
+    *("dst", "source"),
+}
 _NATIVE_READERS = ("safe_open", "memory_map", "read_parquet", "read_table")
 # Libraries have more ways to open these outside Python, where a path cannot be replaced.
 _READ_NATIVELY = {".arrow", ".parquet", ".feather", ".h5", ".hdf5", ".onnx", ".faiss", ".db", ".sqlite"}
@@ -43,7 +36,7 @@ class Redirects:
         self._overlay = overlay
         self._patches = patches
         self._places: dict[Path, Path | None] = dict.fromkeys(exempt)  # The nearest folder decides.
-        self._is_patched = False
+        self._redirected: tuple[str, ...] = ()  # each with a slash at its end
         self._thread = threading.local()
         self.shadowed: dict[Path, Path] = {}  # the user's files that a library would read, by their places
 
@@ -73,27 +66,27 @@ class Redirects:
             real = self._overlay.resolve(path)
             if self._overlay.holds(real) or self.is_exempt(real):
                 return path.absolute()
-            if self.place(real) is None:
-                self._places[real] = self._overlay.add(real)
-            self._places[_normal(path)] = place = self.place(real) or real
-        if not self._is_patched:  # Most scripts write only by relative paths, and need none of this.
-            self._is_patched = True
+            is_first, place = not self._redirected, self.place(real) or self._overlay.add(real)
+            self._places[real] = self._places[_normal(path)] = place
+            self._redirected = tuple(f"{each}/".replace("//", "/") for each, to in self._places.items() if to)
+        if is_first:  # Most scripts write only by relative paths, and need none of this.
             self._patch()
         return place
 
+    def may_cover(self, path: str | os.PathLike[str]) -> bool:
+        """Rules most paths out cheaply, since each read of a script's data comes here."""
+        return bool(self._redirected) and f"{os.path.normpath(path)}/".startswith(self._redirected)
+
     def place(self, path: Path) -> Path | None:
         """Returns where an absolute path is redirected to, if it is."""
-        nearest = self._nearest(path) if self._is_patched or path in self._places else None
+        nearest = self._nearest(path) if self.may_cover(path) else None
         if nearest is None or (place := self._places[nearest]) is None or "__pycache__" in path.parts:
             return None
         return place / path.relative_to(nearest)
 
-    def has_one_inside(self, folder: Path) -> bool:
-        return any(place and path.is_relative_to(folder) for path, place in list(self._places.items()))
-
     def applied(self, given: Any) -> Any:
         """Returns what to call a function with in place of a path, or of whatever else it takes there."""
-        if self.is_suspended or not isinstance(given, str | os.PathLike) or not Path(given).is_absolute():
+        if self.is_suspended or not isinstance(given, str | os.PathLike) or not self.may_cover(given):
             return given
         if (place := self.place(path := _normal(given))) is None:
             return given
@@ -137,20 +130,6 @@ class Redirects:
         if (place := self.applied(path)) is not path and self._overlay.stands_in(Path(place)):
             return Path(place).stat()
         return lstat(place, **options)
-
-
-_PATH_KEYWORDS = {
-    "path",
-    "file",
-    "filename",
-    "f",
-    "save_directory",
-    "where",
-    "dest",
-    "output_file",
-    "dst",
-    "source",
-}
 
 
 def with_path(change: Callable[[Any], Any], at: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:

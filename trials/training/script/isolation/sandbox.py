@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from importlib.machinery import FileFinder, NamespaceLoader
@@ -166,15 +167,11 @@ class Sandbox:
                 del sys.modules[name]
 
     def _exempt(self) -> set[Path]:
-        """Returns the folders that are written as they are: the sweep's own, the caches and the devices."""
+        """Returns the folders that stay where they are: the sweep's, Python's, caches and devices."""
         spec = self._spec
         folders: list[Any] = [
-            *(
-                spec.directory,
-                self._overlay.root.parents[1],
-                "/dev",
-                "/proc",
-            ),
+            *(spec.directory, self._overlay.root.parents[1], "/dev", "/proc"),
+            *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),  # They may lie inside an output.
             *(constants.HF_HOME, constants.HF_HUB_CACHE, datasets.config.HF_DATASETS_CACHE),
             os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),  # noqa: PTH111
         ]
