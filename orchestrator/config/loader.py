@@ -28,6 +28,7 @@ from orchestrator.config.validation.script import ARGS, check_script, keep_items
 from orchestrator.config.validation.type_checker import Checker
 from trials.errors import InputError
 from trials.script_values import script_values
+from trials.snapshot import in_users_terms
 from trials.spec import DataSource, HubSource, MemorySpec, Settings
 from trials.units import parse_bytes
 
@@ -63,8 +64,12 @@ class LoadedConfig:
         return InputError(self._source_map.describe(key, message, written_at=swept[0] if swept else key))
 
     def redact(self, text: str) -> str:
-        """Hides the secrets in a trial's message, which may quote its script's command line."""
+        """Hides the secrets in a trial's message, which may quote its script's command line.
+
+        The script's private paths, which are gone when the user reads it, become the user's own.
+        """
         if self.catalog.script:
+            text = in_users_terms(text)
             script = self._tree({})["script"]
             secrets = {str(value) for name, value in script_values(script) if is_script_secret(name, value)}
             for secret in sorted(secrets, key=len, reverse=True):

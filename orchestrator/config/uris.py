@@ -49,7 +49,8 @@ def is_script_secret(name: str, value: Any) -> bool:
     if not isinstance(value, str) or len(value) > _MAX_KEY_LENGTH:
         return False
     looks_like_one = _MAYBE_SECRET_NAME.search(name) and _RANDOM_TEXT.fullmatch(value)
-    return bool(looks_like_one or _TOKEN_VARIABLE.fullmatch(name) or _KNOWN_KEY.fullmatch(value))
+    is_token = _TOKEN_VARIABLE.fullmatch(name) and not value.startswith(("<", "["))  # as a tokenizer's do
+    return bool(looks_like_one or is_token or _KNOWN_KEY.fullmatch(value))
 
 
 def without_script_secrets(script: dict[str, Any]) -> dict[str, Any]:

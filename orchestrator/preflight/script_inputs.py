@@ -18,6 +18,9 @@ _SCRATCH_NAME = re.compile(
     r"(?i:cache|(^|[._-])(te?mp|scratch)[_-]?(dir|folder|path|root)?$)|^(HF|TORCH|CUDA|XDG|JAVA)_\w*HOME$"
     r"|^(PATH|PYTHONPATH|LD_\w+)$"
 )
+_CACHE_FOLDER = re.compile(r"(?i:cache([_-]?dir)?$)|^HF_HOME$")
+# A plain run leaves such a file or folder behind, as `report_to: wandb` does.
+_LOG_NAME = re.compile(r"(^|[._-])(log[_-]?(file|path|with)|logger|report[_-]to|run[_-]name)$", re.IGNORECASE)
 _SYSTEM = ("/dev", "/proc", "/sys")
 
 Script = Mapping[str, Any]
@@ -32,7 +35,8 @@ def input_paths(scripts: Iterable[Script], folder: Path, holders: Collection[Pat
     held.append(absolute_path("~", folder).resolve())
     found = set()
     for name, text in {pair for script in scripts for pair in _texts(script)}:
-        if not (names_an_output(name) or _SCRATCH_NAME.search(name) or is_script_secret(name, text)):
+        is_written = names_an_output(name) or _SCRATCH_NAME.search(name) or _LOG_NAME.search(name)
+        if not (is_written or is_script_secret(name, text)):
             with suppress(OSError, ValueError):  # A prompt may be too long for a path.
                 if _is_input(path := absolute_path(text, folder), held):
                     found.add(str(path))
@@ -40,8 +44,9 @@ def input_paths(scripts: Iterable[Script], folder: Path, holders: Collection[Pat
 
 
 def output_folders(scripts: Iterable[Script], folder: Path) -> list[Path]:
-    """Returns the folders with the results of the script's plain runs, which a snapshot leaves out."""
-    named = {text for script in scripts for name, text in _texts(script) if names_an_output(name)}
+    """Returns the folders with the script's results and caches, which a snapshot leaves out."""
+    texts = (pair for script in scripts for pair in _texts(script))
+    named = {text for name, text in texts if names_an_output(name) or _CACHE_FOLDER.search(name)}
     paths = (absolute_path(text, folder) for text in named)
     return [path for path in paths if os.path.isdir(path) and not any(path.glob("*.py"))]  # noqa: PTH112
 
@@ -57,8 +62,8 @@ def _is_input(path: Path, held: Collection[Path]) -> bool:
         is_special = each.name == ".cache" or any(map(real.is_relative_to, _SYSTEM))
         return not is_special and not any(other.is_relative_to(real) for other in held)
 
-    if path.exists():
-        return (path.is_file() or path.is_dir()) and is_apart(path)
+    if path.exists():  # A trial may have made an empty folder, which must not stop a resume.
+        return (path.is_file() or (path.is_dir() and any(path.iterdir()))) and is_apart(path)
     if "*" not in str(path):
         return False
     # A lone * may be a pattern for anything, but *.csv names files in any folder.

@@ -191,9 +191,15 @@ def test_secrets_reach_the_script_but_no_record(load, text, overrides):
     assert load(json.dumps(loaded.resolved()).encode()).resolved() == loaded.resolved()
 
 
+def test_a_message_names_the_users_paths_and_not_a_trials(load):
+    view = f"/tmp/sweep-{'a' * 16}/sweep-{'0' * 16}/mirror"
+    message = f"org/model is not in {view}/home/a, nor in '{view}/b'"
+    assert load(config("script: {}")).redact(message) == "org/model is not in /home/a, nor in '/b'"
+
+
 def test_what_only_sounds_like_a_secret_is_recorded(load):
     script = {
         "args": {"pad_token": "[PAD]", "text_key": "sentence1", "use_auth_token": True, "max_token": 5},
-        "env": {"EOS_TOKEN": "</s>", "REVISION": KEY},
+        "env": {"EOS_TOKEN": "eos", "IMAGE_TOKEN": "<image>", "REVISION": KEY},
     }
     assert load(config(f"script: {json.dumps(script)}")).resolved()["script"] == script

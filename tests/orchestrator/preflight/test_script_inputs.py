@@ -51,14 +51,23 @@ def test_values_that_name_files_are_inputs(root):
 
 
 def test_outputs_caches_secrets_and_folders_around_the_sweep_are_none(root):
-    write(root, "configs/out/model.bin", "configs/hf/x", "configs/key.json")
+    write(root, "configs/out/model.bin", "configs/hf/x", "configs/key.json", "configs/wandb/x")
+    (root / "empty").mkdir()
     args = {"output_dir": "out", "cache_dir": "hf", "tmp_dir": "hf", "results": "sweeps", "sink": "/dev/null"}
+    args |= {"report_to": "wandb", "log_file": "a.csv", "checkpoint_dir": f"{root}/empty"}
     args |= {
         f"text{n}": each for n, each in enumerate([".", "..", "/", "", "*", "~", "\n" * 5000, "**/*.csv"])
     }
     _, inputs = checked(root, args=args, env={"HF_HOME": "hf", "GOOGLE_APPLICATION_CREDENTIALS": "key.json"})
     assert inputs.snapshot.manifest.inputs == []
     assert "configs/out/model.bin" not in relative(inputs.snapshot.manifest.files, root)
+
+
+def test_a_cache_inside_an_input_is_no_part_of_it(root):
+    args = {"data_dir": "../data", "cache_dir": f"{root}/data/hf"}
+    before = checked(root, args=args)[1].fingerprints()
+    write(root, "data/hf/rows.arrow")
+    assert checked(root, args=args)[1].fingerprints() == before
 
 
 def test_the_snapshot_holds_the_script_and_what_it_imports_without_running_them(root, monkeypatch):
