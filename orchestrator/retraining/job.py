@@ -19,6 +19,7 @@ from orchestrator.retraining.decision import CHALLENGER, CHAMPION, CannotScore, 
 from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
+from orchestrator.sweep.services import Services
 from orchestrator.sweep.sync import sync_sweeps
 from orchestrator.tracking.models.decision_log import DecisionLog
 from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad
@@ -71,6 +72,7 @@ class Retrainer:
         self._signals = signals
         self._log = DecisionLog(registry, loaded.config.mlflow.experiment, loaded.config.output_dir)
         self._inputs = Inputs(loaded, registry.scratch / "data")  # The sweep and the comparison share them.
+        self._services = Services()
         self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
         self._data: str | None = None  # the fingerprint of data that the config does not name
 
@@ -78,10 +80,11 @@ class Retrainer:
         self._inputs.check()
         self._refuse_other_kind()
         sync_sweeps(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
-        with self._preparing():
-            run = self._next_run(force)
-        if isinstance(run, RetrainRun):
-            return self._attempt(run)
+        with self._services:
+            with self._preparing():
+                run = self._next_run(force)
+            if isinstance(run, RetrainRun):
+                return self._attempt(run)
         has_failed = run.decision != "skipped"
         self._log.record(run.as_data(), "unfinished" if has_failed else "", has_failed)
         return run, "failure" if has_failed else None
@@ -151,7 +154,9 @@ class Retrainer:
         for sample in self._inputs.samples:  # The files may be overwritten before the comparison.
             with suppress(InputError):  # The comparison reports it.
                 self._inputs.splits(sample | self._held_out(champion))
-        summary = run_sweep(self._loaded, self._terminal, self._signals, run.folder, first, self._inputs)
+        summary = run_sweep(
+            self._loaded, self._terminal, self._signals, run.folder, first, self._inputs, self._services
+        )
         if summary["status"] == "interrupted":
             reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
             return Result("kept", reason, champion.number if champion else None, summary), "interrupted"

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.cluster.embedded.node import EmbeddedNode
 from orchestrator.cluster.session import ClusterSession, open_session
 from orchestrator.cluster.tune_backend import Controller, run_attempts
 from orchestrator.config.loader import LoadedConfig
@@ -22,6 +23,7 @@ def scratch_session(
     terminal: Terminal,
     trial_ids: Sequence[str],
     inputs: Inputs | None = None,
+    node: EmbeddedNode | None = None,
 ) -> Iterator[ClusterSession]:
     """Reads and checks the inputs, unless they are given."""
     with ExitStack() as stack:
@@ -37,7 +39,7 @@ def scratch_session(
             inputs = Inputs(loaded, store.inputs)
             inputs.check(terminal.warn)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
-        yield stack.enter_context(open_session(loaded, inputs, store))
+        yield stack.enter_context(open_session(loaded, inputs, store, node))
 
 
 def run_to_the_end(

@@ -37,10 +37,17 @@ class Services(ExitStack):
             return
         if sys.platform == "linux":
             self._mlflow = self.enter_context(closing(StoreProcess(uri)))
-        address = written.get(_ADDRESS) or os.environ.get("RAY_ADDRESS")
-        if not address or address == "local":
-            environment = {fork_server.ADDRESS: self._fork_server}
-            node = EmbeddedNode(first_workers(written), gives_way=not address, environment=environment)
+        self.start_ray(
+            written.get(_ADDRESS), first_workers(written), {fork_server.ADDRESS: self._fork_server}
+        )
+
+    def start_ray(
+        self, address: str | None, workers: int = 1, environment: Mapping[str, str] | None = None
+    ) -> None:
+        """Starts embedded Ray, unless it runs already or the address names a cluster."""
+        address = address or os.environ.get("RAY_ADDRESS")
+        if self.ray_node is None and (not address or address == "local"):
+            node = EmbeddedNode(workers, gives_way=not address, environment=environment)
             self.ray_node = self.enter_context(closing(node))
 
     def start_fork_server(self) -> None:

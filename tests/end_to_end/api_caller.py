@@ -49,7 +49,7 @@ CONFIG = {
     "parameters": {"never": [0, 1], "twin": ["a", "b"]},
     "search": {"max_trials": 2},
     "resources": {"max_concurrent": 1},
-    "output_dir": Path("results"),
+    "output_dir": Path("head/project/sweeps"),
 }
 
 

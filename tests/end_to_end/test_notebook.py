@@ -5,6 +5,7 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.end_to_end.support import LEAN_RAY, REPOSITORY
+from tests.orchestrator.tracking.support import add_empty_store
 
 CHECK = """
 test = torch.utils.data.default_collate(rows[640:])
@@ -22,7 +23,8 @@ class Watcher(NotebookClient):
         return super().process_message(message, cell, index)
 
 
-def test_the_notebook_runs_from_sweep_to_plot(project):
+def test_the_notebook_runs_from_sweep_to_plot(project, tmp_path_factory):
+    add_empty_store(project.folder, tmp_path_factory)
     notebook = nbformat.read(REPOSITORY / "docs" / "notebook.ipynb", as_version=4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
     notebook.cells.append(nbformat.v4.new_code_cell(CHECK))

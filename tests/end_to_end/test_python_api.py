@@ -12,6 +12,7 @@ import pytest
 
 import orchestrator
 from tests.end_to_end.support import LEAN_RAY, wait_for
+from tests.orchestrator.tracking.support import add_empty_store
 
 LIBRARY = """
 def parts(on_step):
@@ -32,12 +33,12 @@ def parts(on_step):
 
 
 @pytest.fixture(scope="module")
-def seen(shared_project):
+def seen(shared_project, tmp_path_factory):
     project, seen = shared_project, SimpleNamespace()
     (project.root / "library").mkdir()
     (project.root / "library" / "library.py").write_text(LIBRARY)
     caller = Path(shutil.copy(Path(__file__).with_name("api_caller.py"), project.root / "library"))
-    seen.place = {"name": "build", "output_dir": project.root / "results"}
+    seen.place = {"name": "build", "output_dir": add_empty_store(project.folder, tmp_path_factory) / "sweeps"}
     is_held = (project.signs / "held").exists
 
     def start(mode, seed):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.orchestrator.tracking.support import add_empty_store
+
 WORDS = range(24)
 
 
@@ -16,13 +18,14 @@ def write_table(database, name, words, label=lambda word: word % 2):
         connection.executemany(f"INSERT INTO {name} VALUES (?, ?)", [(each, label(each)) for each in words])
 
 
-def test_promoted_skipped_kept_and_rolled_back(project, tmp_path):
+def test_promoted_skipped_kept_and_rolled_back(project, tmp_path, tmp_path_factory):
     import mlflow
     import torch
     from transformers import AutoModelForSequenceClassification
 
     # Neither the config nor Python's `open` shows that this file is read.
     database, uri = tmp_path / "rows.db", f"sqlite:///{project.folder}/sweeps/mlflow.db"
+    add_empty_store(project.folder, tmp_path_factory)
     shutil.copy(Path(__file__).with_name("plain_script.py"), project.folder / "train.py")
     script = {"args": {"database": f"file:{database}?mode=ro"}}
     project.write(

@@ -17,6 +17,7 @@ from orchestrator.retraining.decision import BOTH, CannotScore
 from orchestrator.retraining.scoring import Scorer
 from orchestrator.signals import Signals
 from orchestrator.sweep.scratch_session import run_to_the_end, scratch_session
+from orchestrator.sweep.services import Services
 from trials.scoring.evaluation import OWN_SECTION, Evaluation
 from trials.spec import Settings
 
@@ -31,12 +32,15 @@ class _WholeSettings(LoadedConfig):
 class Jobs(ExitStack):
     """Connects to Ray for the first job, and leaves it at the block's end."""
 
-    def __init__(self, loaded: LoadedConfig, inputs: Inputs, terminal: Terminal, signals: Signals) -> None:
+    def __init__(
+        self, loaded: LoadedConfig, inputs: Inputs, terminal: Terminal, signals: Signals, services: Services
+    ) -> None:
         super().__init__()
         self._loaded = _WholeSettings(**vars(loaded))
         self._inputs = inputs
         self._terminal = terminal
         self._signals = signals
+        self._services = services
         self._names: list[str] = []
 
     def score(
@@ -58,4 +62,8 @@ class Jobs(ExitStack):
 
     @cached_property
     def _session(self) -> ClusterSession:
-        return self.enter_context(scratch_session(self._loaded, self._terminal, self._names, self._inputs))
+        self._services.start_ray(self._loaded.config.ray.address)  # The sweep and the later jobs use it too.
+        node = self._services.ray_node
+        return self.enter_context(
+            scratch_session(self._loaded, self._terminal, self._names, self._inputs, node)
+        )

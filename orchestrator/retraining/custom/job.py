@@ -168,4 +168,4 @@ class CustomRetrainer(Retrainer):
         return found
 
     def _open_jobs(self) -> cluster.Jobs:
-        return cluster.Jobs(self._loaded, self._inputs, self._terminal, self._signals)
+        return cluster.Jobs(self._loaded, self._inputs, self._terminal, self._signals, self._services)

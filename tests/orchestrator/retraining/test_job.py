@@ -102,7 +102,7 @@ class Project:
         found = self.registry.client.search_model_versions("name='x'")
         return {int(each.version): each.tags["retrain.status"] for each in found}
 
-    def _sweep(self, loaded, terminal, signals, folder, start_with, inputs):
+    def _sweep(self, loaded, terminal, signals, folder, start_with, inputs, services):
         self.sweeps += not folder.ledger.exists()
         self.started_with = start_with
         play = Play(loaded, folder, inputs.fingerprints(self.format))
