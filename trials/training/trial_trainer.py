@@ -58,6 +58,6 @@ def _finish(script: Script, send: Send) -> dict[str, float]:
     for text in script.notices[known:]:
         send(Notice(text))
     assert script.final is not None
-    if script.final.has_other_weights:
+    if script.final.has_other_weights and not script.final.metrics:
         send(Caveat(_OTHER_WEIGHTS))
     return script.final.metrics

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
+from trials.batching.patching import replaced
 from trials.errors import InputError
 from trials.records import Caveat, Notice, Record, Rejected, Tested
 from trials.spec import Settings, TrialSpec
@@ -63,7 +64,7 @@ def _check_and_test(spec: TrialSpec, send: Send, stack: ExitStack) -> None:
             is_models_fault = False
         if "reference" in kept:
             reference = Reference(**kept["reference"])
-            verdict = verify(trainer, lambda: real_metrics(trainer.evaluate()), reference, spec)
+            verdict = verify(trainer, lambda: _evaluate(trainer), reference, spec)
     except (Exception, SystemExit) as error:
         if (ended := outcome_of_error(error, spec)).fault:
             raise
@@ -89,6 +90,12 @@ def _check_and_test(spec: TrialSpec, send: Send, stack: ExitStack) -> None:
     stack.close()  # A script's files are stored before the sweep can end.
     if metrics:
         send(Tested(metrics))
+
+
+def _evaluate(trainer: Any) -> dict[str, float]:
+    # Outside its training, sentence-transformers gives an evaluator's metrics the names of the named sets.
+    with replaced(trainer, "is_in_train", getattr(trainer, "evaluator", None) is not None):
+        return real_metrics(trainer.evaluate())
 
 
 def _in_float32(spec: TrialSpec) -> TrialSpec:

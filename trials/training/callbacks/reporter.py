@@ -17,7 +17,7 @@ from trials.tasks import is_script
 from trials.training.callbacks.best_model import BestModel
 from trials.training.callbacks.divergence import Diverged, LossMonitor
 from trials.training.callbacks.outbox import Outbox
-from trials.training.callbacks.run_metadata import device_name
+from trials.training.callbacks.run_metadata import data_sets, device_name
 from trials.training.saving.verification import loss_names
 
 Send = Callable[[Record], None]
@@ -74,7 +74,8 @@ class Reporter(TrainerCallback):
         self.best = BestModel(trainer, spec, self.outbox, saves, best)
         self._earlier = earlier
         self.examples_seen = earlier.examples_seen
-        self._epoch_size = len(trainer.train_dataset) if has_length(trainer.train_dataset) else None
+        sets = data_sets(trainer.train_dataset)
+        self._epoch_size = sum(map(len, sets)) if sets and all(map(has_length, sets)) else None
         self._findings: dict[str, Any] = {}
         self._sent_once: set[Record] = set()
         self._has_stepped = self._is_in_step = False

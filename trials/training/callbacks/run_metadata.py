@@ -43,10 +43,14 @@ def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
     }
 
 
+def data_sets(data: Any) -> list[Any]:
+    """Lists the sets, of which a dict has several. The Trainer of sentence-transformers trains on one too."""
+    return list(data.values()) if isinstance(data, dict) else [] if data is None else [data]
+
+
 def _sampled_fingerprint(trainer: Any) -> str:
     """Hashes a script's data by the sets' sizes and a spread of rows, since each may be costly to fetch."""
-    evaluated = trainer.eval_dataset
-    sets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, dict) else [evaluated])]
+    sets = [*data_sets(trainer.train_dataset), *data_sets(trainer.eval_dataset)]
     sized = [rows for rows in sets if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset)]
     random_state = Snapshot(trainer.args.device)
     samples = [_hash_rows(rows) for rows in sized]

@@ -60,7 +60,9 @@ class ScriptArguments:
                 code, is_first = direct_caller(), name not in vars(args)
                 # TrainingArguments has methods, such as set_optimizer, with which a script sets fields.
                 is_scripts = not is_library(code.co_filename) or code.co_name.startswith("set_")
-                if is_first or (is_scripts and code.co_name != "__post_init__"):
+                # A subclass may turn the config's text into an enum or the like, as transformers does.
+                is_parsed = code.co_name == "__post_init__" and self._parses(name, value)
+                if is_first or (is_scripts and not is_parsed):
                     self._overrule(args, name, value, is_first)
                     return
             object.__setattr__(args, name, value)
@@ -79,6 +81,10 @@ class ScriptArguments:
     def note_read(self, name: str) -> None:
         if (key := _KEYS.get(name, name)) in self._training:
             self.read.add(key)
+
+    def _parses(self, name: str, value: Any) -> bool:
+        given = self._training.get(name)
+        return isinstance(given, str | list | dict) and type(value) is not type(given)
 
     def _overrule(self, args: TrainingArguments, name: str, value: Any, is_first: bool) -> None:
         vars(args).setdefault(_OWN_VALUES, {_MARK: self._mark})[name] = value

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from trials.batching.patching import replaced
 from trials.errors import InputError, suggestion
-from trials.training.script.private_names import actions_of
+from trials.training.script.private_names import actions_of, left_by_fire
 
 _ASSIGNMENT = re.compile(r"([+~]*)([\w.@/][\w.@/-]*)=(.*)", re.DOTALL)
 _FALSE = "=False"
@@ -50,6 +50,10 @@ class CommandLine:
     def take(self, name: str) -> None:
         """Notes that the script has got an argument's value in another way."""
         self.read.update(self._words.get(name, ()))
+
+    def note_left_over(self) -> None:
+        """Call it from the script's stack, on which a parser may be waiting with words that it has read."""
+        self.read.difference_update(_untracked(left_by_fire()))
 
     def refuse_ignored(self, script: str) -> None:
         for name, words in self._words.items():
@@ -153,7 +157,7 @@ class CommandLine:
     def _advice(self, name: str) -> str:
         if self._options:
             return suggestion(name, sorted(self._options - {"h", "help"}))
-        return "It does not read that from its command line. For a variable, use script.env"
+        return "It takes no such argument from its command line. For a variable, use script.env"
 
 
 def _untracked(words: Iterable[str]) -> list[str]:

@@ -3,15 +3,25 @@
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
+
+import numpy
+from datasets.fingerprint import Hasher
+from torch.utils.data import IterableDataset
+from transformers import set_seed
 
 from trials.batching.patching import replaced
 from trials.training.callbacks.reporter import real_metrics
+from trials.training.callbacks.run_metadata import data_sets
+from trials.training.random_data import draws_undone
 from trials.training.saving.weights import checksum
-from trials.training.script.private_names import fingerprint_of
 
+# So many rows of an evaluation are sought among so many of each training and validation set.
+ROWS_SOUGHT, ROWS_SEARCHED = 32, 2000
 _SEEN_DATA = re.compile(r"(^|[\W_])(train(ing)?|dev|val|valid|validation)($|[\W_])", re.IGNORECASE)
 _TEST_DATA = re.compile("test|predict", re.IGNORECASE)
 _EVALUATORS = "sentence_transformers.base.evaluation.evaluator"
@@ -29,12 +39,12 @@ class FinalEvaluation:
         """Call it while the Trainer has the saved weights."""
         self.metrics: dict[str, float] = {}
         self.has_other_weights = False  # An evaluation on other data was of a model that is not the saved.
+        self._trainer = trainer
         self._is_named_test = False
-        self._checksum = checksum(trainer.model)
-        self._seen = [*_sets(trainer.train_dataset), *_sets(trainer.eval_dataset)]
-        self._seen += [each for given in trainer.given for each in _sets(given) if hasattr(each, "__len__")]
-        own = getattr(trainer, "evaluator", None)
-        self._own_evaluators = [own, *getattr(own, "evaluators", ())]
+        self._checksum, self._disabled = checksum(trainer.model), _has_disabled_adapters(trainer.model)
+        self._seen = [*data_sets(trainer.train_dataset), *data_sets(trainer.eval_dataset)]
+        self._own_evaluators = list(_evaluators_in(getattr(trainer, "evaluator", None)))
+        self._by_evaluator: dict[str, dict[str, float]] = {}
         self._evaluators_keys: set[str] | None = None  # inside a Trainer's evaluation
 
     def run(self, trainer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -42,11 +52,19 @@ class FinalEvaluation:
         if self._evaluators_keys is not None:  # It calls itself for each named set.
             return method(*args, **kwargs)
         keys: set[str] = set()
-        with replaced(self, "_evaluators_keys", keys):
+        loaders, loop = [], trainer.evaluation_loop
+
+        def evaluation_loop(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+            loaders.append(dataloader)
+            return loop(dataloader, *args, **kwargs)
+
+        with replaced(self, "_evaluators_keys", keys), replaced(trainer, "evaluation_loop", evaluation_loop):
             result = method(*args, **kwargs)
         data = data_argument(args, kwargs)[1]
         data = trainer.eval_dataset if data is None else data
-        if isinstance(data, str) or any(map(self._was_seen, _sets(data))):
+        if isinstance(data, str) or any(each is seen for each in data_sets(data) for seen in self._seen):
+            return result
+        if _are_placeholders(getattr(result, "label_ids", None)):
             return result
         metrics = result if isinstance(result, Mapping) else getattr(result, "metrics", None) or {}
         timed = (name.removesuffix("_runtime") for name in metrics if name.endswith("_runtime"))
@@ -54,7 +72,9 @@ class FinalEvaluation:
         prefix = kwargs.get("metric_key_prefix") or (usual if isinstance(data, dict) else next(timed, usual))
         found = {name.removeprefix(f"{prefix}_"): each for name, each in real_metrics(metrics).items()}
         # The Trainer's own evaluator has scored its validation data, whatever data the call names.
-        self._offer(prefix, trainer.model, {name: each for name, each in found.items() if name not in keys})
+        found = {name: each for name, each in found.items() if name not in keys}
+        if found and not any(map(self._has_seen_rows, loaders)) and self._accepts(prefix, trainer.model):
+            self.metrics, self._by_evaluator = found, {}
         return result
 
     @contextmanager
@@ -67,32 +87,78 @@ class FinalEvaluation:
         store = base.store_metrics_in_model_card_data
 
         def watched(evaluator: Any, model: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
-            name = getattr(evaluator, "name", "") or ""
             if self._evaluators_keys is not None:
                 self._evaluators_keys.update(metrics)
-            elif not any(evaluator is each for each in self._own_evaluators):
-                found = {key.removeprefix(f"{name}_"): each for key, each in real_metrics(metrics).items()}
-                self._offer(name, model, found)
+            elif _data_of(evaluator) not in map(_data_of, self._own_evaluators):
+                self._on_evaluator(getattr(evaluator, "name", "") or "", model, real_metrics(metrics))
             return store(evaluator, model, metrics, *args, **kwargs)
 
         with replaced(base, "store_metrics_in_model_card_data", watched):
             yield
 
-    def _offer(self, name: str, model: Any, metrics: dict[str, float]) -> None:
-        is_named_test = bool(_TEST_DATA.search(name))
-        if not metrics or (not is_named_test and (self._is_named_test or _SEEN_DATA.search(name))):
+    def _on_evaluator(self, name: str, model: Any, metrics: dict[str, float]) -> None:
+        """Keeps the metrics of all, since a sequence may end with its least, as with Matryoshka's sizes."""
+        was_named_test = self._is_named_test
+        if not (metrics and self._accepts(name, model)):
             return
-        if math.isclose(checksum(model), self._checksum, rel_tol=1e-12):
-            self.metrics, self._is_named_test = metrics, is_named_test
-        else:
+        found = self._by_evaluator if self._is_named_test == was_named_test else {}
+        self._by_evaluator = found = found | {name: metrics}
+        prefix = f"{name}_" if len(found) == 1 else ""
+        self.metrics = {key.removeprefix(prefix): each[key] for each in found.values() for key in each}
+
+    def _accepts(self, name: str, model: Any) -> bool:
+        """Says whether an evaluation of other data, which has that name, is to give the test metrics."""
+        is_named_test = bool(_TEST_DATA.search(name))
+        if not is_named_test and (self._is_named_test or _SEEN_DATA.search(name)):
+            return False
+        is_saved = math.isclose(checksum(model), self._checksum, rel_tol=1e-12)
+        if not is_saved or _has_disabled_adapters(model) != self._disabled:
             self.has_other_weights = True
+            return False
+        self._is_named_test = is_named_test
+        return True
 
-    def _was_seen(self, data: Any) -> bool:
-        fingerprint = fingerprint_of(data)
-        return any(
-            data is each or (fingerprint and fingerprint == fingerprint_of(each)) for each in self._seen
-        )
+    def _has_seen_rows(self, loader: Any) -> bool:
+        """Finds a copy or a part of the training or validation data, which is another object."""
+        rows = self._hashes(lambda: loader, ROWS_SOUGHT)
+        return sum(each in self._seen_rows for each in rows) > len(rows) / 2
+
+    @cached_property
+    def _seen_rows(self) -> set[str]:
+        make = self._trainer.get_eval_dataloader
+        return {row for each in self._seen for row in self._hashes(partial(make, each), ROWS_SEARCHED)}
+
+    def _hashes(self, make_loader: Callable[[], Any], count: int) -> list[str]:
+        """Hashes the first rows as the model gets them, as far as they can be collated one by one."""
+        hashes = []
+        with draws_undone(self._trainer), suppress(Exception):
+            rows = (loader := make_loader()).dataset
+            rows = rows if isinstance(rows, IterableDataset) else map(rows.__getitem__, range(len(rows)))
+            for row in islice(rows, count):
+                set_seed(0)  # A row then gets the same random masks wherever it lies.
+                hashes.append(Hasher.hash(dict(loader.collate_fn([row]))))
+        return hashes
 
 
-def _sets(data: Any) -> list[Any]:
-    return list(data.values()) if isinstance(data, dict) else [] if data is None else [data]
+def _are_placeholders(labels: Any) -> bool:
+    """Finds data without answers, which a script has given one label throughout so that it can predict."""
+    return isinstance(labels, numpy.ndarray) and len(labels) > 1 and bool((labels == labels.flat[0]).all())
+
+
+def _has_disabled_adapters(model: Any) -> bool:
+    return any(getattr(each, "disable_adapters", None) is True for each in model.modules())
+
+
+def _evaluators_in(evaluator: Any) -> Iterator[Any]:
+    if evaluator is not None:
+        yield evaluator
+        for each in getattr(evaluator, "evaluators", ()):
+            yield from _evaluators_in(each)
+
+
+def _data_of(evaluator: Any) -> Any:
+    """Returns what is alike in two evaluators of the same texts."""
+    lists = (each for name, each in vars(evaluator).items() if not re.search("^csv_|_names$", name))
+    rows = (list(each) for each in lists if isinstance(each, Sequence) and not isinstance(each, str))
+    texts = [each for each in rows if each and isinstance(each[0], str | dict)]
+    return texts if texts else id(evaluator)

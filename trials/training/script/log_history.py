@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import shutil
 import statistics
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from trials.batching.private_transformers import checkpoint_folder
 from trials.spec import TrialSpec
 from trials.storage import write_atomically
 
@@ -31,7 +34,7 @@ class LogHistory(TrainerCallback):
 
 
 def restore(trainer: Any, spec: TrialSpec) -> TrainOutput:
-    """Returns what `train` did. A trial that was stopped early has no totals, so those are NaN."""
+    """Returns what `train` did. A trial that was stopped early has no totals, so its speeds are NaN."""
     file, state = Path(spec.directory, FILE), trainer.state
     if spec.storage.receive(file):
         state.log_history = json.loads(file.read_text())["logs"]
@@ -43,5 +46,8 @@ def restore(trainer: Any, spec: TrialSpec) -> TrainOutput:
         totals |= {name: logs[name] for name in totals if name in logs and "train_runtime" in logs}
     state.best_metric = spec.score
     if spec.model_dir.exists():
-        state.best_model_checkpoint = str(spec.model_dir)
+        # The script may move, clear or add to it, and the job's view of files keeps that from the winner's.
+        shutil.rmtree(folder := checkpoint_folder(trainer), ignore_errors=True)
+        shutil.copytree(spec.model_dir.absolute(), folder, copy_function=os.symlink)
+        state.best_model_checkpoint, state.best_global_step = str(folder), state.global_step
     return TrainOutput(state.global_step, totals["train_loss"], totals)

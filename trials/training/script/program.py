@@ -30,20 +30,17 @@ class Program:
         self._greenlet = greenlet(self._start)
         self._place = os.getpid(), threading.get_ident()
         self._earlier_modules = set(sys.modules)
+        self._module = ModuleType("__main__")
 
     @property
     def is_current(self) -> bool:
         """Says whether the caller is the script's main thread."""
         return (os.getpid(), threading.get_ident()) == self._place and getcurrent() is self._greenlet
 
-    @property
-    def has_ended(self) -> bool:
-        return self._greenlet.dead
-
     @contextmanager
     def installed(self) -> Iterator[None]:
         main = sys.modules["__main__"]
-        sys.modules["__main__"] = ModuleType("__main__")
+        sys.modules["__main__"] = self._module
         try:
             with replaced(sys, "path", [str(self._file.parent), *sys.path]):
                 yield
@@ -73,13 +70,18 @@ class Program:
         raise error
 
     def unwind(self) -> None:
-        self._greenlet.throw(GreenletExit)
+        """Ends the script and drops its globals, which a cache that holds one of its classes would keep."""
+        try:
+            if not self._greenlet.dead:
+                self._greenlet.throw(GreenletExit)
+        finally:
+            vars(self._module).clear()
 
     def _start(self, _: None, frames: int = BACKTRACE_FRAMES) -> None:
         """Puts native frames under the script. Past them, a resumed greenlet's stack is stale: a segfault."""
         partial(self._start, None, frames - 1)() if frames else self._run()
 
     def _run(self) -> None:
-        names = vars(sys.modules["__main__"])
+        names = vars(self._module)
         names.update(__file__=str(self._file), __cached__=None)
         exec(compile(self._file.read_bytes(), self._file, "exec", dont_inherit=True), names)

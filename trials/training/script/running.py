@@ -20,7 +20,7 @@ from trials.training.script import log_history
 from trials.training.script.arguments import FRESH_START
 from trials.training.script.command_line import CommandLine
 from trials.training.script.environment import Environment
-from trials.training.script.final_evaluation import FinalEvaluation, data_argument
+from trials.training.script.final_evaluation import FinalEvaluation
 from trials.training.script.isolation.sandbox import Barred, Sandbox
 from trials.training.script.program import Program
 from trials.training.script.trainer import adopting
@@ -29,6 +29,7 @@ from trials.training.script.wandb_config import wandb_config
 from trials.training.setup.components import seed
 
 LOOK_AHEAD_SECONDS = 20  # of processor time
+USAGE_ERROR = 2  # It is the exit status of a parser that refuses its command line.
 
 
 class TrainsTwice(InputError):
@@ -48,7 +49,7 @@ class Script(ExitStack):
         self.is_running = False
         self._sandbox = Sandbox(spec, self.notify, keeps_outputs)
         self._refusal: InputError | None = None
-        self._few: Callable[[Any], Any] | None = None
+        self._shortened: Callable[..., Any] | None = None
 
     def start(self) -> Any:
         """Returns the Trainer that the script wants to train."""
@@ -63,11 +64,8 @@ class Script(ExitStack):
         self.setup = TrainerSetup(spec, self._own_folder, self.notify)
         self._offer_to_wandb(section.get("args") or {})
         seed(spec)
-        try:
-            self._go_on()
-        except SystemExit as ended:
-            if ended.code:
-                raise
+        self.enter_context(adopting(self))
+        self._go_on()
         if self.trainer is None:
             problem = _NO_TRAINING if self.setup.has_trainer else _NO_TRAINER
             raise self._refusal or InputError(f"{spec.task} {problem}")
@@ -94,23 +92,21 @@ class Script(ExitStack):
 
         with replaced(Trainer, "train", train):
             self.trainer.train(**self._train_keywords)
+        if not next(calls):
+            raise InputError(f"{self.spec.task} {_OWN_LOOP}")
 
     def finish(self) -> None:
         """Runs the rest of the script, as if its `train()` had given the weights that the Trainer now has."""
         self.final = FinalEvaluation(self.trainer)
-        try:
-            with self.final.watching_evaluators():
-                self._go_on(log_history.restore(self.trainer, self.spec))
-        except SystemExit as ended:
-            if ended.code:
-                raise
+        with self.final.watching_evaluators():
+            self._go_on(log_history.restore(self.trainer, self.spec))
 
-    def look_ahead(self, few: Callable[[Any], Any]) -> None:
+    def look_ahead(self, shortened: Callable[..., Any]) -> None:
         """Raises `TrainsTwice` if the script does so before its first effect on anything outside the job.
 
-        Its evaluations get `few` rows, which it may not expect, so any other error proves nothing.
+        Its evaluations are `shortened`, which it may not expect, so any other error proves nothing.
         """
-        self._few = few
+        self._shortened = shortened
         try:
             with self._sealed():
                 self.finish()
@@ -121,7 +117,7 @@ class Script(ExitStack):
 
     def free(self) -> None:
         """Unwinds the script, so that its model can be freed. Its `finally` blocks affect nothing outside."""
-        if hasattr(self, "_program") and not self._program.has_ended:
+        if hasattr(self, "_program"):
             with suppress(Exception, SystemExit, Barred), self._sealed(), self._running():
                 self._program.unwind()
         self.trainer = self.final = None
@@ -161,17 +157,14 @@ class Script(ExitStack):
             self.notify(FRESH_START)
         elif checkpoint:
             self._refuse(f"{task} resumes from {checkpoint}, {_OWN_CHECKPOINT}")
+        self._command_line.note_left_over()
         self.trainer, self._train_keywords = trainer, keywords
         return self._program.suspend()
 
     def on_evaluate(self, trainer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.final is None or not self.is_running:
             return method(*args, **kwargs)
-        keyword, data = data_argument(args, kwargs)
-        if self._few is not None and data is not None and not isinstance(data, str):
-            few = self._few(data)
-            args, kwargs = (args, kwargs | {keyword: few}) if keyword else ((few, *args[1:]), kwargs)
-        return self.final.run(trainer, method, args, kwargs)
+        return (self._shortened or self.final.run)(trainer, method, args, kwargs)
 
     def _own_folder(self, folder: Any) -> str:
         if folder:
@@ -197,12 +190,28 @@ class Script(ExitStack):
         self._program.fail(self._refusal)
 
     def _go_on(self, value: Any = None) -> None:
-        with self._running():
-            self._program.go_on(value)
+        try:
+            with self._running():
+                self._program.go_on(value)
+        except SystemExit as ended:
+            # Hydra, click and the like print an error and exit with a number, which would say nothing.
+            if ended.code and isinstance(ended.code, int) and isinstance(ended.__context__, Exception):
+                raise ended.__context__ from None
+            if ended.code == USAGE_ERROR and self.trainer is None and self._command_line.words:
+                raise InputError(f"script.args: {self.spec.task} {_USAGE}") from None
+            if ended.code:
+                raise
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with replaced(self, "is_running", True), self.setup.arguments.installed(), adopting(self):
+        def train(*_: Any, **__: Any) -> NoReturn:
+            self._refuse(f"{self.spec.task} {_PAST_ITS_CLASS}")
+
+        with (
+            replaced(self, "is_running", True),
+            replaced(Trainer, "train", train),
+            self.setup.arguments.installed(),
+        ):
             yield
 
     @contextmanager
@@ -230,10 +239,13 @@ _NO_TRAINING = (
     "ended without calling train() on its Trainer. If it needs an argument such as do_train for that, set it "
     "under script.args"
 )
+_USAGE = "exits as its parser does on a wrong argument. Run it by itself with these arguments to see which"
 _TRAINS_TWICE = (
     "calls train() a second time, but a trial is one training. Sweep one stage or fold at a time, and choose "
     "it with script.args"
 )
+_PAST_ITS_CLASS = "calls super().train() outside its Trainer's own train method. Call self.train() there"
+_OWN_LOOP = "has a Trainer whose train method does not call super().train(), and a trial needs Trainer's loop"
 _OWN_CHECKPOINT = (
     "whose optimizer would replace the trial's settings. To start from its weights, load them as the model"
 )

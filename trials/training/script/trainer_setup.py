@@ -28,12 +28,14 @@ class TrainerSetup:
 
     def on_built(self, trainer: Any) -> None:
         self.has_trainer = True
+        self._check_names(trainer)
         trainer.known_verdict = self._spec.memory.verdict
         trainer.check_settings(self.settings, self._training, self._optimizer_class)
         self._adjust(trainer)  # The script may call `create_optimizer` or `evaluate` before it trains.
 
     def on_train(self, trainer: Any) -> None:
         spec = self._spec
+        self._check_names(trainer)
         self.arguments.check(trainer.args, trainer.built_batch_size)
         if trainer.train_dataset is None:
             raise InputError(f"{spec.task} gives its Trainer no train_dataset")
@@ -51,6 +53,10 @@ class TrainerSetup:
         complete_arguments(trainer.args, trainer.train_dataset, trainer.callback_handler.callbacks, spec)
         for each in notices:
             self._notify(each)
+
+    def _check_names(self, trainer: Any) -> None:
+        if "reporter" in vars(trainer):
+            raise InputError(f"{self._spec.task} sets its Trainer's reporter, as a trial does. Rename it")
 
     def _adjust(self, trainer: Any) -> None:
         """Chooses the optimizer, and removes the callbacks of MLflow, W&B and the like."""

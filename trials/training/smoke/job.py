@@ -33,6 +33,7 @@ from trials.training.script.private_names import set_batch_size
 from trials.training.script.running import Script, TrainsTwice
 from trials.training.setup.components import TrainerComponents, built_in_components, custom_components
 from trials.training.setup.trainer import build_trainer
+from trials.training.smoke.evaluations import shortened
 from trials.training.smoke.rows import MAX_EXTREMES, Sample, pick
 
 _SPECIAL_TOKENS = ("bos", "eos", "cls", "sep", "mask", "pad")
@@ -207,8 +208,8 @@ class _Runs:
         trainer = self._trainer = script.start()
         self._tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         self._stage = Stage.BUILDING
-        trainer.train_dataset = few("train", trainer.train_dataset)
-        trainer.eval_dataset = few("validation", trainer.eval_dataset)
+        whole = trainer.train_dataset, trainer.eval_dataset
+        trainer.train_dataset, trainer.eval_dataset = map(few, ("train", "validation"), whole)
         asked = trainer.args.per_device_train_batch_size
         if not is_whole and "train" in self.samples:
             set_batch_size(trainer, min(asked, len(self.samples["train"].ordinary)))
@@ -216,7 +217,8 @@ class _Runs:
         self._train(trainer, is_whole, asked)
         self._stage = Stage.SAVING
         save_best(trainer, self.spec, 0.0)
-        script.look_ahead(lambda rows: rows if isinstance(rows, dict) else pick(rows, []).of(rows, 0))
+        trainer.train_dataset, trainer.eval_dataset = whole
+        script.look_ahead(shortened)
         trainer.end()
 
     def _run_components(self, few: Callable[[str, Any], Any], is_whole: bool) -> None:

@@ -69,6 +69,52 @@ def test_the_script_sees_the_configs_values_and_cannot_undo_them(script, told):
     assert "training.learning_rate replaces the 9 that the script assigns" in trial.notices
 
 
+DERIVING = """
+class Deriving(TrainingArguments):
+    def __post_init__(self):
+        self.learning_rate, self.push_to_hub, self.run_name = 9, True, self.run_name.split()
+        super().__post_init__()
+args = Deriving("out", **usual)
+tell(args.learning_rate, args.push_to_hub, args.run_name)
+"""
+
+
+def test_a_subclass_of_the_arguments_may_only_parse_the_configs_values(script, told):
+    script(source(arguments=DERIVING), {"learning_rate": 0.01, "run_name": "a b"})
+    assert told() == [[0.01, False, ["a", "b"]]]
+
+
+WITH_MIXIN = """
+from datasets.fingerprint import Hasher
+from trials.batching import AutoBatchTrainer
+
+class Mine(AutoBatchTrainer):
+    def __init__(self, host):
+        self.host = host
+        Hasher.hash(self)  # So does `dataset.map(self.encode)`.
+        super().__init__(model, args, None, train, valid, max_micro_batch=4)
+trainer = Mine("localhost")
+"""
+
+
+def test_a_subclass_that_has_the_mixin_and_is_pickled(script):
+    assert script(source(trainer=WITH_MIXIN), memory={"max_micro_batch": 2}).last.settled_batch_size == 2
+
+
+def test_the_script_cannot_change_the_winner_through_its_best_checkpoint(script, told):
+    after = """
+    import shutil
+    best = trainer.state.best_model_checkpoint
+    tell(json.load(open(f"{best}/score.json"))["metric"])
+    open(f"{best}/model.safetensors", "w").close()
+    shutil.rmtree(shutil.move(best, "best"))
+    """
+    trial = script(source(after=after))
+    before = trial.saved
+    assert (checked(trial)[1].of(records.Caveat), told()) == ([], [["loss"]])
+    assert trial.saved.equal(before)
+
+
 def test_accumulation_is_folded(script):
     trial = script(source(arguments=f"{ARGUMENTS}\nargs.gradient_accumulation_steps = 2"))
     assert trial.batch_sizes == [16]
@@ -95,6 +141,12 @@ schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 trainer = Trainer(model, args, train_dataset=train, eval_dataset=valid, optimizers=(optimizer, schedule))
 """
 THREAD = "import threading\nthread = threading.Thread(target=trainer.train)\nthread.start()\nthread.join()"
+FIRE = """
+__name__ = "fire.core"
+def _CallAndUpdateTrace(remaining_args):
+    trainer.train()
+_CallAndUpdateTrace(list(sys.argv))
+"""
 SWALLOWED = "try:\n    argparse.ArgumentParser().parse_args()\nexcept BaseException:\n    pass"
 
 
@@ -107,6 +159,12 @@ SWALLOWED = "try:\n    argparse.ArgumentParser().parse_args()\nexcept BaseExcept
         ({"before": "{}['key']"}, {}, "KeyError: 'key' (train.py:"),
         ({"trainer": "trainer = Trainer(model, args, None, train)"}, {}, "no eval_dataset"),
         ({"train": "trainer.train('out/checkpoint-5')"}, {}, "resumes from out/checkpoint-5"),
+        ({"train": "Trainer.train(trainer)"}, {}, "calls super().train() outside"),
+        ({"trainer": SUBCLASS.replace("return super().train()", "")}, {}, "does not call super().train()"),
+        ({"train": "trainer.reporter = print; trainer.train()"}, {}, "sets its Trainer's reporter"),
+        ({"before": "try: {}['key']\nexcept KeyError: sys.exit(1)"}, {}, "KeyError: 'key' (train.py:"),
+        ({"before": "sys.exit(2)"}, {"args": {"rate": 1}}, "script.args: train.py exits as its parser"),
+        ({"train": FIRE}, {"args": {"rate": 1}}, "script.args.rate: train.py ignores it"),
         ({"train": THREAD}, {}, "trains in another thread"),
         ({"train": "args.per_device_train_batch_size = 2\ntrainer.train()"}, {}, "changes its batch size"),
         ({"arguments": "args = TrainingArguments(deepspeed='a.json')"}, {}, "FSDP or DeepSpeed"),
@@ -155,10 +213,13 @@ def test_only_the_winner_runs_what_follows_train(script, told):
     ("after", "is_tested", "caveat"),
     [
         ("trainer.predict(test); trainer.evaluate(); trainer.evaluate(valid); trainer.predict(train)", 1, ""),
-        ("trainer.predict(test); trainer.evaluate(train[:4]); sys.exit(0)", True, ""),
+        ("trainer.predict(test); trainer.evaluate(rows(4)); sys.exit(0)", True, ""),
         ("trainer.eval_dataset = test; trainer.evaluate()", True, ""),
         ("Trainer(model, args).evaluate(eval_dataset=test)", True, ""),
-        ("trainer.evaluate(train[:4], metric_key_prefix='train')", False, ""),
+        ("trainer.evaluate(rows(4), metric_key_prefix='train')", False, ""),
+        ("trainer.evaluate(test); trainer.predict(valid[::-1]); trainer.predict(train[3:])", True, ""),
+        ("trainer.evaluate(test); trainer.predict([row | {'labels': 0.0} for row in rows(3)])", True, ""),
+        ("trainer.evaluate(test); model.layer.disable_adapters = True; trainer.evaluate(rows(3))", True, ""),
         ("Trainer(Line(), args).evaluate(test)", False, "tests other weights"),
         ("trainer.evaluate(test); 1 / 0", True, "failed after its train(): ZeroDivisionError"),
     ],
@@ -175,7 +236,7 @@ def test_which_evaluation_is_the_test(script, tmp_path, after, is_tested, caveat
     "train",
     [
         "trainer.train(); trainer.predict(test); trainer.train()",
-        f"for fold in 1, 2: {TRAINER}; trainer.train()",
+        f"for fold in 1, 2: {TRAINER}; trainer.train(); trainer.predict(valid).predictions - range(6)",
     ],
 )
 def test_the_smoke_test_finds_a_second_training(new_folder, train):
@@ -191,12 +252,20 @@ def test_a_second_training_behind_an_outside_effect_rejects_the_winner(script, t
     assert "calls train() a second time" in rejected.reason
 
 
-def test_a_smaller_batch_starts_from_fresh_modules(new_folder, told):
-    text = source("import shared; shared.runs += 1; tell(shared.runs)")
+def test_a_smaller_batch_starts_from_fresh_modules(new_folder, told, monkeypatch):
+    before = """
+    import shared, typing, weakref
+    shared.runs += 1
+    tell(shared.runs, sys.last_model() is None)
+    typing.Optional[Line]  # Its cache keeps the class, and so the script's globals.
+    sys.last_model = weakref.ref(model)
+    """
+    monkeypatch.setattr(sys, "last_model", lambda: None, raising=False)
+    text = source(before)
     spec = make_spec(new_folder(), text, memory={"on_oom": "shrink"}, env={"MAX_ROWS": 4})
     Path(spec.code_folder, "shared.py").write_text("runs = 0")
     assert run(spec).batch_sizes == [8, 4]
-    assert told() == [[1], [1]]
+    assert told() == [[1, True], [1, True]]
 
 
 def test_a_resumed_trial_ends_as_an_unbroken_one(script, new_folder):
