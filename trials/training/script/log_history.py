@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from trials.batching.private_transformers import checkpoint_folder
+from trials.snapshot import with_original_paths
 from trials.spec import TrialSpec
 from trials.storage import write_atomically
 
@@ -46,8 +47,11 @@ def restore(trainer: Any, spec: TrialSpec) -> TrainOutput:
         totals |= {name: logs[name] for name in totals if name in logs and "train_runtime" in logs}
     state.best_metric = spec.score
     if spec.model_dir.exists():
-        # The script may move, clear or add to it, and the job's view of files keeps that from the winner's.
+        # The script may move or change it. A link is safe only in the job's view, which copies on write.
         shutil.rmtree(folder := checkpoint_folder(trainer), ignore_errors=True)
-        shutil.copytree(spec.model_dir.absolute(), folder, copy_function=os.symlink)
+        is_in_view = with_original_paths(str(folder)) != str(folder)
+        shutil.copytree(
+            spec.model_dir.absolute(), folder, copy_function=os.symlink if is_in_view else shutil.copy
+        )
         state.best_model_checkpoint, state.best_global_step = str(folder), state.global_step
     return TrainOutput(state.global_step, totals["train_loss"], totals)

@@ -101,17 +101,18 @@ def test_a_subclass_that_has_the_mixin_and_is_pickled(script):
     assert script(source(trainer=WITH_MIXIN), memory={"max_micro_batch": 2}).last.settled_batch_size == 2
 
 
-def test_the_script_cannot_change_the_winner_through_its_best_checkpoint(script, told):
+@pytest.mark.parametrize("folder", ["'out'", "(temporary := tempfile.TemporaryDirectory()).name"])
+def test_the_script_cannot_change_the_winner_through_its_best_checkpoint(script, told, folder):
     after = """
     import shutil
     best = trainer.state.best_model_checkpoint
-    tell(json.load(open(f"{best}/score.json"))["metric"])
+    tell(json.load(open(f"{best}/score.json"))["metric"], os.path.islink(f"{best}/score.json"))
     open(f"{best}/model.safetensors", "w").close()
     shutil.rmtree(shutil.move(best, "best"))
     """
-    trial = script(source(after=after))
+    trial = script(source("import tempfile", f"args = TrainingArguments({folder}, **usual)", after=after))
     before = trial.saved
-    assert (checked(trial)[1].of(records.Caveat), told()) == ([], [["loss"]])
+    assert (checked(trial)[1].of(records.Caveat), told()) == ([], [["loss", folder == "'out'"]])
     assert trial.saved.equal(before)
 
 
