@@ -1,10 +1,12 @@
 """Defines what the scoring of a custom Trainer's model finds. A registered version stores the fields."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 # In the job's settings, `model.name` is the saved model's folder, and this key has the config's `model`.
 OWN_SECTION = "own"
+_VALIDATION = re.compile(r"(?<![a-z])(dev|val|valid|validation)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,11 @@ class Evaluation:
     caveats: list[str] = field(default_factory=list)
 
     def name_of(self, metric: str) -> str:
-        """Returns a sweep's metric as the test names it: `dev_accuracy` may be `accuracy` there."""
-        names = (metric, *(metric.removeprefix(f"{each}_") for each in self.validation_names))
+        """Returns a sweep's metric as the test names it: `dev_f1` may be `test_f1` or `f1` there."""
+        names = [metric]
+        for each in self.validation_names:
+            if (rest := metric.removeprefix(f"{each}_")) != metric:
+                names += [f"{_VALIDATION.sub('test', each)}_{rest}", rest]
         return next((name for name in names if name in self.metrics), metric)
 
     @classmethod

@@ -196,6 +196,7 @@ class WithEvaluator(Trainer):
     [
         ("news_accuracy", make_rows(5), "accuracy", 5),
         ("sts-dev_accuracy", make_rows(5), "accuracy", 5),
+        ("sts-dev_loss", {"sts-test": make_rows(5), "other": make_rows(7)}, "sts-test_loss", 5),
         ("news_loss", {"news": make_rows(5), "tweets": make_rows(7)}, "news_loss", 5),
         ("minus_loss", make_rows(5), "minus_loss", 5),
     ],
