@@ -10,6 +10,7 @@ from trials.spec import TrialSpec
 from trials.tasks import is_script
 from trials.training.callbacks.reporter import Send, real_metrics
 from trials.training.outcomes import outcome_of_error, print_traceback
+from trials.training.script.isolation.sandbox import Barred
 from trials.training.script.running import Script, TrainsTwice
 from trials.training.setup.components import components_for
 from trials.training.setup.trainer import build_trainer
@@ -26,12 +27,16 @@ class TrialTrainer:
 
 @contextmanager
 def open_trainer(
-    spec: TrialSpec, send: Send, keeps_outputs: bool = False, trainers_spec: TrialSpec | None = None
+    spec: TrialSpec,
+    send: Send,
+    keeps_outputs: bool = False,
+    trainers_spec: TrialSpec | None = None,
+    finish: Callable[[Script], None] = Script.finish,
 ) -> Iterator[TrialTrainer]:
     """A custom Trainer comes with fresh weights. `trainers_spec` may change a built-in task's arguments."""
     if is_script(spec.task):
         with Script(spec, keeps_outputs=keeps_outputs) as script:
-            yield TrialTrainer(script.start(), lambda: _finish(script, send))
+            yield TrialTrainer(script.start(), lambda: _finish(script, finish, send))
         return
     components = components_for(spec, for_test=True)
     trainer = build_trainer(trainers_spec or spec, components)
@@ -45,10 +50,13 @@ def open_trainer(
     yield TrialTrainer(trainer, test_metrics)
 
 
-def _finish(script: Script, send: Send) -> dict[str, float]:
+def _finish(script: Script, finish: Callable[[Script], None], send: Send) -> dict[str, float]:
     known = len(script.notices)
     try:
-        script.finish()
+        finish(script)
+    except Barred as effect:
+        if not (script.final and script.final.is_named_test):
+            send(Caveat(f"the script was stopped after its train(), where it {effect}"))
     except (Exception, SystemExit) as error:
         ended = outcome_of_error(error, script.spec)
         if ended.fault or isinstance(error, TrainsTwice):

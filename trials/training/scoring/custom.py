@@ -33,7 +33,10 @@ def score_custom(spec: TrialSpec, send: Send) -> None:
         spec.model_dir.parent.mkdir(parents=True, exist_ok=True)
         spec.model_dir.symlink_to(folder)
     records: list[Record] = []
-    with default_use_kernels(asks_for_kernels(settings)), open_trainer(spec, records.append) as opened:
+    with (
+        default_use_kernels(asks_for_kernels(settings)),
+        open_trainer(spec, records.append, finish=lambda script: script.test(bool(folder))) as opened,
+    ):
         try:
             evaluation = _evaluate(opened, folder and Path(folder), spec.metric)
         finally:

@@ -18,7 +18,7 @@ from trials.batching.patching import replaced
 from trials.training.callbacks.reporter import real_metrics
 from trials.training.callbacks.run_metadata import data_sets
 from trials.training.random_data import draws_undone
-from trials.training.saving.weights import checksum
+from trials.training.saving.weights import checksum_in_use
 
 # So many rows of an evaluation are sought among so many of each training and validation set.
 ROWS_SOUGHT, ROWS_SEARCHED = 32, 2000
@@ -40,16 +40,20 @@ class FinalEvaluation:
         self.metrics: dict[str, float] = {}
         self.has_other_weights = False  # An evaluation on other data was of a model that is not the saved.
         self._trainer = trainer
-        self._is_named_test = False
-        self._checksum, self._disabled = checksum(trainer.model), _has_disabled_adapters(trainer.model)
+        self.is_named_test = False
+        self._checksum, self._disabled = checksum_in_use(trainer.model), _has_disabled_adapters(trainer.model)
         self._seen = [*data_sets(trainer.train_dataset), *data_sets(trainer.eval_dataset)]
         self._own_evaluators = list(_evaluators_in(getattr(trainer, "evaluator", None)))
         self._by_evaluator: dict[str, dict[str, float]] = {}
         self._evaluators_keys: set[str] | None = None  # inside a Trainer's evaluation
 
+    @property
+    def is_evaluating(self) -> bool:
+        return self._evaluators_keys is not None
+
     def run(self, trainer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Makes the script's call of `evaluate` or `predict`."""
-        if self._evaluators_keys is not None:  # It calls itself for each named set.
+        if self.is_evaluating:  # It calls itself for each named set.
             return method(*args, **kwargs)
         keys: set[str] = set()
         loaders, loop = [], trainer.evaluation_loop
@@ -98,10 +102,10 @@ class FinalEvaluation:
 
     def _on_evaluator(self, name: str, model: Any, metrics: dict[str, float]) -> None:
         """Keeps the metrics of all, since a sequence may end with its least, as with Matryoshka's sizes."""
-        was_named_test = self._is_named_test
+        was_named_test = self.is_named_test
         if not (metrics and self._accepts(name, model)):
             return
-        found = self._by_evaluator if self._is_named_test == was_named_test else {}
+        found = self._by_evaluator if self.is_named_test == was_named_test else {}
         self._by_evaluator = found = found | {name: metrics}
         prefix = f"{name}_" if len(found) == 1 else ""
         self.metrics = {key.removeprefix(prefix): each[key] for each in found.values() for key in each}
@@ -109,13 +113,13 @@ class FinalEvaluation:
     def _accepts(self, name: str, model: Any) -> bool:
         """Says whether an evaluation of other data, which has that name, is to give the test metrics."""
         is_named_test = bool(_TEST_DATA.search(name))
-        if not is_named_test and (self._is_named_test or _SEEN_DATA.search(name)):
+        if not is_named_test and (self.is_named_test or _SEEN_DATA.search(name)):
             return False
-        is_saved = math.isclose(checksum(model), self._checksum, rel_tol=1e-12)
+        is_saved = math.isclose(checksum_in_use(model), self._checksum, rel_tol=1e-12)
         if not is_saved or _has_disabled_adapters(model) != self._disabled:
             self.has_other_weights = True
             return False
-        self._is_named_test = is_named_test
+        self.is_named_test = is_named_test
         return True
 
     def _has_seen_rows(self, loader: Any) -> bool:

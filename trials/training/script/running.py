@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
-from huggingface_hub import constants
+from huggingface_hub import constants, get_session
 from transformers import Trainer
 
 from trials.batching.patching import replaced
@@ -100,6 +100,25 @@ class Script(ExitStack):
         self.final = FinalEvaluation(self.trainer)
         with self.final.watching_evaluators():
             self._go_on(log_history.restore(self.trainer, self.spec))
+
+    def test(self, is_trained: bool) -> None:
+        """Runs the rest for its test alone, and raises `Barred` in place of an effect outside the job.
+
+        The script may publish its model there. Only a trained one may have effects on the way to its test.
+        """
+
+        def is_sealed() -> bool:
+            final = self.final
+            return final is not None and not final.is_evaluating and (bool(final.metrics) or not is_trained)
+
+        hub, request = get_session(), get_session().send
+
+        def send(*args: Any, **kwargs: Any) -> Any:  # The Hub is only read, since pushes are skipped.
+            with self._sandbox.sealed(when=lambda: False):
+                return request(*args, **kwargs)
+
+        with self._sandbox.sealed(when=is_sealed), replaced(hub, "send", send):
+            self.finish()
 
     def look_ahead(self, shortened: Callable[..., Any]) -> None:
         """Raises `TrainsTwice` if the script does so before its first effect on anything outside the job.

@@ -67,7 +67,7 @@ class Effects:
         self._redirects = redirects
         self._patches = patches
         self._made: set[Path] = set()  # the folders outside the overlay that the job has made
-        self.is_sealed = False
+        self.is_sealed: Callable[[], bool] = lambda: False
 
     def watch(self) -> None:
         """Watches until the patches are closed."""
@@ -117,7 +117,7 @@ class Effects:
             return given
         if "://" not in str(given := self._redirects.applied(given)):
             self._on_event("open", (given, "w", _REPLACES))
-        elif self.is_sealed:
+        elif self.is_sealed():
             raise Barred(f"writes to {given}")
         return given
 
@@ -148,11 +148,11 @@ class Effects:
                 with self._redirects.suspended(), suppress(ValueError):  # The call reports a null byte.
                     self._on_file_event(event, arguments)
         elif event in _START_A_PROGRAM:
-            if self.is_sealed:
+            if self.is_sealed():
                 raise Barred("starts a program")
             self._before_program(str(arguments[:2]))
         # A data loader's workers hand their batches over through a socket in multiprocessing's folder.
-        elif self.is_sealed and event in _USE_THE_NETWORK and "/pymp-" not in str(arguments[1]):
+        elif event in _USE_THE_NETWORK and self.is_sealed() and "/pymp-" not in str(arguments[1]):
             raise Barred("uses the network")
 
     def _is_plain(self, given: Any) -> bool:
@@ -226,7 +226,7 @@ class Effects:
         redirects = self._redirects
         if redirects.place(path) or path in redirects.shadowed:
             raise _cannot_redirect(redirects.shadowed.get(path, path))
-        if self.is_sealed and not (self._overlay.holds(path) or redirects.is_exempt(path)):
+        if self.is_sealed() and not (self._overlay.holds(path) or redirects.is_exempt(path)):
             raise Barred(f"writes to {path}")
 
 

@@ -111,9 +111,9 @@ class Sandbox:
                     remove(checkpoint)
 
     @contextmanager
-    def sealed(self) -> Iterator[None]:
+    def sealed(self, when: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """Raises `Barred` in place of a write elsewhere, a network connection or a new program."""
-        before, self._effects.is_sealed = self._effects.is_sealed, True
+        before, self._effects.is_sealed = self._effects.is_sealed, when
         try:
             yield
         finally:
