@@ -49,6 +49,8 @@ def connected(
     address = "local" if embedded else address or from_environment or cluster_on_this_node() or "local"
     quiet: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
     with ExitStack() as stack:
+        if from_environment:  # `retrain` connects several times.
+            stack.callback(os.environ.update, RAY_ADDRESS=from_environment)
         if address == "local" and not embedded:
             embedded = stack.enter_context(closing(EmbeddedNode())).address()
         stack.callback(_disconnect)

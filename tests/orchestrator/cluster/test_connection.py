@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import ray
 
+from orchestrator.cluster import connection
 from orchestrator.cluster.connection import connected
 
 
@@ -15,3 +16,13 @@ def test_no_garbage_is_collected_while_ray_shuts_down(monkeypatch):
     with connected("local", node=SimpleNamespace(address=lambda: "embedded")):
         assert gc.isenabled()
     assert was_collecting == [False] and gc.isenabled()
+
+
+def test_each_connection_goes_to_the_environments_address(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "head:6379")
+    monkeypatch.setattr(connection, "_attach", lambda *args: None)
+    monkeypatch.setattr(connection, "EmbeddedNode", None)
+    monkeypatch.setattr(connection.private_ray, "nodes_on_demand", list)
+    for _ in range(2):
+        with connected(None) as cluster:
+            assert cluster.address == "head:6379"
