@@ -1,18 +1,17 @@
 """Gives a script the trial's values in `wandb.config`, as a W&B agent would, while W&B is turned off."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partialmethod, wraps
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
 from trials.batching.patching import replaced
+from trials.training.script.isolation.patches import Patches
 
 _PATH_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
 
@@ -28,39 +27,14 @@ def wandb_config(values: dict[str, Any], folder: Path, on_read: Callable[[str], 
     yaml = YAML(typ="safe", pure=True)
     yaml.version, yaml.allow_unicode = (1, 1), False  # In W&B's YAML, 1e-05 is text and `no` is false.
     yaml.dump({name: {"value": value} for name, value in values.items()}, path)
-    with ExitStack() as stack:
+    with Patches() as stack:
         if (before := os.environ.get(_PATH_VARIABLE)) is None:
             stack.callback(os.environ.pop, _PATH_VARIABLE, None)
         else:
             stack.callback(os.environ.update, {_PATH_VARIABLE: before})
         os.environ[_PATH_VARIABLE] = str(path)
-        sweep = _SweepValues(values, on_read, stack)
-        if "wandb" in sys.modules:
-            sweep.install(sys.modules["wandb"])
-        else:
-            sys.meta_path.insert(0, finder := _AfterImport(sweep.install))
-            stack.callback(sys.meta_path.remove, finder)
+        stack.for_modules(["wandb"], _SweepValues(values, on_read, stack).install)
         yield
-
-
-class _AfterImport:
-    """Hands over `wandb` as soon as it has loaded, before `from wandb import init` binds a name."""
-
-    def __init__(self, on_import: Callable[[Any], None]) -> None:
-        self._on_import = on_import
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == "wandb" else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def exec_module(module: Any) -> None:
-            execute(module)
-            self._on_import(module)
-
-        spec.loader.exec_module = exec_module
-        return spec
 
 
 class _SweepValues:
@@ -72,7 +46,8 @@ class _SweepValues:
         self._is_counting = True
 
     def install(self, wandb: Any) -> None:
-        if not hasattr(wandb, "Config"):  # The folder of W&B's logs has this name too, and imports as empty.
+        # The folder of W&B's logs has this name too, and imports as empty.
+        if wandb.__name__ != "wandb" or not hasattr(wandb, "Config"):
             return
         config_class = wandb.Config
         init, getitem, get = wandb.init, config_class.__getitem__, config_class.get

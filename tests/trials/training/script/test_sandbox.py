@@ -249,6 +249,16 @@ def test_a_claimed_folder_is_the_output_dir_less_an_earlier_runs_checkpoints(any
         assert contents("out") == {"metrics.json": b"fresh"}
 
 
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_an_earlier_runs_folder_passes_for_empty(any_project, is_absolute):
+    with any_project.sandbox() as sandbox:
+        sandbox.claim(any_project.folder / "out" if is_absolute else "out")
+        assert os.listdir(sandbox.output_dir) == []  # noqa: PTH208
+        assert (sandbox.output_dir / "metrics.json").read_text() == "stale"
+        (sandbox.output_dir / "metrics.json").write_text("fresh")
+        assert os.listdir(sandbox.output_dir) == ["metrics.json"]  # noqa: PTH208
+
+
 def test_absolute_outputs_are_redirected_and_other_absolute_writes_go_through(any_project, tmp_path):
     run, new = any_project.home / "elsewhere/run", any_project.home / "elsewhere/not/yet"
     any_project.write({"project/train.py": f"OUT_DIR = '{run}'"})

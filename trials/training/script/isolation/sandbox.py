@@ -24,8 +24,10 @@ from trials.training.script.isolation.environment import hold_variables
 from trials.training.script.isolation.outputs import hard_coded_outputs, names_an_output
 from trials.training.script.isolation.overlay import Overlay
 from trials.training.script.isolation.patches import Patches
+from trials.training.script.isolation.private_callers import caller
 from trials.training.script.isolation.redirects import Redirects
 from trials.training.script.isolation.services import ignore_mlflow, ignore_pushes
+from trials.training.setup.user_script import is_library
 
 __all__ = ["Barred", "Sandbox"]
 
@@ -61,6 +63,7 @@ class Sandbox:
             self.script = overlay.place(self.folder / spec.task)
             overlay.own_file(overlay.resolve(self.script, unfolds=True), is_read=True)
             self.output_dir = self.folder / DEFAULT_OUTPUT_DIR
+            self._earlier_runs: dict[str, Path] = {}  # their places, by the `output_dir`
             self._claimed: set[Path] = set()
             if self._keeps_outputs:
                 stack.callback(self._keep_outputs)
@@ -70,6 +73,7 @@ class Sandbox:
             self._redirects = Redirects(overlay, patches, self._exempt())
             self._effects = Effects(overlay, self._redirects, patches)
             self._effects.watch()
+            patches.wrap(os, "listdir", self._list)
             hold_variables(patches, root, self._notify_once)
             ignore_pushes(patches, self._notify_once)
             ignore_mlflow(patches, self._notify_once)
@@ -104,11 +108,22 @@ class Sandbox:
             if place in self._claimed or not self._overlay.holds(place):
                 return
             self._claimed.add(place)
+            if (place / "training_args.bin").exists() or any(place.glob("checkpoint-[0-9]*")):
+                self._earlier_runs[str(self.output_dir)] = place
             # An earlier run's checkpoints must be neither resumed from, nor taken for this trial's.
             for checkpoint in place.glob("checkpoint-[0-9]*"):
                 if checkpoint.is_dir() and not any(checkpoint.name in each for each in self._values):
                     remove = os.unlink if checkpoint.is_symlink() else shutil.rmtree
                     remove(checkpoint)
+
+    def _list(self, listdir: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Lists an `output_dir` without an earlier run's files, since many scripts insist on an empty one."""
+        names = listdir(*args, **kwargs)
+        place = self._earlier_runs.get(str(args[0])) if args and not self._redirects.is_suspended else None
+        if place is None or place == self.folder or is_library(caller().co_filename):
+            return names
+        with self._redirects.suspended():
+            return [name for name in names if not self._overlay.stands_in(place / name)]
 
     @contextmanager
     def sealed(self, when: Callable[[], bool] = lambda: True) -> Iterator[None]:
