@@ -20,7 +20,9 @@ demo: install
 
 # A file's tests share its sweeps, so they stay on one worker. The long end-to-end files are collected first,
 # and keeping that order leaves short files to even out the workers at the end.
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' hundreds of processes would compile the product.
 test: install
+	$(BIN)/python -m compileall -q orchestrator trials
 	$(PYTEST) --dist loadfile --no-loadscope-reorder
 
 test-fast: install
