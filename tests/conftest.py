@@ -28,6 +28,13 @@ def earlier_objects_are_frozen():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_wait_for_the_disk():
+    """A ledger syncs each event, which only a power cut could show. The commands' processes still do."""
+    with mock.patch("os.fsync", lambda file: None):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def restored_environment():
     """Keeps a file from leaving a variable to the next one, which changes from run to run."""

@@ -100,8 +100,7 @@ def test_importance_is_not_made_up(tmp_path, parameters, spread, words):
     assert chart.figure is None and words in chart.caption
 
 
-def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda file: None)
+def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path):
     play, rng = Play(configured(tmp_path, {"x": list(range(50)), "y": list(range(40))})), random.Random(0)
     for number in range(2000):  # straight into the ledger, as the controller would be the slower part
         trial, params = f"{number + 1:03}", {"x": number // 40, "y": number % 40}
