@@ -12,10 +12,13 @@ import json
 import os
 import runpy
 import signal
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
+from contextlib import closing
 
 # Ray is not among them, because it reads its settings from the environment as it is imported.
 LIBRARIES = [
@@ -104,6 +107,27 @@ def _ask(**request):
     return json.loads(answer)
 
 
+@functools.cache
+def _migrated_store():
+    """Fills the database in memory from which the product copies a new store, to spare forks the migrations.
+
+    Commands that start cold still run them.
+    """
+    database = sqlite3.connect("file::memory:?cache=shared", uri=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if (pid := os.fork()) == 0:  # The server keeps neither the product's modules nor a client's state.
+            try:
+                from orchestrator.tracking.connection import open_client
+
+                open_client(f"sqlite:///{folder}/empty.db")
+            finally:
+                os._exit(0)
+        os.waitpid(pid, 0)
+        with closing(sqlite3.connect(f"{folder}/empty.db")) as empty:
+            empty.backup(database)
+    return database
+
+
 def _serve():
     """Answers requests until its input closes. It returns only in a new fork, with that fork's request."""
     with open(os.dup(0)) as requests, open(os.dup(1), "w") as answers:  # noqa: PTH123
@@ -112,6 +136,9 @@ def _serve():
         gc.disable()
         for name in LIBRARIES:
             importlib.import_module(name)
+        # The first call compiles a thousand patterns.
+        sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("bert")
+        _migrated_store()
         gc.freeze()
         gc.enable()
         for request in map(json.loads, requests):
@@ -133,7 +160,7 @@ def _run(arguments, folder, environment, out, err):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     option, program, *rest = arguments
     sys.argv = [option, *rest]
-    sys.path.insert(0, folder)
+    sys.path[:0] = [folder, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
     if option == "-m":
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from tests.end_to_end.support import REPOSITORY, Records
-from tests.orchestrator.tracking.support import add_empty_store
 
 IN_A_TERMINAL = (
     sys.executable,
@@ -35,8 +34,7 @@ def tickets():
 
 
 @pytest.fixture(scope="module")
-def ample(shared_project, tickets, tmp_path_factory):
-    add_empty_store(shared_project.folder, tmp_path_factory)
+def ample(shared_project, tickets):
     for name, rows in tickets.items():
         with (shared_project.folder / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("text", "queue"), *(row.values() for row in rows)])
@@ -51,8 +49,8 @@ def ample(shared_project, tickets, tmp_path_factory):
             "columns": {"label": "queue"},
             "max_length": 64,
         },
-        training={"num_train_epochs": 4},
-        parameters={"training.learning_rate": [1e-3, 5e-4], "training.batch_size": [24, 48]},
+        training={"num_train_epochs": 2},
+        parameters={"training.learning_rate": [2e-3, 1e-3], "training.batch_size": [24, 48]},
         metric="loss",
     )
     return shared_project.start("sweep", "--json").ends_with(0).summary

@@ -1,7 +1,8 @@
-"""Runs sweeps on a real cluster whose worker nodes cannot see the head node's folder."""
+"""Runs sweeps and the self-test on a real cluster whose worker nodes cannot see the head node's folder."""
 
 import contextlib
 import json
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -47,6 +48,20 @@ def test_what_can_never_run_is_refused_before_any_trial(project, cluster):
         assert message in run.ends_with(2).err
         assert "Traceback" not in run.err
     assert not list((project.folder / "sweeps" / "refused").iterdir())
+
+
+def test_the_selftest_tests_the_nodes_with_gpus_and_not_the_head(project, cluster):
+    # The nodes cannot see the folder `head`, where both of the places for the sweeps' files lie.
+    folder = project.root / "head" / "selftest"
+    folder.mkdir()
+    command = ["env", "-C", folder, sys.executable, "-m", "orchestrator", "selftest", "--json"]
+    rows = project.start_program(command, TMPDIR=str(folder)).ends_with(0).summary["rows"]
+    nodes = [row["machine"] for row in rows if row["check"] == "driver and torch"]
+    assert len(set(nodes)) == 2 and all(each.startswith(f"{platform.node()}/") for each in nodes)
+    assert [row["machine"] for row in rows if row["check"] == "one seed, one result"] == nodes
+    assert {row["machine"] for row in rows} == {*nodes, f"cluster {cluster.address}"}
+    assert all(row["status"] == "skipped" and "every node mounts" in row["detail"] for row in rows[-4:])
+    assert not list(folder.iterdir()) and not list(project.root.glob("tmp-*/selftest*"))
 
 
 def test_a_submitted_job_ships_code_and_data_through_a_bucket_and_outlives_a_node(project, cluster):

@@ -44,9 +44,9 @@ def test_the_pages_task_sampler_and_scheduler_work_in_every_command(project):
     )
 
     # `retrain` runs the sweep that `status` then shows.
-    decided = project.start("retrain", "--json", cold=True).ends_with(0).summary
+    decided = project.start("retrain", "--json").ends_with(0).summary
     assert (decided["decision"], decided["version"]) == ("promoted", 1)
-    sweep = project.start("status", "--json", cold=True).ends_with(0).summary
+    sweep = project.start("status", "--json").ends_with(0).summary
     assert (sweep["metric"]["name"], sweep["best"]["test_metrics"]["matthews"]) == ("matthews", 1)
     first, second = sweep["trials"]
     assert len(first["params"].items() & second["params"].items()) == 1

@@ -3,7 +3,6 @@
 import subprocess
 
 from tests.end_to_end.support import Records
-from tests.orchestrator.tracking.support import add_empty_store
 
 SCRIPT = """
 from pathlib import Path
@@ -15,8 +14,7 @@ def build(settings):
 """
 
 
-def test_edits_reach_no_trial_until_a_resume_which_says_so(project, tmp_path_factory):
-    add_empty_store(project.folder, tmp_path_factory)
+def test_edits_reach_no_trial_until_a_resume_which_says_so(project):
     helper, rows = project.folder / "helper.py", project.folder / "data" / "nested" / "rows.txt"
     rows.parent.mkdir(parents=True)
     for path, text in ((helper, "VALUE = 1"), (rows, "1"), (project.folder / "edited.py", SCRIPT)):

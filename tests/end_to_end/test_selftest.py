@@ -1,4 +1,4 @@
-"""Runs the whole self-test: here, with the libraries of training alone, and on a cluster."""
+"""Runs the whole self-test: with all libraries, and with those of training alone."""
 
 import contextlib
 import platform
@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.end_to_end.cluster import Cluster
-from tests.end_to_end.support import LEAN_RAY, REPOSITORY, needs_isolation, wait_for
+from tests.end_to_end.support import LEAN_RAY, REPOSITORY, wait_for
 
 COMMAND = ["-m", "orchestrator", "selftest"]
 SKIPPED_ON_A_CPU = {
@@ -88,21 +87,6 @@ def test_it_needs_only_torch_transformers_and_accelerate(project):
     sweeps = [line for line in lines if "sweep, " in line]
     assert len(sweeps) == 4
     assert all(line.endswith("skipped   not installed: ray, mlflow, datasets, optuna") for line in sweeps)
-
-
-@needs_isolation
-def test_on_a_cluster_it_tests_the_nodes_with_gpus_and_not_the_head(project):
-    with contextlib.closing(Cluster(project.root, project.root / "head", project.environment)) as cluster:
-        project.environment = cluster.start().environment
-        # The nodes cannot see the folder `head`, where both of the places for the sweeps' files lie.
-        command = ["env", "-C", project.folder, sys.executable, *COMMAND, "--json"]
-        rows = project.start_program(command, TMPDIR=str(project.folder)).ends_with(0).summary["rows"]
-    nodes = [row["machine"] for row in rows if row["check"] == "driver and torch"]
-    assert len(set(nodes)) == 2 and all(each.startswith(f"{platform.node()}/") for each in nodes)
-    assert [row["machine"] for row in rows if row["check"] == "one seed, one result"] == nodes
-    assert {row["machine"] for row in rows} == {*nodes, f"cluster {cluster.address}"}
-    assert all(row["status"] == "skipped" and "every node mounts" in row["detail"] for row in rows[-4:])
-    assert not list(project.folder.iterdir()) and not list(project.root.glob("tmp-*/selftest*"))
 
 
 def test_a_failure_exits_1_says_what_to_do_and_stops_nothing_else(project):

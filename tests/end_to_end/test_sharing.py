@@ -10,7 +10,6 @@ from orchestrator.ledger.events import TrialEnded, TrialRequeued
 from orchestrator.report.final_summary import closing_lines
 from orchestrator.report.plan import plan_lines
 from tests.end_to_end.support import Records
-from tests.orchestrator.tracking.support import add_empty_store
 from trials.records import Started
 
 # A device that does not exist keeps the GPU logical, on a machine with a real one too.
@@ -23,9 +22,8 @@ SAME = ("params", "outcome", "score", "settled_batch_size", "oom_count", "exampl
 
 
 @pytest.fixture(scope="module")
-def sweeps(shared_project, tmp_path_factory):
+def sweeps(shared_project):
     project = shared_project
-    add_empty_store(project.folder, tmp_path_factory)
     project.write_scripted(
         {"behaviour": ["waits_for_a_neighbour", "grows", "fine", "splits"]},
         training={"batch_size": 16, "num_train_epochs": 30, "optim": "sgd", "learning_rate": 0.3},
