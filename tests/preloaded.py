@@ -81,6 +81,11 @@ def can_fork(command):
     return sys.platform == "linux" and command[0] == sys.executable and command[1] in ("-m", "-c")
 
 
+def wait_until_ready():
+    """Waits for the server's imports, which the first forked program would otherwise wait for."""
+    ForkedProcess([sys.executable, "-c", ""], ".", {}, os.devnull, os.devnull).wait()
+
+
 def is_forked(process):
     """Tells whether a `psutil.Process` is a forked program, or a fork of one."""
     return process.environ().get("PRELOADED_MARK") == MARK and process.pid != _server().pid

@@ -8,6 +8,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+from tests import preloaded
 from tests.end_to_end.support import REPOSITORY, free_port, is_listening
 
 KILLED_BEFORE_THE_ALIAS_MOVES = (
@@ -52,6 +53,7 @@ def test_retraining_runs_a_kill_serving_and_a_rollback(project):
 
     write_rows(train, [row for row in rows[:500] if row["label"] in first_labels])
     write_rows(test, [row for row in tickets["test"] if row["label"] in first_labels])
+    preloaded.wait_until_ready()  # The second job must start while the first still runs.
     # This one starts cold, so the next one also shows that another interpreter finds the inputs unchanged.
     running = project.start("retrain", "--json", cold=True)
     running.wait_for(lambda: "Sweep " in running.err, "the sweep")
