@@ -93,6 +93,8 @@ def _serve(connection: Connection, uri: str) -> None:
         method, arguments, environment = connection.recv()
         os.environ.update(environment.items() - seen.items())
         seen = environment
+        with contextlib.suppress(OSError):  # The driver leaves a submitted job's folder, as Ray deletes it.
+            os.chdir(f"/proc/{os.getppid()}/cwd")
         try:
             answer = getattr(store, method)(*arguments)
         except Exception as error:

@@ -6,6 +6,7 @@ import os
 import signal
 import sqlite3
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
@@ -49,6 +50,15 @@ def test_the_records_arrive_from_that_process_even_after_ctrl_c(play, monkeypatc
         os.kill(process.pid, signal.SIGINT)
         assert writer.finish()
     check_has_arrived(play)
+
+
+def test_it_follows_the_driver_out_of_a_folder(play, tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    monkeypatch.chdir(tmp_path / "job")
+    with writing(play) as (writer, process):
+        monkeypatch.chdir(tmp_path)
+        writer.connect()
+        assert psutil.Process(process.pid).cwd() == str(tmp_path.resolve())
 
 
 def test_the_driver_takes_over_from_a_dead_process(play):
