@@ -9,7 +9,7 @@ FAST_TESTS := $(addprefix tests/orchestrator/,config ledger schedulers search sw
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11, 4) and "Python 3.11.4 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -c "from huggingface_hub import snapshot_download as get; get('$(MODEL)', allow_patterns=['*.json', '*.txt', '*.safetensors'])"
