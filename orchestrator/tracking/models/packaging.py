@@ -86,7 +86,7 @@ def _save(weights: Path, target: Path, script: str, needed: tuple[str, ...], cod
         )
 
 
-def smoke_test(folder: Path, is_custom: bool) -> None:
+def smoke_test(folder: Path, is_custom: bool = False) -> None:
     import mlflow.pyfunc
 
     try:
