@@ -83,15 +83,26 @@ def test_an_example_of_a_script_is_valid(name, tmp_path, monkeypatch):
     assert "code" in Inputs(loaded, tmp_path / "checked").check()
 
 
+def readmes_config(task):
+    blocks = re.findall(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    return next(each for each in blocks if f"task: {task}\n" in each)
+
+
+def test_the_readmes_script_config_is_the_examples():
+    shown = YAML().load(readmes_config("train.py"))
+    assert {"task", "parameters", "metric"} == shown.keys()
+    assert all(YAML().load(CONFIGS / "script" / "sweep.yaml")[key] == shown[key] for key in shown)
+
+
 def test_the_readmes_config_is_valid(tmp_path):
-    (tmp_path / "x.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
+    (tmp_path / "x.yaml").write_text(readmes_config("text-classification"))
     for name in ("train.csv", "test.csv"):
         write_rows(tmp_path / name, ("text", "label"))
     assert "data" in Inputs(load_config(tmp_path / "x.yaml"), tmp_path / "checked").check()
 
 
 def test_the_readmes_chat_config_is_valid(tmp_path):
-    (tmp_path / "x.yaml").write_text(re.findall(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
+    (tmp_path / "x.yaml").write_text(readmes_config("chat"))
     write_rows(tmp_path / "chats.jsonl", ("prompt", "completion"))
     assert load_config(tmp_path / "x.yaml").settings({"model.lora.rank": 16})["model.lora.rank"] == 16
     stand_in = [f"model.name={OFFLINE_MODEL}", "model.config.is_decoder=true", "data.max_length=64"]
