@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 from torch.utils.data import IterableDataset
+from transformers import set_seed
 
 from trials.batching.state_snapshot import Contents, Snapshot
 from trials.training.callbacks.run_metadata import plain
@@ -39,6 +40,17 @@ def draws_undone(trainer: Any) -> Iterator[None]:
     yield
     for each in saved:
         each.restore()
+
+
+def collated_singly(loader: Any, seeded: int) -> Iterator[Any]:
+    """Yields a batch for each example. The first `seeded` get the same masks and crops wherever they lie."""
+    rows = loader.dataset
+    examples = rows if isinstance(rows, IterableDataset) else map(rows.__getitem__, range(len(rows)))
+    set_seed(0)
+    for number, example in enumerate(examples):
+        yield loader.collate_fn([example])
+        if number < seeded:
+            set_seed(0)
 
 
 def _generators() -> bytes:

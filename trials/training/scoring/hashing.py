@@ -9,13 +9,13 @@ from typing import Any
 import numpy
 import torch
 from torch.utils.data import IterableDataset
-from transformers import set_seed
 from transformers.trainer_utils import has_length
 
 from trials.batching.microbatch.batch import tensors_in
 from trials.scoring.evaluation import Examples
 from trials.snapshot import with_original_paths
 from trials.training.outcomes import print_traceback
+from trials.training.random_data import collated_singly
 
 MAX_EXAMPLES = 2000
 
@@ -28,7 +28,7 @@ def first_examples(loader: Any, label_keys: Iterable[str]) -> Examples | None:
     """Returns None if the loader's examples cannot be collated one by one."""
     keys, inputs, labels, has_ids = {*label_keys, "label", "labels"}, [], [], False
     try:
-        for batch in islice(_collated(loader), MAX_EXAMPLES):
+        for batch in islice(collated_singly(loader, MAX_EXAMPLES), MAX_EXAMPLES):
             given = {key: each for key, each in batch.items() if key not in keys}
             inputs.append(hash_of(given))
             labels.append(hash_of([batch[key] for key in sorted(keys) if key in batch]))
@@ -44,20 +44,10 @@ def hash_of_all(loaders: list[Any]) -> str | None:
     try:
         if any(isinstance(each.dataset, IterableDataset) for each in loaders):
             return None
-        return hash_of([_combined(_bytes_in(_collated(each))) for each in loaders])
+        return hash_of([_combined(_bytes_in(collated_singly(each, MAX_EXAMPLES))) for each in loaders])
     except Exception:
         print_traceback()
         return None
-
-
-def _collated(loader: Any) -> Iterator[Any]:
-    rows = loader.dataset
-    examples = rows if isinstance(rows, IterableDataset) else map(rows.__getitem__, range(len(rows)))
-    set_seed(0)
-    for number, example in enumerate(examples):
-        yield loader.collate_fn([example])
-        if number < MAX_EXAMPLES:  # Random masks and crops must not depend on the examples before.
-            set_seed(0)
 
 
 def _combined(parts: Iterable[bytes]) -> str:

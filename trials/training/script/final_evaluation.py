@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy
 from datasets.fingerprint import Hasher
-from torch.utils.data import IterableDataset
-from transformers import set_seed
 
 from trials.batching.patching import replaced
 from trials.training.callbacks.reporter import real_metrics
 from trials.training.callbacks.run_metadata import data_sets
-from trials.training.random_data import draws_undone
+from trials.training.random_data import collated_singly, draws_undone
 from trials.training.saving.weights import checksum_in_use
 
 # So many rows of an evaluation are sought among so many of each training and validation set.
@@ -136,11 +134,8 @@ class FinalEvaluation:
         """Hashes the first rows as the model gets them, as far as they can be collated one by one."""
         hashes = []
         with draws_undone(self._trainer), suppress(Exception):
-            rows = (loader := make_loader()).dataset
-            rows = rows if isinstance(rows, IterableDataset) else map(rows.__getitem__, range(len(rows)))
-            for row in islice(rows, count):
-                set_seed(0)  # A row then gets the same random masks wherever it lies.
-                hashes.append(Hasher.hash(dict(loader.collate_fn([row]))))
+            for batch in islice(collated_singly(make_loader(), count), count):
+                hashes.append(Hasher.hash(dict(batch)))
         return hashes
 
 

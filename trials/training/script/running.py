@@ -147,9 +147,8 @@ class Script(ExitStack):
         """Lists the variables that it has not read. An ignored argument has been refused before."""
         environment, code = self._environment, self._program.code()
         unread, named = environment.texts.keys() - environment.read_by(code), environment.named_in(code)
-        if (
-            is_resumed or self.setup.settings.has_copies
-        ):  # An earlier attempt or another process may have read it.
+        # An earlier attempt or another process may have read it.
+        if is_resumed or self.setup.settings.has_copies:
             unread -= named
         advice = "Name a variable that it reads before or during its training"
         keys = {name: f"script.env.{name}" for name in sorted(unread)}

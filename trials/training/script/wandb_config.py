@@ -11,6 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from trials.batching.patching import replaced
+from trials.training.script.command_line import flattened
 from trials.training.script.isolation.patches import Patches
 
 _PATH_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
@@ -41,7 +42,7 @@ class _SweepValues:
     """Adds what a disabled run leaves out: it locks no value, and replaces nested defaults as a whole."""
 
     def __init__(self, values: dict[str, Any], on_read: Callable[[str], None], stack: ExitStack) -> None:
-        self._values, self._dotted = values, dict(_leaves(values))
+        self._values, self._dotted = values, flattened(values)
         self._on_read, self._stack = on_read, stack
         self._is_counting = True
 
@@ -95,14 +96,6 @@ class _SweepValues:
         for name in self._dotted if self._is_counting else ():
             if f"{name}.".startswith(f"{key}."):
                 self._on_read(name)
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _merged(default: Any, value: Any) -> Any:

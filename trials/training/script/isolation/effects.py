@@ -16,6 +16,7 @@ import torch
 
 from trials.errors import InputError
 from trials.importing import is_installed
+from trials.training.script.isolation.outputs import holds_a_run
 from trials.training.script.isolation.overlay import Overlay
 from trials.training.script.isolation.patches import HUB_LIBRARIES, Patches, classes_with
 from trials.training.script.isolation.private_callers import caller, is_matching_a_wildcard
@@ -45,7 +46,6 @@ _USE_THE_NETWORK = {
     "http.client.send",
     "smtplib.send",
 }
-_MARKS_A_RUN = ("training_args.bin", "checkpoint-[0-9]*")
 # These write without Python's `open`, to the path that is their second argument.
 _NATIVE_WRITERS = {
     "pandas.core.frame": ("DataFrame", "to_parquet"),
@@ -214,7 +214,7 @@ class Effects:
         if event == "os.mkdir" and not overlay.holds(entry):
             if entry.exists():
                 # A script may open its log there before any TrainingArguments names the folder.
-                if any(any(entry.glob(each)) for each in _MARKS_A_RUN):
+                if holds_a_run(entry):
                     redirects.add(path)
                 return
             self._made.add(path)

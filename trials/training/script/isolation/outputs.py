@@ -1,9 +1,11 @@
-"""Tells by their names which of a script's values are outputs. It imports no torch, for the head node."""
+"""Tells which of a script's values and folders are outputs. It imports no torch, for the head node."""
 
 import ast
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
+CHECKPOINT_PATTERN = "checkpoint-[0-9]*"
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _OUTPUT = re.compile(
     r"(.* )?(out|output|outputs|outfile)"
@@ -18,6 +20,11 @@ def names_an_output(name: str) -> bool:
     """Returns whether an argument or a variable, such as `output_dir` or `SAVE_PATH`, says where to write."""
     words = " ".join(_WORDS.findall(name)).lower()
     return bool(_OUTPUT.fullmatch(words)) and not _NO_OUTPUT.search(words)
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Returns whether a Trainer has saved a model or a checkpoint there."""
+    return any(any(folder.glob(each)) for each in ("training_args.bin", CHECKPOINT_PATTERN))
 
 
 def hard_coded_outputs(source: bytes) -> set[str]:

@@ -21,7 +21,12 @@ from trials.spec import OUTPUT, TrialSpec
 from trials.storage import StorageFailed, temporary_path
 from trials.training.script.isolation.effects import Barred, Effects
 from trials.training.script.isolation.environment import hold_variables
-from trials.training.script.isolation.outputs import hard_coded_outputs, names_an_output
+from trials.training.script.isolation.outputs import (
+    CHECKPOINT_PATTERN,
+    hard_coded_outputs,
+    holds_a_run,
+    names_an_output,
+)
 from trials.training.script.isolation.overlay import Overlay
 from trials.training.script.isolation.patches import Patches
 from trials.training.script.isolation.private_callers import caller
@@ -108,10 +113,10 @@ class Sandbox:
             if place in self._claimed or not self._overlay.holds(place):
                 return
             self._claimed.add(place)
-            if (place / "training_args.bin").exists() or any(place.glob("checkpoint-[0-9]*")):
+            if holds_a_run(place):
                 self._earlier_runs[str(self.output_dir)] = place
             # An earlier run's checkpoints must be neither resumed from, nor taken for this trial's.
-            for checkpoint in place.glob("checkpoint-[0-9]*"):
+            for checkpoint in place.glob(CHECKPOINT_PATTERN):
                 if checkpoint.is_dir() and not any(checkpoint.name in each for each in self._values):
                     remove = os.unlink if checkpoint.is_symlink() else shutil.rmtree
                     remove(checkpoint)
