@@ -17,6 +17,7 @@ class Choice:
     values: list[Any]
     # It is swept only in trials where each of these earlier keys has one of the values.
     when: dict[str, list[Any]] = field(default_factory=dict)
+    guess: tuple[Any, ...] = ()  # It holds the value that the user expects to be best, which may be null.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Range:
     integer: bool = False
     step: float | None = None
     when: dict[str, list[Any]] = field(default_factory=dict)
+    guess: float | None = None
 
     def at(self, steps: int) -> float:
         """Returns the value this many steps from `min`, in decimals, so that three of 0.1 are 0.3."""

@@ -160,6 +160,18 @@ class SearchConfig(Section):
     warm_start: int = declare(
         0, "Begin with this many of the best settings of earlier sweeps.", _RETRAINING, ge=0
     )
+    start_with: list[dict[str, Any]] = declare(
+        list, "Settings to try first, each a mapping of swept keys to values.", _RETRAINING
+    )
+    reuse: bool = declare(
+        False, "Count earlier sweeps' trials of the very same experiment, and do not train them again."
+    )
+    patience: int | None = declare(
+        None, "End the search after this many trials without a gain.", _RETRAINING, ge=1
+    )
+    max_device_hours: float | None = declare(
+        None, "Running trials are stopped when the sweep has used this much.", _RETRAINING, gt=0
+    )
     learning_rate_scaling: Literal["none", "linear", "sqrt"] = declare(
         "none", "How the learning rate grows with the batch size."
     )
