@@ -59,6 +59,7 @@ class TrialCreated(TrialEvent):
     params: Params
     settings: dict[str, Any]
     repeat_of: str | None
+    reused_from: str | None = None  # NAME/STAMP/TRIAL, where it was trained
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ _ADDED_FIELDS: Any = (
     ("was_split", False),
     ("was_rescued", False),
     ("is_held", False),
+    ("reused_from", None),
 )
 
 

@@ -54,6 +54,7 @@ class Trial:
     shrinks: int = 0  # how often it has started over at another batch size
     test_metrics: dict[str, float] | None = None  # None until it has been tested
     repeat_of: str | None = None  # the finalist that it reruns with another seed
+    reused_from: str | None = None  # NAME/STAMP/TRIAL of the earlier sweep's trial whose result this is
     repeats: list["Trial"] = field(default_factory=list, repr=False)
     last_score: float | None = None
     holds_best: bool = False  # the adapter that got `score` is only in its worker's memory
@@ -189,6 +190,7 @@ class SweepState:
                 self.config["mlflow"] = event.mlflow
             case events.TrialCreated():
                 trial = self.trials[event.trial] = Trial(event.trial, event.params, repeat_of=event.repeat_of)
+                trial.reused_from = event.reused_from
                 if trial.repeat_of is not None:
                     self.trials[trial.repeat_of].repeats.append(trial)
             case events.TrialEvent():

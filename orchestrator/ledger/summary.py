@@ -13,7 +13,7 @@ FORMAT = 1
 _TRIAL_FIELDS = (
     "run_id params outcome reason score batch_size settled_batch_size oom_count optimizer_steps "
     "examples_seen exactness was_split was_rescued restarts tier repeat_of mean_score device_seconds "
-    "needed_gpu_share"
+    "needed_gpu_share reused_from"
 )
 
 
