@@ -3,8 +3,9 @@
 import json
 import math
 import re
+import statistics
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 Summary = dict[str, Any]
@@ -75,13 +76,36 @@ def _marks(trial: dict[str, Any]) -> str:
     return f" ({', '.join(marks)})" if marks else ""
 
 
+def origin_of(repeat_of: str | None, reused_from: str | None) -> str:
+    """Says where a trial comes from, unless it is a new setting that this sweep has trained."""
+    notes = (repeat_of and f"seed rerun of {repeat_of}", reused_from and f"reused from {reused_from}")
+    return ", ".join(filter(None, notes))
+
+
 def outcome_name(outcome: str | None) -> str:
     return (outcome or "running").replace("_", " ")
 
 
 def outcome_counts(summary: Summary) -> str:
-    counts = Counter(outcome_name(trial["outcome"]) for trial in summary["trials"])
-    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no trials"
+    return trial_counts(summary["trials"])
+
+
+def trial_counts(trials: Iterable[dict[str, Any]]) -> str:
+    """Counts the settings by outcome. Seed reruns are no new settings, and are counted apart."""
+    trials = list(trials)
+    searched = [trial for trial in trials if trial["repeat_of"] is None]
+    counts = Counter(outcome_name(trial["outcome"]) for trial in searched)
+    text = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no trials"
+    if reused := sum(trial["reused_from"] is not None for trial in searched):
+        text += f" ({reused} of them reused)"
+    if reruns := len(trials) - len(searched):
+        text += f", and {reruns} seed rerun{'s' * (reruns > 1)}"
+    return text
+
+
+def over_seeds(scores: list[float]) -> str:
+    """Gives the mean and the standard deviation of two or more scores."""
+    return f"{number(statistics.fmean(scores))} ± {statistics.stdev(scores):.2g} ({len(scores)} seeds)"
 
 
 def ranking_markdown(summary: Summary) -> str:

@@ -1,18 +1,23 @@
-"""Renders the report from its template."""
+"""Renders a sweep's report, or a comparison of several, from its template."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from orchestrator.ledger.reader import current_state
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report import formatting
-from orchestrator.report.page.batches import batch_charts
-from orchestrator.report.page.curves import learning_curves
-from orchestrator.report.page.history import read_histories
-from orchestrator.report.page.importance import importance_chart
+from orchestrator.report.page import comparison
+from orchestrator.report.page.charts.batches import batch_charts
+from orchestrator.report.page.charts.curves import learning_curves
+from orchestrator.report.page.charts.figures import Chart, colour_of
+from orchestrator.report.page.charts.importance import importance_chart
+from orchestrator.report.page.history import SweepHistory, read_histories
 from orchestrator.report.page.winner_config import reproduction
 
 FILE_NAME = "report.html"
@@ -26,12 +31,13 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
     searched = [trial for trial in trials if trial.repeat_of is None]
     curves = [*learning_curves(state, histories), importance_chart(state)]
     batches = batch_charts(state, histories)
-    page = _environment().get_template("report.html")
-    text = page.render(
+    return _render(
+        "report.html",
+        [curves, batches],
+        title=f"{state.config['name']}: sweep report",
+        subject=f"Sweep {folder.id}",
         state=state,
         summary=summary,
-        sweep_id=folder.id,
-        made_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         counts=formatting.outcome_counts(summary),
         winner=winner,
         ranks=ranks,
@@ -39,11 +45,44 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
         has_means=any(trial.mean_score is not None for trial in searched),
         names=formatting.param_names(dict.fromkeys(key for trial in searched for key in trial.params)),
         histories=histories,
-        chart_rows=[curves, batches],
-        figures={chart.id: chart.figure for chart in (*curves, *batches) if chart.figure},
         pruned=[trial for trial in trials if trial.outcome not in (None, "completed")],
         reproduction=reproduction(state, winner, histories[winner.id]) if winner else None,
+    )
+
+
+def comparison_html(folders: Sequence[SweepFolder]) -> str:
+    """Returns one report that compares the sweeps, running or ended, in the order given."""
+    has_one_name = len({folder.path.parent for folder in folders}) == 1
+    sweeps = [
+        SweepHistory(
+            each.path.name if has_one_name else each.id, current_state(each), read_histories(each.ledger)
+        )
+        for each in folders
+    ]
+    names = dict.fromkeys(sweep.state.config["name"] for sweep in sweeps)
+    return _render(
+        "comparison.html",
+        comparison.overlaid_charts(sweeps),
+        title=f"{', '.join(names)}: {len(sweeps)} sweeps compared",
+        subject=f"Sweeps {', '.join(folder.id for folder in folders)}",
+        sweeps=sweeps,
+        colours=list(map(colour_of, range(len(sweeps)))),
+        verdict=comparison.verdict(sweeps),
+        obstacles=comparison.obstacles(sweeps),
+        results=comparison.results(sweeps),
+        winning_values=comparison.winning_values(sweeps),
+        differences=comparison.differences(sweeps),
+    )
+
+
+def _render(template: str, chart_rows: list[list[Chart]], **values: Any) -> str:
+    page = _environment().get_template(template)
+    text = page.render(
+        chart_rows=chart_rows,
+        figures={chart.id: chart.figure for row in chart_rows for chart in row if chart.figure},
+        made_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+        **values,
     )
     return text.encode(errors="backslashreplace").decode()  # An error's text may hold a lone surrogate.
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import read_events
-from trials.records import Evaluated, Progress, Started
+from orchestrator.ledger.state import SweepState
+from trials.records import DeviceUsed, Evaluated, Progress, Started
 
 Curve = list[tuple[int, float]]  # examples seen, and a value that need not be finite
 
@@ -23,6 +24,11 @@ class TrialCurves:
     speeds: Curve = field(default_factory=list)
     peak_memory_mb: float | None = None
     donors: list[str] = field(default_factory=list)  # whose weights population-based training gave it
+    facts: dict[str, str] = field(default_factory=dict)  # of its latest start
+    timed_scores: list[tuple[float, float]] = field(default_factory=list)  # when each score came, and it
+    costs: list[tuple[float, float, float]] = field(default_factory=list)  # start, end and device-seconds
+    inference_ms: float | None = None  # for one example, in the evaluation that was least disturbed
+    _counted_until: float | None = None
     _batch_size: int | None = None
     _examples_seen: int = 0
 
@@ -36,6 +42,13 @@ class TrialCurves:
             case events.TrialCreated():
                 self.settings = event.settings
                 self.requested_batch_size = self.settings["training"].get("batch_size")
+            case events.TrialLaunched():
+                self._counted_until = event.time
+            case events.TrialEnded():
+                self._counted_until = None
+            case events.Reported(record=DeviceUsed() as used):
+                self.costs.append((self._counted_until or event.time, event.time, used.seconds))
+                self._counted_until = self._counted_until and event.time
             case events.TrialMutated():
                 self.donors.append(event.donor)
                 self.requested_batch_size = event.params.get("training.batch_size", self.requested_batch_size)
@@ -43,6 +56,10 @@ class TrialCurves:
             case events.Reported(record=Started() as started):
                 if self._batch_size not in (None, started.batch_size):  # It starts over from fresh weights.
                     self.scores, self.losses, self.speeds, self.peak_memory_mb = [], [], [], None
+                    self.timed_scores = []
+                if started.facts.get("device") != self.facts.get("device"):
+                    self.inference_ms = None
+                self.facts = started.facts
                 self._batch_size = started.batch_size
                 self.requested_batch_size = self.requested_batch_size or self._batch_size
             case events.Reported(record=Progress() as progress):
@@ -51,8 +68,11 @@ class TrialCurves:
                 self._extend(self.speeds, metrics.get("examples_per_second"))
                 if math.isfinite(peak := metrics.get("peak_memory_mb", math.nan)):
                     self.peak_memory_mb = max(peak, self.peak_memory_mb or 0)
+                if 0 < (ms := metrics.get("inference_ms_per_example", 0)) < (self.inference_ms or math.inf):
+                    self.inference_ms = ms
             case events.Reported(record=Evaluated() as evaluated):
                 self._extend(self.scores, evaluated.score)
+                self.timed_scores.append((event.time, evaluated.score))
 
     def _extend(self, curve: Curve, value: float | None) -> None:
         if value is None:
@@ -60,6 +80,13 @@ class TrialCurves:
         while curve and curve[-1][0] >= self._examples_seen:  # A restart repeats some steps.
             curve.pop()
         curve.append((self._examples_seen, value))
+
+
+@dataclass(frozen=True)
+class SweepHistory:
+    label: str  # tells it from the other sweeps of a comparison
+    state: SweepState
+    trials: dict[str, TrialCurves]
 
 
 def read_histories(ledger: Path) -> dict[str, TrialCurves]:

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from orchestrator.report.page.document import report_html
+from orchestrator.report.page.history import SweepHistory, read_histories
 from tests.orchestrator.support import Play, collapse, configured, progress
 from trials.records import Ended, Evaluated, Started
 
@@ -64,6 +65,10 @@ def sweep_with_markup(folder):
 
 def page_of(play):
     return report_html(play.state, play.folder)
+
+
+def history_of(play, label="x"):
+    return SweepHistory(label, play.state, read_histories(play.folder.ledger))
 
 
 def figures_of(page):

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from orchestrator.ledger.events import Reported, TrialCreated, TrialEnded
+from orchestrator.report.page.charts.importance import importance_chart, importances
 from orchestrator.report.page.history import read_histories
-from orchestrator.report.page.importance import importance_chart, importances
 from tests.orchestrator.report.support import figures_of, measured, page_of, sweep_with_markup
 from tests.orchestrator.support import Play, collapse, configured, progress, training
 from trials.records import Ended, Evaluated, Started

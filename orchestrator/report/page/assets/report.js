@@ -24,7 +24,7 @@ function compare(a, b) {
   return Number.isNaN(a - b) ? a.localeCompare(b) : a - b;
 }
 
-for (const heading of document.querySelectorAll("th")) {
+for (const heading of document.querySelectorAll("th:has(button)")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
 

@@ -4,8 +4,8 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.ledger.state import Trial
-from orchestrator.report.formatting import short_params
+from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.report.formatting import origin_of, short_params
 
 Figure = dict[str, Any]
 
@@ -20,6 +20,7 @@ OUTCOME_MARKS = {
     "interrupted": ("#9a7b12", "triangle-down"),
     "running": ("#12876f", "circle-open"),
 }
+PALETTE = (ACCENT, "#e08a00", "#12876f", "#c2478f", "#7a5bd0", "#1797b8", "#8a6a3b", "#6b7f1a")
 MAX_LABEL_LENGTH = 80
 
 
@@ -37,7 +38,23 @@ def literal(text: str, max_length: int = MAX_LABEL_LENGTH) -> str:
 
 
 def described(trial: Trial) -> str:
-    return f"<b>{trial.id}</b> {literal(short_params(trial.params))}"
+    origin = f"({literal(note)}) " if (note := origin_of(trial.repeat_of, trial.reused_from)) else ""
+    return f"<b>{trial.id}</b> {origin}{literal(short_params(trial.params))}"
+
+
+def colour_of(place: int) -> str:
+    return PALETTE[place % len(PALETTE)]
+
+
+def metric_of(state: SweepState) -> str:
+    return state.config["metric"]["name"]
+
+
+def thinned(items: list[Any], limit: int) -> list[Any]:
+    """Returns at most `limit` evenly spaced items, including the first and the last."""
+    if len(items) <= limit:
+        return items
+    return [items[round(place * (len(items) - 1) / (limit - 1))] for place in range(limit)]
 
 
 def axis(title: str, **options: Any) -> dict[str, Any]:

@@ -7,7 +7,15 @@ from typing import Any
 
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.formatting import number, outcome_name
-from orchestrator.report.page.figures import MUTED, OUTCOME_MARKS, Chart, axis, described, figure, level
+from orchestrator.report.page.charts.figures import (
+    MUTED,
+    OUTCOME_MARKS,
+    Chart,
+    axis,
+    described,
+    figure,
+    level,
+)
 from orchestrator.report.page.history import TrialCurves
 from trials.units import parse_bytes
 

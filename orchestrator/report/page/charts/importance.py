@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.formatting import param_names
-from orchestrator.report.page.figures import ACCENT, Chart, axis, figure, literal
+from orchestrator.report.page.charts.figures import ACCENT, Chart, axis, figure, literal
 
 MIN_TRIALS = 8
 # Optuna compares the best tenth with all, and advises at least five trials among the best.
