@@ -118,10 +118,13 @@ class SweepState:
     trials: dict[str, Trial] = field(default_factory=dict)
     experiment_id: str | None = None
     run_id: str | None = None
-    first_settings: list[dict[str, Any]] = field(default_factory=list)  # of a warm start
+    first_settings: list[dict[str, Any]] = field(default_factory=list)  # some may lack swept keys
     validation_rows: int | None = None
     seconds: float = 0  # of running, over all starts
     round: int = 1  # of population-based training
+    sampled_count: int = 0  # of the trials that count towards `search.max_trials`
+    trials_without_gain: int = 0  # that have finished since the best one, reruns aside
+    _best: tuple[bool, float] | None = None
     _last_time: float = 0
 
     @property
@@ -193,10 +196,25 @@ class SweepState:
                 trial.reused_from = event.reused_from
                 if trial.repeat_of is not None:
                     self.trials[trial.repeat_of].repeats.append(trial)
+                elif trial.reused_from is None:
+                    self.sampled_count += 1
             case events.TrialEvent():
                 _apply_to_trial(self.trials[event.trial], event, self.config["resources"]["workers"])
                 if isinstance(event, events.TrialLaunched):
                     self._add_code(self.trials[event.trial].codes)
+                elif isinstance(event, events.TrialEnded):
+                    self._count_gain(self.trials[event.trial])
+
+    def _count_gain(self, trial: Trial) -> None:
+        """Counts from the first score on, so that early failures do not end a search without a model."""
+        if not trial.is_finished or trial.repeat_of is not None:
+            return
+        can_win = trial.outcome in RANKED_OUTCOMES and trial.score is not None
+        key = trial.is_unverified, self.sort_key(trial.score)
+        if can_win and (self._best is None or key < self._best):
+            self._best, self.trials_without_gain = key, 0
+        elif self._best is not None and trial.reused_from is None:
+            self.trials_without_gain += 1
 
     def _add_code(self, codes: list[str]) -> None:
         if (code := self.inputs.get("code")) and code not in codes:

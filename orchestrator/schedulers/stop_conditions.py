@@ -1,14 +1,43 @@
-"""Gives the reasons for which a sweep ends before its last trial."""
+"""Gives the reasons for which a sweep stops its running trials, and starts no more."""
 
+import time
+
+from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.ledger.state import RANKED_OUTCOMES, SweepState, Trial
 
 
-def time_is_up(minutes: float | None, seconds: float) -> str | None:
-    return f"the sweep's {minutes:g} minutes are up" if minutes and seconds >= minutes * 60 else None
+class StopConditions:
+    """Watches the target, the minutes and the device-hours. All three are counted over resumes."""
 
+    def __init__(self, config: SweepConfig, state: SweepState) -> None:
+        self._search = config.search
+        self._target = config.metric.target
+        self._state = state
+        self._clock_started = time.monotonic() - state.seconds
+        self._device_seconds = sum(each.device_seconds or 0 for each in state.trials.values())
+        self._reached = next(filter(None, map(self.target_reached, state.trials.values())), None)
 
-def target_reached(target: float | None, state: SweepState, trial: Trial) -> str | None:
-    if target is None or trial.score is None or (trial.is_finished and trial.outcome not in RANKED_OUTCOMES):
+    def reason(self) -> str | None:
+        minutes, hours = self._search.max_minutes, self._search.max_device_hours
+        if self._reached:
+            return self._reached
+        if minutes and time.monotonic() - self._clock_started >= minutes * 60:
+            return f"the sweep's {minutes:g} minutes are up"
+        if hours and self._device_seconds >= hours * 3600:
+            return f"the sweep's {hours:g} device-hours are used up"
         return None
-    is_reached = not trial.is_unverified and state.sort_key(trial.score) <= state.sort_key(target)
-    return f"trial {trial.id} reached the target of {target:g}" if is_reached else None
+
+    def add_cost(self, device_seconds: float) -> None:
+        self._device_seconds += device_seconds
+
+    def check_target(self, trial: Trial) -> None:
+        if not trial.holds_best:
+            self._reached = self._reached or self.target_reached(trial)
+
+    def target_reached(self, trial: Trial) -> str | None:
+        target, key = self._target, self._state.sort_key
+        if target is None or trial.score is None or trial.is_unverified:
+            return None
+        can_win = not trial.is_finished or trial.outcome in RANKED_OUTCOMES
+        is_reached = can_win and key(trial.score) <= key(target)
+        return f"trial {trial.id} reached the target of {target:g}" if is_reached else None

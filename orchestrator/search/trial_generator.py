@@ -25,7 +25,7 @@ class TrialGenerator:
 
     def next(self, state: SweepState) -> TrialCreated | None:
         search, searched = self.search, self.searcher.trials
-        is_searching = len(searched) < search.max_trials and not self.searcher.end_reason
+        is_searching = state.sampled_count < search.max_trials and not self.end_reason(state)
         if is_searching and (params := self.searcher.suggest()) is not None:
             return self._created(state, params, None)
         if not search.finalists or any(each.outcome is None for each in searched):
@@ -40,6 +40,17 @@ class TrialGenerator:
                 }
                 return self._created(state, finalist.params | seeds, finalist.id)
         return None
+
+    def end_reason(self, state: SweepState, stop_reason: str | None = None) -> str | None:
+        """Says why the search ends before `max_trials`, if it does. `stop_reason` is the sweep's own."""
+        if stop_reason and any(each.reason == stop_reason for each in state.trials.values()):
+            return stop_reason
+        if state.sampled_count >= self.search.max_trials:
+            return None
+        if (patience := self.search.patience) and state.trials_without_gain >= patience:
+            last = f"last {state.trials_without_gain} trials" if patience > 1 else "last trial"
+            return f"the {last} brought no gain, and search.patience is {patience}"
+        return self.searcher.end_reason or stop_reason
 
     def _created(self, state: SweepState, params: Params, repeat_of: str | None) -> TrialCreated:
         settings = without_secrets(dict(self.settings_of(params)))

@@ -1,21 +1,28 @@
-"""Finds the best settings of earlier sweeps that a new one can begin with."""
+"""Finds the settings that a sweep begins with: the user's, and the best of earlier sweeps."""
 
 import contextlib
 from collections.abc import Sequence
 
 from orchestrator.config.schema.search_space import Params, Space, applies, as_sampled, fits_in
+from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import InputError
 
 
-def first_settings(
-    space: Space, count: int, newest_first: Sequence[SweepFolder], given: Sequence[Params] = ()
-) -> list[Params]:
-    """Returns those `given`, then `count` of the best of the earlier sweeps. All lie in today's space."""
-    found = _usable(space, given, [])
-    wanted = len(found) + count
-    for folder in newest_first:
+def first_settings(config: SweepConfig, state: SweepState, given: Sequence[Params] = ()) -> list[Params]:
+    """Returns those `given` that lie in today's space, then `search.start_with`, then the warm start's.
+
+    A resumed sweep keeps its own, and takes the entries that `search.start_with` has gained.
+    """
+    space, search = config.parameters, config.search
+    found = list(state.first_settings) if state.config else _usable(space, given, [])
+    found += [each for each in search.start_with if each not in found]
+    if state.config:
+        return found
+    wanted = len(found) + search.warm_start
+    for folder in SweepFolder.newest_first(config.output_dir, config.name):
         if len(found) >= wanted:
             break
         with contextlib.suppress(InputError):  # a ledger that cannot be read only teaches nothing

@@ -16,7 +16,7 @@ from orchestrator.schedulers import make_scheduler
 from orchestrator.schedulers.base import Scheduler
 from orchestrator.schedulers.early_stopping import Pruner
 from orchestrator.schedulers.retry_policy import retry_or_end, shared_error
-from orchestrator.schedulers.stop_conditions import target_reached, time_is_up
+from orchestrator.schedulers.stop_conditions import StopConditions
 from orchestrator.search.samplers import make_sampler
 from orchestrator.search.samplers.base import Sampler
 from orchestrator.search.searcher import Searcher
@@ -63,14 +63,12 @@ class SweepController:
         self._pruner = Pruner(self._scheduler, config.metric.goal)
         # An unverified score may be false, so it must stop no verified trial.
         self._unverified_pruner = Pruner(make_scheduler(config.scheduler), config.metric.goal)
-        self._clock_started = time.monotonic() - state.seconds
+        self._limits = StopConditions(config, state)
         self._running = 0
         self._kept_models = KeptModels(loaded, state, artifacts, self._write, self.stop)
         self._unwritten: dict[str, DeviceUsed] = {}  # by trial
         self._saving_best: set[str] = set()  # stopping these now would part their weights from their score
         self._waiting_stops: dict[str, tuple[Ended, float]] = {}  # by trial, with their deadlines
-        reached = (target_reached(config.metric.target, state, each) for each in state.trials.values())
-        self._reached = next(filter(None, reached), None)
         self.stopping: tuple[str, str] | None = None  # the sweep's status and its reason
         self._replay()
         self._queue = deque(trial for trial in self._unfinished() if trial.rounds < state.round)
@@ -101,7 +99,7 @@ class SweepController:
         # A trial is not stopped after its final evaluation.
         is_ending = records and isinstance(records[-1], Evaluated) and records[-1].is_last
         may_stop = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
-        if not ended and may_stop and (reason := self._stop_reason()):
+        if not ended and may_stop and (reason := self._limits.reason()):
             ended = Ended("stopped_early", reason)
         if ended := self._once_stored(trial, ended, may_stop):
             self._running -= 1
@@ -114,8 +112,8 @@ class SweepController:
 
     def should_save(self, attempt: Attempt) -> bool:
         """Says whether the trial, or the sweep for its target, is to stop once a held adapter is stored."""
-        trial, target = attempt.trial, self._config.metric.target
-        is_due = trial.id in self._waiting_stops or target_reached(target, self._state, trial) is not None
+        trial = attempt.trial
+        is_due = trial.id in self._waiting_stops or self._limits.target_reached(trial) is not None
         return trial.holds_best and is_due
 
     def stop(self, status: str, reason: str) -> None:
@@ -124,9 +122,7 @@ class SweepController:
     def close(self) -> None:
         for trial_id in list(self._unwritten):
             self._write_cost(trial_id)
-        has_stopped_one = any(each.reason == self._stop_reason() for each in self._state.trials.values())
-        is_short = has_stopped_one or len(self._state.trials) < self._config.search.max_trials
-        reason = self._searcher.end_reason or (self._stop_reason() if is_short else None)
+        reason = self._generator.end_reason(self._state, self._limits.reason())
         for event in closing_events(self._state, *self.stopping or ("completed", reason)):
             self._ledger.append(event)
 
@@ -145,7 +141,7 @@ class SweepController:
         return ended if ended and ended.fault in (None, *SWEEP_FAULTS) else stop
 
     def _next_trial(self) -> Trial | None:
-        if reason := self._stop_reason():
+        if reason := self._limits.reason():
             self._queue.clear()
             for trial in self._unfinished():
                 if not trial.is_running:
@@ -169,11 +165,6 @@ class SweepController:
 
     def _unfinished(self) -> list[Trial]:
         return [trial for trial in self._state.trials.values() if not trial.is_finished]
-
-    def _stop_reason(self) -> str | None:
-        return self._reached or time_is_up(
-            self._config.search.max_minutes, time.monotonic() - self._clock_started
-        )
 
     def _replay(self) -> None:
         """Gives the search and the pruner the ledger's events in order, as if they had just happened."""
@@ -203,6 +194,7 @@ class SweepController:
 
     def _write(self, trial: Trial, record: Record) -> Ended | None:
         if isinstance(record, DeviceUsed):
+            self._limits.add_cost(record.seconds)
             used = self._unwritten[trial.id] = self._unwritten.get(trial.id, DeviceUsed(0)) + record
             if used.seconds >= DEVICE_SECONDS_A_LINE:
                 self._write_cost(trial.id)
@@ -219,8 +211,7 @@ class SweepController:
         elif isinstance(record, Caveat | Notice):
             record = type(record)(self._loaded.redact(record.text))
         stop = self._append(events.Reported(trial.id, record))
-        if not trial.holds_best:
-            self._reached = self._reached or target_reached(self._config.metric.target, self._state, trial)
+        self._limits.check_target(trial)
         return None if stop is None else Ended("stopped_early", stop)
 
     def _write_cost(self, trial_id: str) -> None:

@@ -42,8 +42,8 @@ def run_sweep(
 ) -> dict[str, Any]:
     """Runs or resumes a sweep, and returns its summary, also if it was interrupted.
 
-    A new sweep tries the settings in `start_with` first. Given `inputs` must be checked already.
-    `function` is what the config's task names, if the Python API was given a function.
+    A new sweep tries the settings in `start_with` before the config's own. Given `inputs` must be checked
+    already. `function` is what the config's task names, if the Python API was given a function.
     """
     config = loaded.config
     try:
@@ -106,7 +106,7 @@ def _run(
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         writer.connect()
         if has_ended:
-            terminal.say("The latest sweep has ended. Raise search.max_trials to extend it.")
+            terminal.say(f"The latest sweep has ended. {resume.how_to_extend(config.search)}")
             store.download(state)
             store.restore_paths(state)
             writer.finish()
@@ -116,10 +116,7 @@ def _run(
         session.first_reads.replay(folder.ledger)
         smoke.run_on_workers(session, store, signals)
         stack.enter_context(signals.deferred())
-        first = state.first_settings
-        if not state.config:
-            earlier = SweepFolder.newest_first(config.output_dir, config.name)
-            first = first_settings(config.parameters, config.search.warm_start, earlier, start_with)
+        first = first_settings(config, state, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
         if is_dict:
             write_atomically(config_file, json.dumps(loaded.resolved(), indent=2) + "\n")

@@ -14,6 +14,8 @@ from orchestrator.preflight.inputs import BASE_MODEL, CODE, GIT_COMMIT, Inputs
 from trials.errors import InputError
 from trials.spec import Affects
 
+_LIMITS = ("max_trials", "max_minutes", "max_device_hours", "patience")
+
 
 def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
     """Returns the latest sweep if it can go on, else this config's latest unfinished one, else the latest."""
@@ -32,8 +34,12 @@ def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
 
 def is_extended(state: SweepState, search: SearchConfig) -> bool:
     before = state.config["search"]
-    has_more_time = (search.max_minutes or math.inf) > (before["max_minutes"] or math.inf)
-    return search.max_trials > before["max_trials"] or has_more_time
+    return any((getattr(search, key) or math.inf) > (before.get(key) or math.inf) for key in _LIMITS)
+
+
+def how_to_extend(search: SearchConfig) -> str:
+    keys = [f"search.{key}" for key in _LIMITS if getattr(search, key)]
+    return f"Raise {' or '.join(keys)} to extend it."
 
 
 def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str]) -> list[str]:

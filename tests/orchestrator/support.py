@@ -47,10 +47,7 @@ class Play:
         self.folder = folder or SweepFolder.create(loaded.config.output_dir, loaded.config.name)
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
-        config, first = loaded.config, self.state.first_settings
-        if not self.state.config:
-            earlier = SweepFolder.newest_first(config.output_dir, config.name)
-            first = first_settings(config.parameters, config.search.warm_start, earlier)
+        first = first_settings(loaded.config, self.state)
         self.ledger.append(SweepStarted(loaded.resolved(), inputs or {}, first, 400))
         store = ArtifactStore(self.folder, loaded.config.storage, loaded.config.keep_models, print)
         self.controller = SweepController(loaded, self.ledger, store)
