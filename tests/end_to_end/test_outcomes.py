@@ -127,6 +127,7 @@ def test_a_run_holds_what_is_needed_to_reproduce_it(run, trials, records):
         *("settled_batch_size", "batch_size", "oom_count", "peak_memory_mb", "examples_per_second"),
         *(
             "device_seconds",
+            "inference_ms_per_example",
             "train_loss",
             "learning_rate",
             "eval_loss",

@@ -61,6 +61,7 @@ def run(team, build, is_stock=False, batch_size=BATCH_SIZE, steps=-1, weights=No
         batches = []
         trainer.reporter = SimpleNamespace(
             record_batch=lambda examples, loss: batches.append(examples),
+            record_loop=lambda *_: None,
             record_evaluation=lambda *_: None,
             outbox=Outbox(print),
             best=SimpleNamespace(store=lambda: None),

@@ -88,6 +88,8 @@ class Reporter(TrainerCallback):
         self._reported_sizes: tuple[int | None, int] | None = None
         self._began = self._reported_at = time.monotonic()
         self._timed_from: tuple[float, int] | None = None  # the time, and the examples seen by then
+        self._predicted_at = self._began  # when the latest batch of an evaluation ended
+        self._loops: list[tuple[float, int]] = []  # the seconds and examples of each set being evaluated
 
     @property
     def counters(self) -> Counters:
@@ -155,11 +157,20 @@ class Reporter(TrainerCallback):
         self.outbox.flush()
         self._losses.check()
 
+    def record_loop(self, began: float, examples: int | None) -> None:
+        """Times an evaluation up to its last batch. Trainer's own runtime includes the metrics."""
+        if examples and self._predicted_at > began:
+            self._loops.append((self._predicted_at - began, examples))
+
     def record_evaluation(self, metrics: dict[str, float], is_validation: bool) -> None:
         trainer, spec = self._trainer, self._spec
         self.catch_up()
         self._timed_from = None
-        self.report(metrics)
+        loops, self._loops, speed = self._loops, [], {}
+        if loops and is_validation:
+            seconds, examples = map(sum, zip(*loops, strict=True))
+            speed["inference_ms_per_example"] = 1000 * seconds / examples
+        self.report(metrics | speed)
         if not is_validation:  # A callback has evaluated other data.
             return
         self._evaluated_step = trainer.state.global_step
@@ -225,6 +236,7 @@ class Reporter(TrainerCallback):
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.outbox.flush_if_written()
         self.best.note_weights()
+        self._predicted_at = time.monotonic()  # The batch's outputs are on the host, so a GPU has caught up.
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         is_due = control.should_evaluate or control.should_training_stop or self._evaluates_every_epoch

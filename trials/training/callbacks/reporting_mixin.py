@@ -1,6 +1,7 @@
 """Gives the reporter what no callback of a Trainer sees."""
 
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,10 @@ class ReportingMixin:
         return metrics
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
         output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        if self.reporter is not None and self._is_evaluating:
+            self.reporter.record_loop(began, output.num_samples)
         self.sampled_predictions = sample_of(output.predictions)
         return output
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.data import IterableDataset
 
 from trials.batching.state_snapshot import Snapshot
@@ -35,12 +37,25 @@ def run_metadata(spec: TrialSpec, trainer: Any) -> dict[str, str]:
         "device": device_name(trainer.args.device),
         "kernels": str(uses_kernels(trainer.model)).lower(),
         "cpu_kernels": " ".join(kernels_for(spec)) or "stock",
+        "model_parameters": str(deployed_parameters(trainer.model)),
         "workers": str(spec.workers),
         "host": platform.node(),
         "version.python": platform.python_version(),
         **library_versions(),
         "data_fingerprint": spec.splits.fingerprint if spec.splits else _sampled_fingerprint(trainer),
     }
+
+
+def deployed_parameters(model: torch.nn.Module) -> int:
+    """Counts the parameters once adapters are merged, and copied heads have replaced the originals."""
+    added = tuple(
+        f"{path}.{layer}."
+        for path, module in model.named_modules()
+        for layer in getattr(module, "adapter_layer_names", ())
+    )
+    kept = (each for name, each in model.named_parameters() if not (name.startswith(added) or is_lazy(each)))
+    # A 4-bit weight is stored packed, and its state has the true shape.
+    return sum(math.prod((getattr(each, "quant_state", None) or each).shape) for each in kept)
 
 
 def data_sets(data: Any) -> list[Any]:
