@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from orchestrator.cli.common import Config, Overrides, command, open_config
 
@@ -30,12 +31,19 @@ def validate(config: Config, overrides: Overrides = None) -> None:
         search, metric = loaded.config.search, loaded.config.metric
         plan = f"{search.method} search, {trial_limit(search.max_trials)}, to {metric.goal} {metric.name}"
         terminal.result(f"{config} is valid: {plan}")
+        if loaded.is_auto:
+            terminal.result(f"The space, to copy and edit:\n{as_section(loaded.resolved()['parameters'])}")
         for splits in inputs.all_splits():
             rows = ", ".join(f"{count:,} {name}" for name, count in splits.rows.items())
             terminal.result(f"Rows: {rows}" + (f". Labels: {len(splits.labels)}" if splits.labels else ""))
         if inputs.example:
             terminal.result(f"A training row, as the model reads it:\n{labelled(inputs.example)}")
         terminal.result(smoke.tally)
+
+
+def as_section(parameters: dict[str, Any]) -> str:
+    lines = [f"  {key}: {json.dumps(entry, ensure_ascii=False)}" for key, entry in parameters.items()]
+    return "\n".join(["parameters:", *lines]) if lines else "parameters: {}"
 
 
 def labelled(texts: list[tuple[str, str]]) -> str:

@@ -91,14 +91,16 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
     if str in kinds or Path in kinds:
         forms.append(_TEXT)
     if setting.arguments_of(list):
-        forms.append({"type": "array", "items": _keys(setting.item) if setting.item.section else _TEXT})
+        item = {"type": "object"} if setting.item.arguments_of(dict) else _TEXT
+        forms.append({"type": "array", "items": _keys(setting.item) if setting.item.section else item})
     return forms
 
 
 def _parameters() -> dict[str, Any]:
     return {
         "description": _CATALOG.find("parameters").field.description,
-        "type": ["object", "null"],
+        "type": ["object", "string", "null"],
+        "pattern": rf"^auto$|{_VARIABLE['pattern']}",
         "properties": {
             setting.key: {"description": setting.field.description or setting.key, **_SPACE}
             for setting in _CATALOG.sweepable
@@ -117,11 +119,17 @@ def _space() -> dict[str, Any]:
         "log": {"description": "Sample on a logarithmic scale.", "anyOf": [*_BOOLEANS, _VARIABLE]},
     }
     when = {"when": {"description": "Sweep it only where earlier keys have these values.", "type": "object"}}
+    guess = {"description": "The value that you expect to be best. The search begins near it."}
+    link = {
+        "from": {"description": "The key whose value this one follows.", "type": "string"},
+        "times": {"description": "The factor on that value. By default 1.", **number},
+    }
     mapping = {"type": "object", "additionalProperties": False}
     return {
         "anyOf": [
             values,
-            {**mapping, "properties": {"values": values, **when}, "required": ["values"]},
-            {**mapping, "properties": bounds | when, "required": ["min", "max"]},
+            {**mapping, "properties": {"values": values, "guess": guess, **when}, "required": ["values"]},
+            {**mapping, "properties": bounds | when | {"guess": guess}, "required": ["min", "max"]},
+            {**mapping, "properties": link, "required": ["from"]},
         ]
     }

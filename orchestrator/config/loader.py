@@ -2,18 +2,20 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.dotted_keys import enclosing_keys, find, put
+from orchestrator.config.dotted_keys import enclosing_keys, find
 from orchestrator.config.parsing.env_vars import escape, substitute
 from orchestrator.config.parsing.errors import ConfigErrors, SourceMap, UnreadableError
 from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.parsing.yaml_tree import parse, read_text
 from orchestrator.config.schema.catalog import Catalog
+from orchestrator.config.schema.links import Links, with_linked_values, with_stand_ins
+from orchestrator.config.schema.search_space import Params, Space
 from orchestrator.config.schema.sections import RetrainConfig, SweepConfig, as_plain_data
+from orchestrator.config.schema.settings_tree import fixed_settings, settings_tree
 from orchestrator.config.uris import (
     is_script_secret,
     redact_text,
@@ -22,10 +24,8 @@ from orchestrator.config.uris import (
     without_secrets,
 )
 from orchestrator.config.validation.builder import assemble, make_checker
-from orchestrator.config.validation.overrides import apply_overrides
-from orchestrator.config.validation.parameters import swept_setting
-from orchestrator.config.validation.script import ARGS, check_script, keep_items_as_written
-from orchestrator.config.validation.type_checker import Checker
+from orchestrator.config.validation.overrides import Overridden, apply_overrides
+from orchestrator.config.validation.script import keep_items_as_written
 from trials.errors import InputError
 from trials.script_values import script_values
 from trials.snapshot import in_users_terms
@@ -55,12 +55,19 @@ class LoadedConfig:
     config: SweepConfig
     warnings: list[str]
     catalog: Catalog = field(repr=False)
+    links: Links  # `config.parameters` lacks these, as it holds only what is sampled.
+    is_auto: bool  # The parameters began as the task's usual space.
     _source_map: SourceMap = field(repr=False)
     _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
 
+    @property
+    def swept(self) -> Space:
+        """Returns every key that `parameters` sets. A linked one lists the values that were checked."""
+        return with_stand_ins(self.config.parameters, self.links)
+
     def error(self, key: str, message: str) -> InputError:
         """Returns an error that points at the place where `key` got its value."""
-        swept = [f"parameters.{outer}" for outer in enclosing_keys(key) if outer in self.config.parameters]
+        swept = [f"parameters.{outer}" for outer in enclosing_keys(key) if outer in self.swept]
         return InputError(self._source_map.describe(key, message, written_at=swept[0] if swept else key))
 
     def redact(self, text: str) -> str:
@@ -76,9 +83,13 @@ class LoadedConfig:
                 text = text.replace(secret, "***") if len(secret) >= _MIN_SECRET_LENGTH else text
         return redact_text(text)
 
+    def with_links(self, params: Mapping[str, Any]) -> Params:
+        """Returns the params and the linked keys' values, which are worked out anew."""
+        return with_linked_values(self.links, params, self._tree({})) if self.links else dict(params)
+
     def settings(self, params: Mapping[str, Any]) -> Settings:
         """Returns one trial's `model`, `data` and `training`, and its `script` or any custom keys."""
-        tree = self._tree(params)
+        tree = self._tree(self.with_links(params))
         search, training = self.config.search, tree["training"]
         if power := _SCALING_POWERS[search.learning_rate_scaling]:
             training["learning_rate"] *= (training["batch_size"] / search.reference_batch_size) ** power
@@ -103,36 +114,22 @@ class LoadedConfig:
 
     def resolved(self) -> dict[str, Any]:
         """Returns plain data that loads as the same sweep, but for passwords, which are hidden."""
-        tree = as_plain_data(self.config) | self._fixed_settings()
+        tree = as_plain_data(self.config) | fixed_settings(self.config, self.catalog)
         pinned = self._custom_values
         if self.catalog.script:
             by_name = {key.split(".", 2)[-1]: value for key, value in pinned.items()}
             pinned = dict(
                 zip(pinned, without_script_secrets({"args": by_name})["args"].values(), strict=True)
             )
-        tree["parameters"] |= {key: {"values": [value]} for key, value in pinned.items()}
+        tree["parameters"] |= {key: {"values": [value]} for key, value in pinned.items()} | as_plain_data(
+            self.links
+        )
         tree["mlflow"]["tracking_uri"] = redact_uri(self.config.mlflow.tracking_uri)
         names = [name for name in SweepConfig.model_fields if name != "script" or self.catalog.script]
         return escape(without_secrets({name: tree[name] for name in names}))
 
     def _tree(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        tree = self._fixed_settings()
-        if isinstance(items := find(tree, ARGS), list):
-            tree["script"] |= {"args": {}, "argv": items}
-        for key, value in {**self._custom_values, **params}.items():
-            put(tree, key, deepcopy(value))
-        return tree
-
-    def _fixed_settings(self) -> dict[str, Any]:
-        tree = {name: as_plain_data(getattr(self.config, name)) for name in self.catalog.sweepable_sections}
-        for key, option in self.catalog.options.items():
-            if find(tree, key) is None:
-                put(tree, key, option.get_default(call_default_factory=True))
-        # Whatever is absent here is left to Trainer, or to the user's script.
-        for name in ("batch_size", "optim_kwargs"):
-            if not tree["training"][name]:
-                del tree["training"][name]
-        return tree
+        return settings_tree(self.config, self.catalog, {**self._custom_values, **params})
 
 
 def load_config(
@@ -145,9 +142,9 @@ def load_config(
     """
     path = source.path if isinstance(source, PythonConfig) else source
     tree, errors = _read_tree(source)
-    custom_nodes = apply_overrides(tree, overrides, errors)
+    overridden = apply_overrides(tree, overrides, errors)
     if locations_only:
-        custom_nodes = {}
+        overridden = Overridden({}, set(), is_auto=False)
         tree = {key: tree[key] for key in _LOCATION_KEYS if key in tree}
         tree |= {"task": Scalar("any:task"), "parameters": {}}
         if isinstance(retrain := tree.get("retrain"), dict):
@@ -155,17 +152,21 @@ def load_config(
                 del retrain[rule]
     keep_items_as_written(tree)
     tree = substitute(tree, "", errors)
-    pinned = {key: substitute(node, key, errors) for key, node in custom_nodes.items()}
+    pinned = {key: substitute(node, key, errors) for key, node in overridden.custom_values.items()}
     # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
     folder = path.parent.resolve()
     checker = make_checker(tree, folder, errors)
-    config = assemble(tree, pinned, path.stem, checker)
-    custom_values = {key: _custom_value(key, node, checker) for key, node in pinned.items()}
-    if checker.catalog.script:
-        check_script(config, custom_values, errors)
+    found = assemble(tree, replace(overridden, custom_values=pinned), path.stem, checker)
     errors.raise_any()
     return LoadedConfig(
-        folder / path.name, config, errors.warnings, checker.catalog, errors.source_map, custom_values
+        folder / path.name,
+        found.config,
+        errors.warnings,
+        checker.catalog,
+        found.links,
+        overridden.is_auto,
+        errors.source_map,
+        found.custom_values,
     )
 
 
@@ -194,12 +195,3 @@ def _read_tree(source: ConfigSource) -> tuple[dict[str, Any], ConfigErrors]:
         raise InputError(f"{path}: this is a W&B sweep file. Make a config of it with `{fix}`")
     label = "overrides:" if isinstance(source, PythonConfig) else "--set"
     return tree, ConfigErrors(SourceMap(str(path), lines, not text, label), warnings)
-
-
-def _custom_value(key: str, node: Any, checker: Checker) -> Any:
-    try:
-        setting = swept_setting(key, checker.catalog)
-    except ValueError as error:
-        checker.errors.add(key, str(error))
-        return None
-    return checker.check(setting, node, key)

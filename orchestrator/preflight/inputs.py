@@ -58,7 +58,7 @@ class Inputs:
 
         `base_model` is the fingerprint of a sweep that is resumed, whose Hub commits then stay.
         """
-        loaded, task, swept = self._loaded, self._loaded.config.task, self._loaded.config.parameters
+        loaded, task, swept = self._loaded, self._loaded.config.task, self._loaded.swept
         data = [splits.fingerprint for params in self.samples if (splits := self.splits(params))]
         source_keys = [f"data.{each.name}" for each in fields(DataSource)]
         self._sources.freeze(any(is_within(key, outer) for key in swept for outer in source_keys))
@@ -180,12 +180,12 @@ class Inputs:
 
     def _named(self, format: int = FINGERPRINT_FORMAT) -> dict[str, list[str]]:
         """Returns the base models, as paths or commits, a custom Trainer's files and the task's inputs."""
-        swept = self._loaded.config.parameters
+        swept = self._loaded.swept
         counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
         max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
         models: list[str] = []
         files: list[str] = []
-        for settings in map(self._loaded.settings, corners(swept, max_values)):
+        for settings in map(self._loaded.settings, corners(self._loaded.config.parameters, max_values)):
             name = settings.get("model.name")
             if model := name if _is_local(name) else self.commit_of(settings):
                 models.append(model)

@@ -10,9 +10,10 @@ from typing import Any
 from orchestrator.cluster.placement.pool import most_trials_per_gpu
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
+from orchestrator.config.schema.links import followers
 from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import Choice, Params, Space, corners, extremes, grid, grid_size
-from orchestrator.config.schema.sections import ResourcesConfig, SearchConfig
+from orchestrator.config.schema.sections import SearchConfig
 from orchestrator.ledger.events import TrialRequeued
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.report.formatting import short_params
@@ -30,21 +31,26 @@ MAX_SETTINGS = 48
 _LENGTH_KEYS = ("training.num_train_epochs", "training.max_steps")
 
 
-def settings_to_probe(parameters: Space, catalog: Catalog) -> list[Params]:
+def settings_to_probe(loaded: LoadedConfig) -> list[Params]:
     """Returns each combination of the keys that affect memory or time, or if too many, the corners.
 
     A range counts as its two bounds.
     """
+    parameters = loaded.config.parameters
     deciding = {key for space in parameters.values() for key in space.when}
     reduced = {
-        key: Choice(extremes(space)[: None if key in deciding or is_probed(key, catalog) else 1], space.when)
+        key: Choice(extremes(space)[: None if key in deciding or is_probed(key, loaded) else 1], space.when)
         for key, space in parameters.items()
     }
     settings = grid(reduced) if grid_size(reduced) <= MAX_SETTINGS else corners(reduced, MAX_SETTINGS)
     return list(itertools.islice(settings, MAX_SETTINGS))
 
 
-def is_probed(key: str, catalog: Catalog) -> bool:
+def is_probed(key: str, loaded: LoadedConfig) -> bool:
+    return any(_affects_cost(each, loaded.catalog) for each in (key, *followers(key, loaded.links)))
+
+
+def _affects_cost(key: str, catalog: Catalog) -> bool:
     is_length = key in _LENGTH_KEYS or f"training.{trainer_name(key)}" in _LENGTH_KEYS
     return Affects.MEMORY in catalog.affects(key) or key == "training.batch_size" or is_length
 
@@ -66,21 +72,14 @@ class Finding:
 
 
 class DryRunController:
-    def __init__(
-        self,
-        parameters: Space,
-        catalog: Catalog,
-        resources: ResourcesConfig,
-        max_restarts: int,
-        terminal: Terminal,
-    ) -> None:
-        self._resources = resources
-        self._max_restarts = max_restarts
+    def __init__(self, loaded: LoadedConfig, terminal: Terminal) -> None:
+        self._resources = loaded.config.resources
+        self._max_restarts = loaded.config.recovery.max_restarts
         self._terminal = terminal
-        settings = settings_to_probe(parameters, catalog)
+        settings = map(loaded.with_links, settings_to_probe(loaded))
         self._queue = deque(Trial(f"{number:03}", params) for number, params in enumerate(settings, start=1))
         self.findings = {
-            trial.id: Finding({key: each for key, each in trial.params.items() if is_probed(key, catalog)})
+            trial.id: Finding({key: each for key, each in trial.params.items() if is_probed(key, loaded)})
             for trial in self._queue
         }
         self._shrunk: set[str] = set()
@@ -133,9 +132,7 @@ class DryRunController:
 def make_plan(loaded: LoadedConfig, terminal: Terminal, signals: Signals) -> dict[str, Any]:
     config, search = loaded.config, loaded.config.search
     _, scheduler = sampler_and_scheduler(loaded)
-    controller = DryRunController(
-        config.parameters, loaded.catalog, config.resources, config.recovery.max_restarts, terminal
-    )
+    controller = DryRunController(loaded, terminal)
     with scratch_session(loaded, terminal, list(controller.findings)) as session:
         terminal.say(f"Probing {len(controller.findings)} settings")
         run_to_the_end(controller, session, signals, terminal)

@@ -32,6 +32,10 @@ class Option:
     annotation: Any = None  # A pydantic validator in it gets the config's folder as its context.
 
 
+def log_range(low: float, high: float) -> dict[str, Any]:
+    return {"min": low, "max": high, "log": True}
+
+
 class Task(ABC):
     """Holds all that is particular to one kind of training, from its columns to its predictions.
 
@@ -47,6 +51,17 @@ class Task(ABC):
     auto_class: ClassVar[str]  # It is named as in transformers.
     peft_task: ClassVar[str]  # It is PEFT's name for the head, which LoRA trains and saves whole.
     options: ClassVar[tuple[Option, ...]] = ()
+    # `parameters: auto` sweeps these, written as in a config. The rates span tiny models and the largest.
+    usual_space: ClassVar[dict[str, Any]] = {
+        "training.learning_rate": log_range(3e-6, 5e-3),
+        "training.batch_size": [16, 32, 64],
+    }
+    # With LoRA these are added, or take the place of those above. A steady alpha / rank keeps rates alike.
+    usual_lora_space: ClassVar[dict[str, Any]] = {
+        "training.learning_rate": log_range(1e-5, 1e-2),
+        "model.lora.rank": [8, 16, 32],
+        "model.lora.alpha": {"from": "model.lora.rank", "times": 2},
+    }
     ignored_arguments: ClassVar[dict[str, str]] = {}  # Training arguments map to what makes them idle.
     # A loss by token must cover the same tokens, so `retrain` gives two models the shorter `data.max_length`.
     shares_max_length: ClassVar[bool] = False

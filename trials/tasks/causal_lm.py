@@ -37,6 +37,7 @@ class LanguageModelTask(Task):
     }
     auto_class = "AutoModelForCausalLM"
     peft_task = "CAUSAL_LM"
+    usual_space: ClassVar[dict[str, Any]] = Task.usual_space | {"training.batch_size": [8, 16, 32]}
     shares_max_length = True
     _chunked_head: Any = None
 

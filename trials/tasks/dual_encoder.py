@@ -53,6 +53,8 @@ class DualEncoder(Task):
         Option("training.margin", 0.3, "The additive margin on matching pairs.", Affects.RESULTS, {"ge": 0}),
         Option("training.similarity_scale", 20.0, "Multiplies the similarities.", Affects.RESULTS, {"gt": 0}),
     )
+    # The other pairs of a batch are the negatives, so larger ones teach more.
+    usual_space: ClassVar[dict[str, Any]] = Task.usual_space | {"training.batch_size": [32, 64, 128]}
     ignored_arguments: ClassVar[dict[str, str]] = {"label_smoothing_factor": "a dual encoder"}
 
     def encode(self, rows: Columns) -> Columns:

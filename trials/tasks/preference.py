@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from trials.errors import SettingError
 from trials.spec import Affects, Role, Settings
-from trials.tasks.base import Option
+from trials.tasks.base import Option, log_range
 from trials.tasks.chat import ConversationTask
 from trials.tasks.heads.base import Columns
 from trials.tasks.metrics.base import Metric
@@ -23,6 +23,12 @@ class Preference(ConversationTask):
     roles = (Role("prompt", "prompt"), Role("chosen", "reply"), Role("rejected", "reply"))
     metrics: ClassVar[dict[str, Metric]] = PAIR_METRICS
     options = (*ConversationTask.options, _BETA)
+    # DPO takes far lower rates than supervised training.
+    usual_space: ClassVar[dict[str, Any]] = {
+        "training.learning_rate": log_range(1e-7, 1e-3),
+        _BETA.key: [0.03, 0.1, 0.3],
+    }
+    usual_lora_space = ConversationTask.usual_lora_space | {"training.learning_rate": log_range(1e-6, 3e-3)}
     is_scored_against_base = True
 
     @classmethod

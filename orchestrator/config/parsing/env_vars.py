@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.config.dotted_keys import map_values
+from orchestrator.config.dotted_keys import find, map_values
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
 
@@ -33,6 +33,13 @@ def substitute(tree: Any, outer: str, errors: ConfigErrors) -> Any:
         return None if filled.is_null else filled
 
     return map_values(fill, tree, outer)
+
+
+def text_at(tree: Any, key: str, errors: ConfigErrors) -> str:
+    """Returns the text of a key's single value, or an empty one. It records no error."""
+    node = find(tree, key)
+    filled = substitute(node, key, errors.scratch()) if isinstance(node, Scalar) else None
+    return filled.text if filled else ""
 
 
 def escape(tree: Any) -> Any:

@@ -47,6 +47,7 @@ class ConfigErrors:
 
     source_map: SourceMap
     warnings: list[str] = field(default_factory=list)
+    first: str | None = None  # the first error's message, without its place
     _lines: dict[str, int] = field(default_factory=dict)  # message -> its line
     _failed: set[str] = field(default_factory=set)
     _muted: set[str] = field(default_factory=set)
@@ -54,6 +55,7 @@ class ConfigErrors:
     def add(self, key: str, message: str) -> None:
         keys = enclosing_keys(key)
         self._failed.update(keys)
+        self.first = self.first or message
         if self._muted.isdisjoint(keys):
             self._lines[self.source_map.describe(key, message)] = self.source_map.line(key)
 
@@ -66,6 +68,10 @@ class ConfigErrors:
 
     def found_in(self, *keys: str) -> bool:
         return not self._failed.isdisjoint(keys)
+
+    def scratch(self) -> "ConfigErrors":
+        """Returns an empty collection, for a step whose errors are not the user's to see."""
+        return ConfigErrors(SourceMap(self.source_map.file, {"": 1}))
 
     def raise_any(self) -> None:
         if self._lines:

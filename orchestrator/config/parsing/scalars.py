@@ -1,11 +1,13 @@
 """Gives single values their types. Each stays text until its field is known, so a column 007 stays 007."""
 
+import json
 import math
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.config.dotted_keys import map_values
 from orchestrator.config.uris import redact_uri
 
 BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
@@ -40,6 +42,20 @@ def shown(node: Any) -> str:
         text = text if len(text) <= _MAX_SHOWN_LENGTH else f"{text[:_MAX_SHOWN_LENGTH]}..."
         return text if _FLOAT.fullmatch(text) else repr(text)
     return "no value" if node is None else "a list" if isinstance(node, list) else "a mapping"
+
+
+def as_node(value: Any) -> Any:
+    """Returns plain data as the tree that a file would give for it."""
+    return map_values(
+        lambda each, _: (
+            None
+            if each is None
+            else Scalar(each, True)
+            if isinstance(each, str)
+            else Scalar(json.dumps(each))
+        ),
+        value,
+    )
 
 
 def as_text(scalar: Scalar) -> str:

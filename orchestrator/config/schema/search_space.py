@@ -41,6 +41,10 @@ class Range:
 Space = Mapping[str, Choice | Range]
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
 def count(space: Choice | Range) -> float:
     if isinstance(space, Choice):
         return len(space.values)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema import field_types
+from orchestrator.config.schema.links import Link
 from orchestrator.config.schema.search_space import MAX_TRIALS, Choice, Range
 from trials.spec import Affects, Goal
 
@@ -265,7 +266,10 @@ class SweepConfig(Section):
     script: ScriptConfig | None = declare(None, "What the script gets, if the task is one.")
     training: TrainingConfig = _section(TrainingConfig, "The batch size, and TrainingArguments fields.")
     parameters: dict[str, Choice | Range] = declare(
-        ..., "What to sweep: a dotted key to {values: [...]} or {min, max, log}. {} runs one trial.", _RESULTS
+        ...,
+        "What to sweep: a dotted key to {values: [...]}, {min, max, log} or {from, times}. "
+        "auto takes the task's usual space, and {} runs one trial.",
+        _RESULTS,
     )
     metric: MetricConfig = _section(MetricConfig, "The validation score that ranks the trials.", _RESULTS)
     search: SearchConfig = _section(SearchConfig, "How the trials' values are chosen.", _RESULTS)
@@ -299,8 +303,12 @@ def as_plain_data(value: Any) -> Any:
     if isinstance(value, list):
         return [as_plain_data(item) for item in value]
     if isinstance(value, Choice):
-        return {"values": as_plain_data(value.values)} | ({"when": value.when} if value.when else {})
+        listed = {"values": as_plain_data(value.values)} | ({"when": value.when} if value.when else {})
+        return listed | ({"guess": as_plain_data(value.guess[0])} if value.guess else {})
     if isinstance(value, Range):
         optional = {name: item for name in ("step", "when") if (item := getattr(value, name))}
+        optional |= {} if value.guess is None else {"guess": value.guess}
         return {"min": value.min, "max": value.max, "log": value.log, **optional}
+    if isinstance(value, Link):
+        return {"from": value.source, "times": value.times}
     return str(value) if isinstance(value, Path) else value

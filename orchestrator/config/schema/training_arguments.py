@@ -50,6 +50,11 @@ _REFUSALS = {
     "warmup_ratio": "use training.warmup_steps, which takes a fraction such as 0.1 too",
     "evaluation_strategy": "use training.eval_strategy",
 }
+# These can change in a running optimizer.
+MUTABLE = tuple(
+    f"training.{name}"
+    for name in ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")
+)
 _RESULTS_ONLY = {"affects": Affects.RESULTS}
 # A field that says nothing here is unbounded, and taken to affect memory as well as results.
 _DECLARED: dict[str, dict[str, Any]] = {
@@ -86,6 +91,10 @@ def refusal(name: str) -> str | None:
 
 def affects_only_results(name: str | None) -> bool:
     return _DECLARED.get(name or "", {}).get("affects") is Affects.RESULTS
+
+
+def takes_steps_or_fraction(key: str) -> bool:
+    return _SPECIAL_TYPES.get(key.removeprefix("training.")) is _Steps
 
 
 @cache

@@ -1,7 +1,8 @@
 """Builds a SweepConfig from the written tree, checking the keys that must agree with each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,20 @@ from orchestrator.config.dotted_keys import enclosing_keys, find, put
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema.catalog import ROOT, Catalog
+from orchestrator.config.schema.links import Link, with_stand_ins
 from orchestrator.config.schema.search_space import Choice, Space
 from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, TrainingConfig, as_plain_data
+from orchestrator.config.schema.settings_tree import settings_tree
 from orchestrator.config.validation import defaults
-from orchestrator.config.validation.overrides import expand_short_form
-from orchestrator.config.validation.parameters import read_parameters
+from orchestrator.config.validation.links import check_population, complete_links, read_links
+from orchestrator.config.validation.overrides import Overridden, expand_short_form
+from orchestrator.config.validation.parameters import is_link, read_parameters, swept_setting
+from orchestrator.config.validation.script import check_script
+from orchestrator.config.validation.start_with import read_start_with
 from orchestrator.config.validation.type_checker import Checker
 from trials.tasks import is_custom_trainer
 
+_READS_GUESSES = "gp"
 _SOURCES = ("files", "hub", "loader")
 _REQUIRED_KEYS = ("model.name", "data.files", "data.files.train", "data.hub", "data.hub.name", "data.loader")
 _OPTIONAL_SECTIONS = ("model.lora", "data.files", "data.hub")
@@ -33,12 +40,18 @@ def make_checker(tree: dict[str, Any], folder: Path, errors: ConfigErrors) -> Ch
     return Checker(Catalog(task), folder, errors)
 
 
-def assemble(
-    tree: dict[str, Any], pinned: Mapping[str, Any], default_name: str, checker: Checker
-) -> SweepConfig:
+@dataclass(frozen=True)
+class Assembled:
+    config: SweepConfig
+    links: dict[str, Link]
+    custom_values: dict[str, Any]
+
+
+def assemble(tree: dict[str, Any], overridden: Overridden, default_name: str, checker: Checker) -> Assembled:
     """Returns the config with every default filled in. It is complete only if no error was recorded."""
-    catalog, errors = checker.catalog, checker.errors
-    parameters = read_parameters(tree, pinned, checker)
+    catalog, errors, pinned = checker.catalog, checker.errors, overridden.custom_values
+    parameters, link_entries = read_parameters(tree, pinned, checker)
+    links = read_links(link_entries, [*parameters, *link_entries], checker)
     if catalog.script:
         tree = tree | {"script": tree.get("script") or {}}
     if catalog.custom_trainer:
@@ -49,32 +62,59 @@ def assemble(
     written = {"output_dir": Scalar(str(SweepConfig.model_fields["output_dir"].default)), **tree}
     written["name"] = written.get("name") or Scalar(default_name)
     written.pop("parameters", None)
+    entries = None
+    if isinstance(written.get("search"), dict):  # Its values have the types of the swept keys.
+        written["search"] = dict(written["search"])
+        entries = written["search"].pop("start_with", None)
     values = checker.check_keys(ROOT, written, "")
     config = SweepConfig.model_construct(
         **{name: value for name, value in values.items() if value is not None}, parameters=parameters
     )
+    if catalog.custom_trainer and "batch_size" not in config.training.model_fields_set:
+        config = config.model_copy(
+            update={"training": config.training.model_copy(update={"batch_size": None})}
+        )
+    custom_values = {key: _custom_value(key, node, checker) for key, node in pinned.items()}
+    can_follow = links and not errors.found_in("task", *catalog.sweepable_sections, *pinned)
+    fixed = settings_tree(config, catalog, custom_values) if can_follow else None
+    links = complete_links(links, parameters, fixed, overridden.ever_swept, checker) if fixed else {}
+    swept = with_stand_ins(parameters, links)
     if not catalog.custom_trainer and isinstance(tree.get("data"), dict):
-        _check_data_source(tree["data"], parameters, errors)
+        _check_data_source(tree["data"], swept, errors)
     if not catalog.custom_trainer and isinstance(tree.get("model"), dict):
-        _check_quantization(values.get("model"), parameters, errors)
-    _check_precision(config.training, parameters, errors)
+        _check_quantization(values.get("model"), swept, errors)
+    _check_precision(config.training, swept, errors)
     _check_whole_gpus(config.resources, errors)
-    _check_swept_keys_nest(as_plain_data(values), parameters, errors)
-    training = config.training
-    if catalog.custom_trainer and "batch_size" not in training.model_fields_set:
-        training = training.model_copy(update={"batch_size": None})
+    _check_swept_keys_nest(as_plain_data(values), swept, errors)
+    start_with = read_start_with(entries, parameters, link_entries, overridden.ever_swept, checker)
+    config = config.model_copy(update={"search": config.search.model_copy(update={"start_with": start_with})})
     search = defaults.complete_search(config, errors)
     config = config.model_copy(
         update={
-            "training": training,
             "metric": defaults.complete_metric(config.metric, catalog, errors),
             "search": search,
             "scheduler": defaults.complete_scheduler(config.scheduler, search),
             "mlflow": defaults.complete_mlflow(config.mlflow, config.name, config.output_dir, errors),
         }
     )
-    _check_search(config, catalog.custom_trainer, errors)
-    return config
+    _check_search(config, swept, catalog.custom_trainer, errors)
+    _check_hints(config, errors)
+    if config.scheduler.type == "pbt":
+        check_population(links, parameters, errors)
+    if catalog.script:
+        check_script(config, swept, custom_values, errors)
+    if overridden.is_auto and not overridden.ever_swept:
+        errors.warn("parameters", "the config fixes every key of the task's usual space, so one trial runs")
+    return Assembled(config, links, custom_values)
+
+
+def _custom_value(key: str, node: Any, checker: Checker) -> Any:
+    try:
+        setting = swept_setting(key, checker.catalog)
+    except ValueError as error:
+        checker.errors.add(key, str(error))
+        return None
+    return checker.check(setting, node, key)
 
 
 def _add_swept_sections(tree: dict[str, Any], errors: ConfigErrors) -> None:
@@ -87,7 +127,7 @@ def _add_swept_sections(tree: dict[str, Any], errors: ConfigErrors) -> None:
                     expand_short_form(tree, outer)
                 if outer in _OPTIONAL_SECTIONS and find(tree, outer) is None:
                     put(tree, outer, {})
-            if key in _REQUIRED_KEYS and find(tree, key) is None:
+            if key in _REQUIRED_KEYS and not is_link(entry) and find(tree, key) is None:
                 items = entry.get("values") if isinstance(entry, dict) else entry
                 put(tree, key, items[0] if isinstance(items, list) and items else Scalar(""))
                 errors.mute(key)
@@ -151,12 +191,14 @@ def _check_swept_keys_nest(fixed: dict[str, Any], parameters: Space, errors: Con
             errors.add(f"parameters.{key}", str(error))
 
 
-def _check_search(config: SweepConfig, has_own_trainer: bool, errors: ConfigErrors) -> None:
+def _check_search(
+    config: SweepConfig, parameters: Space, has_own_trainer: bool, errors: ConfigErrors
+) -> None:
     if errors.found_in("parameters", "search", "training"):
         return
 
     def is_set(name: str) -> bool:
-        swept = config.parameters.get(f"training.{name}")
+        swept = parameters.get(f"training.{name}")
         return (swept is not None and not swept.when) or getattr(config.training, name, None) is not None
 
     search = config.search
@@ -168,7 +210,25 @@ def _check_search(config: SweepConfig, has_own_trainer: bool, errors: ConfigErro
             "search.learning_rate_scaling",
             "a trial whose batch shrinks keeps the rate of the batch that it asked for",
         )
-    if search.finalists and "training.seed" in config.parameters:
+    if search.finalists and "training.seed" in parameters:
         errors.add(
             "search.finalists", "they are rerun with other seeds, so training.seed cannot be swept too"
+        )
+
+
+def _check_hints(config: SweepConfig, errors: ConfigErrors) -> None:
+    """Warns of each guess and each first setting that the search will not use."""
+    if errors.found_in("parameters", "search"):
+        return
+    search = config.search
+    for key, space in config.parameters.items():
+        if space.guess not in (None, ()) and search.method != _READS_GUESSES:
+            problem = f"the method {search.method} ignores a guess"
+            fix = f"Set search.method to {_READS_GUESSES}, or put the value in search.start_with"
+            errors.warn(f"parameters.{key}.guess", f"{problem}. {fix}")
+    if search.max_trials < len(search.start_with):
+        errors.warn(
+            "search.start_with",
+            f"the search ends after {search.max_trials:,} of these {len(search.start_with):,} settings. "
+            "Raise search.max_trials, or list fewer",
         )

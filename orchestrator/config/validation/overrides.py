@@ -1,27 +1,56 @@
 """Applies `--set KEY=VALUE` to the written config, before anything is checked."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find, is_within, put
+from orchestrator.config.parsing.env_vars import text_at
 from orchestrator.config.parsing.errors import ConfigErrors, UnreadableError
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.parsing.yaml_tree import parse
 from orchestrator.config.schema.sections import SHORT_FORMS, SweepConfig, is_short_form
-from orchestrator.config.validation.parameters import SPACE_KEYS
+from orchestrator.config.validation.parameters import LINK_KEYS, SPACE_KEYS, is_link
 from orchestrator.config.validation.script import ARGS, nest_dotted_names
+from orchestrator.config.validation.usual_space import usual_space
 from trials.errors import suggestion
 from trials.tasks import is_script
 
 
-def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: ConfigErrors) -> dict[str, Any]:
-    """Changes the tree. Returns the values that have no place in it.
+@dataclass
+class Overridden:
+    # These have no place in the tree: pinned custom keys, and arguments where `script.args` is a list.
+    custom_values: dict[str, Any]
+    ever_swept: set[str]  # These keys were under `parameters` at some point.
+    is_auto: bool
 
-    Those are the pinned custom keys, and a script's arguments where `script.args` is a list.
-    """
+
+def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: ConfigErrors) -> Overridden:
+    """Changes the tree, and puts the task's usual space in place of `parameters: auto`."""
+    # The usual space depends on keys that a later override may change, such as the task.
+    final = deepcopy(tree)
+    pinned = _apply(final, overrides, errors.scratch(), lambda: {}).custom_values
+    return _apply(tree, overrides, errors, lambda: usual_space(tree, final, pinned, errors))
+
+
+def _apply(
+    tree: dict[str, Any], overrides: Sequence[str], errors: ConfigErrors, auto: Callable[[], dict[str, Any]]
+) -> Overridden:
     custom_values: dict[str, Any] = {}
+    ever_swept: set[str] = set()
+    is_auto = False
+
+    def note_parameters() -> None:
+        nonlocal is_auto
+        if text_at(tree, "parameters", errors) == "auto":
+            tree["parameters"], is_auto = auto(), True
+        if isinstance(tree.get("parameters"), dict):
+            ever_swept.update(tree["parameters"])
+
     nest_dotted_names(tree, errors)
+    note_parameters()
     for override in overrides:
         key, equals, text = override.partition("=")
         key = key.strip() or equals or repr(key)
@@ -52,7 +81,9 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: Conf
         except (ValueError, UnreadableError) as error:
             errors.source_map.mark_overridden(key)
             errors.add(key, str(error))
-    return custom_values
+        is_auto &= key != "parameters"
+        note_parameters()
+    return Overridden(custom_values, ever_swept, is_auto)
 
 
 def expand_short_form(tree: dict[str, Any], key: str) -> None:
@@ -98,12 +129,13 @@ def _set_parameter(tree: dict[str, Any], key: str, value: Any, errors: ConfigErr
     is_part = isinstance(value, list if part == "values" else Scalar) or swept in parameters
     if swept and part in SPACE_KEYS and is_part and key not in parameters:
         entry = parameters.get(swept)
-        # Giving values drops the range, and giving a bound drops the values.
-        if part == "when" and isinstance(entry, list | dict):
+        # Giving a part of one form, such as a bound, drops any other form, such as the values.
+        is_list = part == "values" or (isinstance(entry, dict) and "values" in entry)
+        if part in ("when", "guess") and isinstance(entry, list | dict):
             entry = parameters[swept] = entry if isinstance(entry, dict) else {"values": entry}
-        elif part == "values" or not isinstance(entry, dict) or "values" in entry:
-            kept = {"when": entry["when"]} if isinstance(entry, dict) and "when" in entry else {}
-            entry = parameters[swept] = kept
+        elif not isinstance(entry, dict) or is_list or is_link(entry) != (part in LINK_KEYS):
+            keeps_when = isinstance(entry, dict) and "when" in entry and part not in LINK_KEYS
+            entry = parameters[swept] = {"when": find(entry, "when")} if keeps_when else {}
             errors.source_map.mark_overridden(f"parameters.{swept}")
         entry[part] = value
         if _is_null(value):

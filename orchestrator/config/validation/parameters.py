@@ -11,15 +11,25 @@ from pydantic import Field
 from pydantic.fields import FieldInfo
 
 from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find
-from orchestrator.config.parsing.scalars import Scalar, shown
+from orchestrator.config.parsing.scalars import Scalar, as_node, as_yaml_value, shown
 from orchestrator.config.schema.catalog import FREE_FORM, Catalog, Setting
 from orchestrator.config.schema.script_names import to_the_script
-from orchestrator.config.schema.search_space import Choice, Range, Space, holds, index_of
+from orchestrator.config.schema.search_space import (
+    Choice,
+    Range,
+    Space,
+    as_sampled,
+    holds,
+    index_of,
+    is_number,
+)
 from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS, as_plain_data
 from orchestrator.config.validation.type_checker import Checker
 from trials.errors import suggestion
 
-SPACE_KEYS = ("values", "min", "max", "log", "step", "when")
+RANGE_KEYS, LINK_KEYS = ("min", "max", "log", "step"), ("from", "times")
+SPACE_KEYS = ("values", *RANGE_KEYS, "when", "guess", *LINK_KEYS)
+_MAX_VALUES_SHOWN = 8
 _FORMS = "{values: [...]} or {min: ..., max: ...}"
 _STEP = Setting("step", FieldInfo.from_annotated_attribute(float, Field(gt=0)))
 _LOG = Setting("log", FieldInfo.from_annotation(bool))
@@ -27,35 +37,32 @@ _LOG = Setting("log", FieldInfo.from_annotation(bool))
 
 def read_parameters(
     tree: dict[str, Any], pinned: Mapping[str, Any], checker: Checker
-) -> dict[str, Choice | Range]:
-    """Returns the valid entries, and records an error for each of the others.
+) -> tuple[dict[str, Choice | Range], dict[str, dict[str, Any]]]:
+    """Returns the valid spaces and the links as they are written, and records an error for each other entry.
 
     `pinned` holds the values from --set that have no place in the tree.
     """
     node, errors = tree.get("parameters"), checker.errors
     if node is None:
-        return {}
+        return {}, {}
     if not isinstance(node, dict):
-        errors.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}")
-        return {}
+        errors.add("parameters", f"got {shown(node)}, but it must map dotted keys to {_FORMS}, or be auto")
+        return {}, {}
     parameters: dict[str, Choice | Range] = {}
+    links = {}
     for key, entry in node.items():
         place = f"parameters.{key}"
         try:
             setting = swept_setting(key, checker.catalog)
             if outer := next((outer for outer in enclosing_keys(key)[1:] if outer in node), None):
                 raise ValueError(f"{outer} is swept as a whole, so no key under it can be. Keep one of them")
-            entry = dict(entry) if isinstance(entry, dict) else entry
-            written = entry.pop("when", None) if isinstance(entry, dict) else None
-            space = _space(setting, entry, place, checker)
-            if space and written is not None:
-                when = _condition(written, f"{place}.when", parameters, tree, pinned, checker)
-                space = None if when is None else replace(space, when=when)
+            if is_link(entry):
+                links[key] = entry
+            elif space := _entry(setting, entry, parameters, tree, pinned, checker):
+                parameters[key] = space
         except ValueError as error:
             errors.add(place, str(error))
             continue
-        if space:
-            parameters[key] = space
         section, dot, _ = key.partition(".")
         if (
             dot
@@ -63,7 +70,37 @@ def read_parameters(
             and (near := get_close_matches(section, SWEEPABLE_SECTIONS, cutoff=0.8))
         ):
             errors.warn(place, f"this goes to your function as a key of its own. Did you mean {near[0]}?")
-    return parameters
+    return parameters, links
+
+
+def is_link(entry: Any) -> bool:
+    return isinstance(entry, dict) and not entry.keys().isdisjoint(LINK_KEYS)
+
+
+def value_in(space: Choice | Range, setting: Setting, node: Any, checker: Checker) -> Any:
+    """Returns a written value as a trial would have it. Raises ValueError if the space lacks it."""
+    if node is None and isinstance(space, Range):
+        raise ValueError(f"got no value, but it must be {_described(space)}")
+    value = as_plain_data(checker.typed(setting, node))
+    # Where the key has no type, a number may be quoted, or spelled otherwise than in the space.
+    if not holds(space, value) and isinstance(value, str) and Any in setting.kinds:
+        value = as_yaml_value(Scalar(value))
+    if isinstance(space, Range) and space.integer and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not holds(space, value):
+        raise ValueError(f"got {shown(node)}, but it must be {_described(space)}. Change it, or the space")
+    return as_sampled(space, value)
+
+
+def _described(space: Choice | Range) -> str:
+    if isinstance(space, Choice):
+        texts = (
+            "null" if each is None else shown(as_node(each)) for each in space.values[:_MAX_VALUES_SHOWN]
+        )
+        more = ", ..." if len(space.values) > _MAX_VALUES_SHOWN else ""
+        return f"one of the listed values ({', '.join(dict.fromkeys(texts))}{more})"
+    steps = f" in steps of {space.step}" if space.step else ""
+    return f"a {'whole ' if space.integer else ''}number from {space.min} to {space.max}{steps}"
 
 
 def swept_setting(key: str, catalog: Catalog) -> Setting:
@@ -94,6 +131,32 @@ def swept_setting(key: str, catalog: Catalog) -> Setting:
     raise ValueError(f"only keys under model, data and training{custom} can be swept{hint}")
 
 
+def _entry(
+    setting: Setting,
+    entry: Any,
+    earlier: Space,
+    tree: dict[str, Any],
+    pinned: Mapping[str, Any],
+    checker: Checker,
+) -> Choice | Range | None:
+    place, extras = f"parameters.{setting.key}", {}
+    if isinstance(entry, dict):
+        entry = dict(entry)
+        extras = {name: entry.pop(name) for name in ("when", "guess") if name in entry}
+    space = _space(setting, entry, place, checker)
+    # A null guess, as from an empty variable, is none, unless null is one of the values.
+    if space and "guess" in extras and (extras["guess"] is not None or holds(space, None)):
+        try:
+            guess = value_in(space, setting, extras["guess"], checker)
+            space = replace(space, guess=(guess,) if isinstance(space, Choice) else guess)
+        except ValueError as error:
+            checker.errors.add(f"{place}.guess", str(error))
+    if space and extras.get("when") is not None:
+        when = _condition(extras["when"], f"{place}.when", earlier, tree, pinned, checker)
+        return None if when is None else replace(space, when=when)
+    return space
+
+
 def _space(setting: Setting, entry: Any, place: str, checker: Checker) -> Choice | Range | None:
     if isinstance(entry, list):
         return _choice(setting, entry, place, checker)
@@ -121,7 +184,7 @@ def _choice(setting: Setting, items: list[Any], place: str, checker: Checker) ->
     values = as_plain_data(values)
     seen = set()
     for value in values:
-        identity = value if _is_number(value) else json.dumps(value, sort_keys=True)
+        identity = value if is_number(value) else json.dumps(value, sort_keys=True)
         if identity in seen:
             comma = any(isinstance(item, Scalar) and item.with_next for item in items)
             fix = "Write a fraction with a point, not a comma" if comma else "List each value once"
@@ -160,7 +223,7 @@ def _bound(setting: Setting, node: Any, place: str, checker: Checker) -> float |
     # A bound is never text, so neither its quotes nor its spelling mean anything.
     setting = Setting("bound", FREE_FORM) if Any in setting.kinds else setting
     value = checker.check(setting, replace(node, quoted=False) if isinstance(node, Scalar) else node, place)
-    if _is_number(value):
+    if is_number(value):
         return value
     if not checker.errors.found_in(place):
         checker.errors.add(place, f"got {shown(node)}, but a bound must be a number")
@@ -178,6 +241,8 @@ def _condition(
     for key, written in node.items():
         if checker.errors.found_in(f"parameters.{key}"):
             return None
+        if is_link(tree["parameters"].get(key)):
+            raise ValueError(f"when names {key}, which is linked. Name the key that it follows")
         fixed = None if key in tree["parameters"] else pinned.get(key, find(tree, key))
         if not isinstance(earlier.get(key), Choice) and fixed is None:
             listed = [name for name, space in earlier.items() if isinstance(space, Choice)]
@@ -195,7 +260,3 @@ def _condition(
         else:
             condition[key] = values
     return condition if can_hold else None
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)

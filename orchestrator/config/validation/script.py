@@ -57,25 +57,27 @@ def keep_items_as_written(tree: dict[str, Any]) -> None:
         put(tree, ARGS, [replace(each, quoted=True) if isinstance(each, Scalar) else each for each in items])
 
 
-def check_script(config: SweepConfig, pinned: Mapping[str, Any], errors: ConfigErrors) -> None:
+def check_script(
+    config: SweepConfig, parameters: Space, pinned: Mapping[str, Any], errors: ConfigErrors
+) -> None:
     """Refuses what would not reach the script's Trainer. `pinned` has the keys that --set gave to a list."""
-    _check_swept(config.parameters, errors)
-    seeds = [key for key in config.parameters if trainer_name(key) == "seed"]
+    _check_swept(parameters, errors)
+    seeds = [key for key in parameters if trainer_name(key) == "seed"]
     if seeds and config.search.finalists:
         errors.add("search.finalists", f"they are rerun with other seeds, so {seeds[0]} cannot be swept too")
     if errors.found_in("script") or config.script is None:
         return
-    for key in [f"script.env.{name}" for name in config.script.env] + list(config.parameters):
+    for key in [f"script.env.{name}" for name in config.script.env] + list(parameters):
         if _READ_AT_START.fullmatch(key.removeprefix("script.env.")):
             errors.warn(
-                _place(key, config.parameters),
+                _place(key, parameters),
                 "Python reads this as it starts, so here only the script's own code sees it. "
                 "Set it where the sweep and Ray's nodes start",
             )
     fixed = [name for name, value in as_plain_data(config.training).items() if value not in (None, {})]
-    swept = [key.split(".")[1] for key in config.parameters if is_within(key, "training")]
+    swept = [key.split(".")[1] for key in parameters if is_within(key, "training")]
     training = list(dict.fromkeys(fixed + swept))
-    for name, place in _arguments(config.script.args, config.parameters, pinned).items():
+    for name, place in _arguments(config.script.args, parameters, pinned).items():
         if overruling := [each for each in training if overrules(each, name)]:
             errors.add(place, f"training.{overruling[0]} would overrule the script's {name}. Keep one")
         elif overrules("num_train_epochs", name) and name != "max_steps" and "max_steps" in training:

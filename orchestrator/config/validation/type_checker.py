@@ -1,6 +1,6 @@
 """Turns written values into typed ones, key by key, so that one bad value hides no other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -37,6 +37,14 @@ class Checker:
         except OSError as error:
             self.errors.add(place, f"cannot use the path {shown(node)}: {error.strerror}")
         return None
+
+    def typed(self, setting: Setting, node: Any) -> Any:
+        """Returns the typed value of a node that is written nowhere, or raises ValueError."""
+        errors = self.errors.scratch()
+        value = replace(self, errors=errors).check(setting, node, setting.key)
+        if errors.first:
+            raise ValueError(errors.first)
+        return value
 
     def check_keys(self, setting: Setting, node: dict[str, Any], place: str) -> dict[str, Any]:
         values = {}

@@ -58,7 +58,7 @@ class SmokeTest:
         return f"{ran} of {self._total} distinct settings took a step, an evaluation and a save"
 
     def run_here(self, scratch: Path) -> None:
-        distinct = distinct_settings(self._loaded.config.parameters, self._loaded.catalog)
+        distinct = distinct_settings(self._loaded)
         self._head = HeadNode(self._loaded, self._inputs, scratch)
         if os.isatty(2):
             self._terminal.say("Trying each distinct setting on a few rows")

@@ -5,17 +5,19 @@ from copy import deepcopy
 from typing import Any
 
 from orchestrator.config.dotted_keys import find, flatten, put
+from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
+from orchestrator.config.schema.links import followers
 from orchestrator.config.schema.search_space import (
     Choice,
     Params,
     Range,
-    Space,
     applies,
     corners,
     extremes,
     grid,
     grid_size,
+    is_number,
 )
 from orchestrator.preflight.checks import GPU_SWITCHES
 from trials.spec import Affects, Settings
@@ -32,11 +34,12 @@ _GPU_KEYS = (
 Changes = Mapping[str, Any]  # None removes a key.
 
 
-def distinct_settings(parameters: Space, catalog: Catalog) -> list[Params]:
+def distinct_settings(loaded: LoadedConfig) -> list[Params]:
     """Returns every combination of the values that matter, or if too many, each such value once."""
+    parameters = loaded.config.parameters
     deciding = {key for space in parameters.values() for key in space.when}
     reduced = {
-        key: Choice(extremes(space) if key in deciding else _values(key, space, catalog), space.when)
+        key: Choice(extremes(space) if key in deciding else _values(key, space, loaded), space.when)
         for key, space in parameters.items()
     }
     if grid_size(reduced) <= MAX_COMBINATIONS:
@@ -49,20 +52,17 @@ def distinct_settings(parameters: Space, catalog: Catalog) -> list[Params]:
     return list({repr(params): params for params in (first, last, *others)}.values())
 
 
-def _values(key: str, space: Choice | Range, catalog: Catalog) -> list[Any]:
+def _values(key: str, space: Choice | Range, loaded: LoadedConfig) -> list[Any]:
     values = extremes(space)
-    if not all(map(_is_number, values)):
+    if not all(map(is_number, values)):
         return values
     ends = list(dict.fromkeys((min(values), max(values))))
-    if key == "training.batch_size":  # Any batch that holds all the rows is like any other.
-        return ends if ends[0] <= MAX_EXTREMES else ends[:1]
-    if Affects.MEMORY not in catalog.affects(key):
-        return ends[:1]
-    return values if all(isinstance(each, int) for each in values) else ends
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    linked = followers(key, loaded.links)
+    if any(Affects.MEMORY in loaded.catalog.affects(each) for each in (key, *linked)):
+        return values if all(isinstance(each, int) for each in values) else ends
+    # Any batch that holds all the rows is like any other.
+    has_small_batch = key == "training.batch_size" and ends[0] <= MAX_EXTREMES
+    return ends if has_small_batch or "training.batch_size" in linked else ends[:1]
 
 
 def without_gpu(settings: Settings) -> Changes:
@@ -78,7 +78,7 @@ def suspects(settings: Settings, catalog: Catalog) -> list[Changes]:
     found: list[Changes] = [
         {key: None}
         for key, value in flatten(dict(settings)).items()
-        if key.startswith(sections) and (Affects.MEMORY in catalog.affects(key) or not _is_number(value))
+        if key.startswith(sections) and (Affects.MEMORY in catalog.affects(key) or not is_number(value))
         # A name with a dot in it cannot be addressed, and an option that is off cannot be at fault.
         if key in settings and not (value is None and key in catalog.options)
     ]

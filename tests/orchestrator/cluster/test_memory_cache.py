@@ -104,15 +104,14 @@ def test_a_plan_probes_only_what_bears_on_memory_or_time(tmp_path):
         "data.max_length": {"min": 32, "max": 512},
     }
     loaded = configured(tmp_path, space)
-    probed = settings_to_probe(loaded.config.parameters, loaded.catalog)
+    probed = settings_to_probe(loaded)
     assert [tuple(each.values()) for each in probed] == [
         (1e-5, size, length) for size in (16, 64) for length in (32, 512)
     ]
 
 
 def test_a_plan_says_which_setting_is_rescued(loaded):
-    config, terminal = loaded.config, SimpleNamespace(say=print)
-    controller = DryRunController(config.parameters, loaded.catalog, config.resources, 0, terminal)
+    controller = DryRunController(loaded, SimpleNamespace(say=print))
     records = [replace(progress(10), was_rescued=True), Ended("completed")]
     controller.on_records(controller.next_attempt(), records)
     settings = [asdict(each) for each in controller.findings.values()]

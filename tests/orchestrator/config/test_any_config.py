@@ -60,12 +60,25 @@ parameters:
   script.env.MODE: [no, true]
 """
 LISTED = "task: train.py\nscript: {args: [--n, 007, null, a=1]}\nparameters: {script.args.a: [1, 2]}\n"
+LINKED = """\
+task: my_module:build
+parameters:
+  encoder.depth: {values: [1, 2], guess: 2}
+  margin: {min: 0.1, max: 0.5, guess: 0.2}
+  training.batch_size: {from: encoder.depth, times: 16}
+  training.max_steps: {from: training.batch_size, times: 0.3}
+search:
+  start_with: [{margin: 0.3}, {encoder: {depth: 1}}]
+"""
+AUTO = "task: chat\nmodel: {name: org/tiny, lora: {}}\ndata: {files: train.csv}\nparameters: auto\n"
 CONFIGS = {"built-in": BUILT_IN, "custom": CUSTOM_TRAINER, "script": SCRIPT, "listed": LISTED}
+CONFIGS |= {"linked": LINKED, "auto": AUTO}
 VALUES = st.sampled_from(
     [
         *("null", "[]", "{}", "''", "0", "-1", "1.5", "1e999", "true", "a", "a:b", ".", "~", "0,1", "[0,1]"),
         *("[null]", "[a]", "[[1]]", "[{a: 1}]", "{name: a}", "{min: 1, max: 2}", "{values: [1]}"),
         *("${A}", "${A:-}", "${", "*a", "&a", "!x", "<<"),
+        *("auto", "margin", "{from: margin}", "{from: model.lora.rank, times: 2}", "[{margin: 0.2}]"),
     ]
 )
 KEYS = st.sampled_from(
@@ -76,6 +89,7 @@ KEYS = st.sampled_from(
         *("data.files.test", "data.hub", "data.hub.subset", "data.loader", "data.encoding", "training"),
         *("training.bf16", "training.batch_size", "training.learning_rate.min", "training.optim_kwargs.a"),
         *("script", "script.args", "script.args.a", "script.args.a.b", "script.args.optim", "script.env.A"),
+        *("margin.guess", "margin.from", "training.batch_size.times", "search.start_with"),
     ]
 )
 OVERRIDES = st.lists(
@@ -114,6 +128,7 @@ def check(load, validator, text, *overrides):
     first = {
         key: space["values"][0] if "values" in space else space["min"]
         for key, space in resolved["parameters"].items()
+        if "from" not in space
     }
     assert again.settings(first) == loaded.settings(first)
     assert again.data_source(first) == loaded.data_source(first)
@@ -141,6 +156,7 @@ def test_valid_configs_fit_the_schema_and_resolve_to_themselves(load, validator,
 @pytest.mark.parametrize(
     "change",
     [
+        *({"parameters": "all"}, {"parameters": {"a": {"times": 2}}}, {"search": {"start_with": [1]}}),
         *({"trainig": {}}, {"training": {"learning_rate": "fast"}}, {"training": {"learnig_rate": 1}}),
         *({"data": {"max_length": 0}}, {"memory": "a"}, {"script": {}}, {"task": "a.py", "script": {"a": 1}}),
     ],

@@ -26,8 +26,8 @@ def scripted(tmp_path):
 def test_a_rate_costs_no_probe_and_any_other_range_its_two_bounds(scripted):
     space = {"script.args.lr": RANGE, "script.env.WEIGHT_DECAY": RANGE, "script.env.MARGIN": RANGE}
     loaded = scripted(space | {"script.args.epochs": [1, 2, 3]})
-    assert len(distinct_settings(loaded.config.parameters, loaded.catalog)) == 2
-    assert len(settings_to_probe(loaded.config.parameters, loaded.catalog)) == 2 * 3
+    assert len(distinct_settings(loaded)) == 2
+    assert len(settings_to_probe(loaded)) == 2 * 3
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def built_in(tmp_path):
 
 def distinct(folder, parameters, **config):
     loaded = configured(folder, parameters, **config)
-    return distinct_settings(loaded.config.parameters, loaded.catalog)
+    return distinct_settings(loaded)
 
 
 def test_numbers_that_only_tune_the_training_make_no_new_setting(tmp_path):
