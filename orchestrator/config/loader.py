@@ -88,8 +88,11 @@ class LoadedConfig:
         return with_linked_values(self.links, params, self._tree({})) if self.links else dict(params)
 
     def settings(self, params: Mapping[str, Any]) -> Settings:
-        """Returns one trial's `model`, `data` and `training`, and its `script` or any custom keys."""
-        tree = self._tree(self.with_links(params))
+        """Returns one trial's `model`, `data` and `training`, and its `script` or any custom keys.
+
+        A linked key that `params` has keeps that value, as `retrain` scores a champion at its own length.
+        """
+        tree = self._tree({**self.with_links(params), **params})
         search, training = self.config.search, tree["training"]
         if power := _SCALING_POWERS[search.learning_rate_scaling]:
             training["learning_rate"] *= (training["batch_size"] / search.reference_batch_size) ** power
@@ -121,9 +124,8 @@ class LoadedConfig:
             pinned = dict(
                 zip(pinned, without_script_secrets({"args": by_name})["args"].values(), strict=True)
             )
-        tree["parameters"] |= {key: {"values": [value]} for key, value in pinned.items()} | as_plain_data(
-            self.links
-        )
+        tree["parameters"] |= {key: {"values": [value]} for key, value in pinned.items()}
+        tree["parameters"] |= as_plain_data(self.links)
         tree["mlflow"]["tracking_uri"] = redact_uri(self.config.mlflow.tracking_uri)
         names = [name for name in SweepConfig.model_fields if name != "script" or self.catalog.script]
         return escape(without_secrets({name: tree[name] for name in names}))

@@ -42,7 +42,7 @@ def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
                 "Remove this key, and set retrain.min_improvement above the score's noise",
             )
         return loaded
-    if "data.test_fraction" in config.parameters:
+    if "data.test_fraction" in loaded.swept:
         raise SettingError("data.test_fraction", "every trial must hold out the same rows. Give one value")
     data = config.data.model_copy(update={"test_fraction": config.data.test_fraction or TEST_FRACTION})
     return replace(loaded, config=config.model_copy(update={"data": data}))

@@ -7,14 +7,10 @@ from typing import Any
 
 from orchestrator.config.schema.search_space import Choice, Range, Space, count, index_of
 from orchestrator.config.schema.sections import SearchConfig
+from orchestrator.config.schema.training_arguments import MUTABLE
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.schedulers.base import Mutation, Scheduler
 
-# These can change in a running optimizer.
-MUTABLE = tuple(
-    f"training.{name}"
-    for name in ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")
-)
 REPLACED_SHARE = 0.25
 FACTORS = (0.8, 1.25)
 # A log range may span decades, which a few rounds of the factors above would never cross.
@@ -53,7 +49,7 @@ class PbtScheduler(Scheduler):
                 changed = {
                     key: _perturbed(space[key], each, rng)
                     for key, each in donor.params.items()
-                    if key in MUTABLE
+                    if key in MUTABLE and key in space
                 }
                 # A key that decides whether others are swept stays, or the trial would leave the space.
                 free = {

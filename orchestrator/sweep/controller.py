@@ -159,7 +159,8 @@ class SweepController:
             self._state, self._config.parameters, self._config.search.seed
         ):
             self._artifacts.copy_checkpoint(each.donor, each.trial)
-            self._append(events.TrialMutated(each.trial.id, each.donor.id, each.params))
+            params = self._loaded.with_links(each.params)
+            self._append(events.TrialMutated(each.trial.id, each.donor.id, params))
         self._ledger.append(events.RoundStarted(self._state.round + 1))
         self._queue.extend(self._unfinished())
 
@@ -220,9 +221,10 @@ class SweepController:
 
     def _check_swept_keys(self, trial: Trial, unread: Unread) -> Unread:
         """Narrows the record to the swept keys, and fails the sweep if no trial can read one of them."""
-        swept = [key for key, space in self._config.parameters.items() if count(space) > 1]
-        # A key in another's `when` has its effect through that one.
+        swept = [key for key, space in self._loaded.swept.items() if count(space) > 1]
+        # A key in another's `when` or `from` has its effect through that one.
         deciding = {key for space in self._config.parameters.values() for key in space.when}
+        deciding |= {link.source for link in self._loaded.links.values()}
         keys = [key for key in swept if key in trial.params and key in unread.advice and key not in deciding]
         # The value of another swept key may lead the script to a key that its code names.
         has_other_paths = any(key not in keys for key in swept)

@@ -143,7 +143,7 @@ class CustomRetrainer(Retrainer):
             registered = Evaluation.from_data(read_evaluation(package))
         except DoesNotLoad as error:
             raise CannotScore(CHAMPION, f"{error}. If its files are lost for good, roll back") from None
-        swept, inputs = [*version.value("params"), *loaded.config.parameters], self._inputs
+        swept, inputs = [*version.value("params"), *loaded.swept], self._inputs
         names_data = partial(
             reads.names_data, folder=loaded.path.parent, inputs=inputs.snapshot.manifest.inputs
         )

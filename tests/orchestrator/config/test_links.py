@@ -25,7 +25,7 @@ def test_a_link_is_in_the_settings_and_the_record_but_not_in_the_space(load):
     assert values_of(loaded, "model.lora.alpha") == [8, 32]
     stale = {"model.lora.alpha": 1, "model.lora.rank": 16}
     assert loaded.with_links(stale) == {"model.lora.rank": 16, "model.lora.alpha": 32}
-    assert loaded.settings(stale)["model.lora.alpha"] == 32
+    assert loaded.settings(stale)["model.lora.alpha"] == 1
     assert loaded.resolved()["parameters"]["model.lora.alpha"] == {"from": "model.lora.rank", "times": 2}
     assert str(loaded.error("model.lora.alpha", "bad")) == "configs/x.yaml:2: model.lora.alpha: bad"
     assert load(json.dumps(loaded.resolved()).encode()).links == loaded.links
