@@ -19,6 +19,7 @@ from orchestrator.config.schema.search_space import (
     Range,
     Space,
     as_sampled,
+    count,
     holds,
     index_of,
     is_number,
@@ -209,7 +210,7 @@ def _range(setting: Setting, entry: dict[str, Any], place: str, checker: Checker
     step = checker.check(_STEP, entry["step"], f"{place}.step") if "step" in entry else None
     if step and log:
         raise ValueError("a log range takes no step")
-    if step and step > high - low:
+    if step and count(Range(low, high, step=step)) < 2:
         raise ValueError(f"a step of {step:g} is wider than the range")
     # Checking has given each bound its field's type, or left it as written where there is none.
     if isinstance(low, int) and isinstance(high, int) and (not step or step.is_integer()):
