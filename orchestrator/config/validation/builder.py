@@ -24,6 +24,7 @@ from orchestrator.config.validation.type_checker import Checker
 from trials.tasks import is_custom_trainer
 
 _READS_GUESSES = "gp"
+_A_SPACE = "{training.learning_rate: {min: 1e-5, max: 1e-3, log: true}}"
 _SOURCES = ("files", "hub", "loader")
 _REQUIRED_KEYS = ("model.name", "data.files", "data.files.train", "data.hub", "data.hub.name", "data.loader")
 _OPTIONAL_SECTIONS = ("model.lora", "data.files", "data.hub")
@@ -50,6 +51,9 @@ class Assembled:
 def assemble(tree: dict[str, Any], overridden: Overridden, default_name: str, checker: Checker) -> Assembled:
     """Returns the config with every default filled in. It is complete only if no error was recorded."""
     catalog, errors, pinned = checker.catalog, checker.errors, overridden.custom_values
+    if overridden.is_auto and catalog.custom_trainer:
+        errors.add("parameters", f"only a built-in task has a usual space. List the keys, as in {_A_SPACE}")
+        tree = tree | {"parameters": {}}
     parameters, link_entries = read_parameters(tree, pinned, checker)
     links = read_links(link_entries, [*parameters, *link_entries], checker)
     if catalog.script:

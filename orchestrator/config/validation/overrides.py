@@ -31,8 +31,8 @@ def apply_overrides(tree: dict[str, Any], overrides: Sequence[str], errors: Conf
     """Changes the tree, and puts the task's usual space in place of `parameters: auto`."""
     # The usual space depends on keys that a later override may change, such as the task.
     final = deepcopy(tree)
-    pinned = _apply(final, overrides, errors.scratch(), lambda: {}).custom_values
-    return _apply(tree, overrides, errors, lambda: usual_space(tree, final, pinned, errors))
+    _apply(final, overrides, errors.scratch(), lambda: {})
+    return _apply(tree, overrides, errors, lambda: usual_space(tree, final, errors))
 
 
 def _apply(

@@ -1,63 +1,40 @@
 """Writes out `parameters: auto`, as if the user had typed the task's usual space."""
 
-from collections.abc import Collection
 from typing import Any
 
-from orchestrator.config.dotted_keys import find, flatten, is_within
+from orchestrator.config.dotted_keys import find, is_within
 from orchestrator.config.parsing.env_vars import substitute, text_at
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar, as_node
-from orchestrator.config.schema.script_names import trainer_name
-from orchestrator.config.validation.script import ARGS, argument_names, overrules
 from trials.errors import SettingError
-from trials.tasks import TASK_NAMES, find_task, is_script
+from trials.tasks import TASK_NAMES, find_task
 from trials.tasks.base import Task
 
 _LORA = "model.lora"
 
 
-def usual_space(
-    written: dict[str, Any], final: dict[str, Any], pinned: Collection[str], errors: ConfigErrors
-) -> dict[str, Any]:
+def usual_space(written: dict[str, Any], final: dict[str, Any], errors: ConfigErrors) -> dict[str, Any]:
     """Returns the entries of `parameters`, less the keys that the config settles in another way.
 
-    `final` is the tree as it will be after every override, and `pinned` the keys that have no place in it.
+    `final` is the tree as it will be after every override.
     A key that only an override fixes stays, so that it is pinned like any other swept key.
     """
     written, final = (substitute(tree, "", errors.scratch()) for tree in (written, final))
     name = final["task"].text if isinstance(final.get("task"), Scalar) else ""
-    task = find_task(name) if name in TASK_NAMES else Task
+    task = find_task(name) if name in TASK_NAMES else Task  # Checking refuses any other later.
     added = list(final["parameters"]) if isinstance(final.get("parameters"), dict) else []
     has_lora = find(final, _LORA) is not None or any(is_within(key, _LORA) for key in added)
     # Where LoRA is swept as a whole, no key under it can be.
-    tunes_lora = has_lora and name in TASK_NAMES and _LORA not in added
+    tunes_lora = has_lora and _LORA not in added
     entries = task.usual_space | (task.usual_lora_space if tunes_lora else {})
-    scripts = _script_keys(final, [*pinned, *added]) if is_script(name) else []
     metric = text_at(final, "metric", errors) or text_at(final, "metric.name", errors)
     space: dict[str, Any] = {}
     for key, entry in entries.items():
         is_fixed = find(written, key) is not None and find(final, key) is not None
-        is_scripts = any(_stands_for(each, key.removeprefix("training.")) for each in scripts)
         lacks_source = isinstance(entry, dict) and "from" in entry and entry["from"] not in space
-        if not (is_fixed or is_scripts or lacks_source) and _can_rank(task, metric, key):
+        if not (is_fixed or lacks_source) and _can_rank(task, metric, key):
             space[key] = as_node(entry)
     return space
-
-
-def _script_keys(tree: dict[str, Any], others: list[str]) -> list[str]:
-    """Returns the key of each argument and variable that the script gets."""
-    args, env = find(tree, ARGS), find(tree, "script.env")
-    if isinstance(args, list):
-        args = [each.text for each in args if isinstance(each, Scalar)]
-    keys = [f"{ARGS}.{name}" for name in argument_names(args)] if isinstance(args, dict | list) else []
-    variables = flatten(env, "script.env") if isinstance(env, dict) else {}
-    return [*keys, *(key for key, value in variables.items() if value is not None), *others]
-
-
-def _stands_for(script_key: str, setting: str) -> bool:
-    """Says whether the key of that name under `training` would take the place of the script's own."""
-    name = trainer_name(script_key)
-    return name is not None and overrules(setting, name)
 
 
 def _can_rank(task: type[Task], metric: str, key: str) -> bool:

@@ -41,26 +41,16 @@ def test_each_tasks_space_is_small_and_is_the_sweep_that_validate_shows(load, ta
         (LORA, ["model.lora=null"], [RATE, BATCH]),
         ("", ["task=preference"], [RATE, "training.beta"]),
         ("task: preference\nmetric: eval_loss", [], [RATE]),
-        ("task: my_module:build\nmodel: {lora: {}}", [], [RATE, BATCH]),
     ],
 )
 def test_the_space_follows_the_config_and_its_overrides(load, text, overrides, keys):
     assert list(load(AUTO + text, *overrides).swept) == keys
 
 
-@pytest.mark.parametrize(
-    ("script", "overrides", "keys"),
-    [
-        ("{}", [], [RATE, BATCH]),
-        ("{args: {per_device_train_batch_size: 8}}", [], [RATE]),
-        ("{args: [--learning-rate, 0.1]}", [], [BATCH]),
-        ("{args: [a]}", ["script.args.lr=0.1"], [BATCH]),
-        ("{env: {LR: 0.1}}", [], [BATCH]),
-        ("{}", ["parameters.script.args.lr=[0.1]"], [BATCH, "script.args.lr"]),
-    ],
-)
-def test_what_a_script_is_given_is_not_swept_over_its_head(load, script, overrides, keys):
-    assert list(load(f"task: train.py\nscript: {script}\n{AUTO}".encode(), *overrides).swept) == keys
+@pytest.mark.parametrize("task", ["train.py", "my_module:build"])
+def test_the_users_own_code_has_no_usual_space(refusal, task):
+    (line,) = refusal(f"task: {task}\n{AUTO}".encode()).splitlines()
+    assert line.startswith("configs/x.yaml:2: parameters: only a built-in task has a usual space. List")
 
 
 def test_auto_comes_from_an_override_or_a_variable_too(load, folder):
