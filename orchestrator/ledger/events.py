@@ -25,6 +25,7 @@ class SweepStarted(Event):
     first_settings: list[Params]
     validation_rows: int | None
     fingerprint_format: int = 1  # 2 covers nested folders
+    evidence: dict[str, Any] = field(default_factory=dict)  # the sampler's, from before the first trial
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ _KINDS = {
 # These fields are newer than the format, and are written only where they differ from their defaults.
 _ADDED_FIELDS: Any = (
     ("fingerprint_format", 1),
+    ("evidence", {}),
     ("reads", {}),
     ("was_split", False),
     ("was_rescued", False),

@@ -119,6 +119,7 @@ class SweepState:
     experiment_id: str | None = None
     run_id: str | None = None
     first_settings: list[dict[str, Any]] = field(default_factory=list)  # some may lack swept keys
+    evidence: dict[str, Any] = field(default_factory=dict)
     validation_rows: int | None = None
     seconds: float = 0  # of running, over all starts
     round: int = 1  # of population-based training
@@ -180,7 +181,7 @@ class SweepState:
             case events.SweepStarted():
                 self.first_settings, self.validation_rows = event.first_settings, event.validation_rows
                 self.config, self.inputs = event.config, event.inputs
-                self.fingerprint_format = event.fingerprint_format
+                self.fingerprint_format, self.evidence = event.fingerprint_format, event.evidence
                 self.status, self.reason = "running", None
                 self._add_code(self.codes)
                 for trial in self.trials.values():

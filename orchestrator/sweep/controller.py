@@ -19,6 +19,7 @@ from orchestrator.schedulers.retry_policy import retry_or_end, shared_error
 from orchestrator.schedulers.stop_conditions import StopConditions
 from orchestrator.search.samplers import make_sampler
 from orchestrator.search.samplers.base import Sampler
+from orchestrator.search.samplers.observations import Evidence
 from orchestrator.search.searcher import Searcher
 from orchestrator.search.trial_generator import TrialGenerator
 from orchestrator.sweep.kept_models import KeptModels
@@ -58,6 +59,7 @@ class SweepController:
         self._state = state = ledger.state
         self._artifacts = artifacts
         sampler, self._scheduler = sampler_and_scheduler(loaded)
+        sampler.learn_from(Evidence(**state.evidence))
         self._searcher = Searcher(sampler, config.metric.goal, state.first_settings)
         self._generator = TrialGenerator(self._searcher, config.search, loaded.settings)
         self._pruner = Pruner(self._scheduler, config.metric.goal)

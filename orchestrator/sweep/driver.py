@@ -5,6 +5,7 @@ import shutil
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
 from typing import Any
 
 from orchestrator.cluster.artifacts import ArtifactStore
@@ -17,7 +18,10 @@ from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import BASE_MODEL, CODE, FINGERPRINT_FORMAT, Inputs
+from orchestrator.preflight.usual_rate import usual_rate
 from orchestrator.report.terminal import Terminal
+from orchestrator.search.earlier_sweeps import earlier_scores
+from orchestrator.search.samplers.observations import Evidence
 from orchestrator.search.warm_start import first_settings
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
@@ -81,7 +85,7 @@ def _run(
     function: FunctionTask | None,
 ) -> None:
     config, state = loaded.config, ledger.state
-    sampler_and_scheduler(loaded)
+    sampler, _ = sampler_and_scheduler(loaded)
     mlflow = services.store(config.mlflow.tracking_uri)
     is_dict = not loaded.path.exists()  # It gets a file, for `report`, `ui` and `sync` to take.
     config_file = folder.config if is_dict else loaded.path
@@ -120,8 +124,11 @@ def _run(
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
         if is_dict:
             write_atomically(config_file, json.dumps(loaded.resolved(), indent=2) + "\n")
+        evidence = state.evidence
+        if sampler.takes_evidence and not state.config:
+            evidence = _evidence(loaded, inputs, terminal)
         ledger.append(
-            SweepStarted(loaded.resolved(), fingerprints, first, rows, fingerprint_format=FINGERPRINT_FORMAT)
+            SweepStarted(loaded.resolved(), fingerprints, first, rows, FINGERPRINT_FORMAT, evidence)
         )
         writer.start()
         stack.callback(writer.finish, is_hurried=lambda: signals.received is not None)
@@ -132,6 +139,13 @@ def _run(
         if not signals.received:
             store.download(state)
         store.restore_paths(state)
+
+
+def _evidence(loaded: LoadedConfig, inputs: Inputs, terminal: Terminal) -> dict[str, Any]:
+    if earlier := earlier_scores(loaded, inputs.fingerprints()):
+        count = sum(map(len, earlier.values()))
+        terminal.say(f"The search learns from {count} trials of {', '.join(earlier)}.")
+    return asdict(Evidence(usual_rate(loaded, inputs), earlier))
 
 
 def _run_trials(

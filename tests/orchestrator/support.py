@@ -7,6 +7,7 @@ from orchestrator.config.loader import load_config
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.search.earlier_sweeps import earlier_scores
 from orchestrator.search.warm_start import first_settings
 from orchestrator.sweep.controller import SweepController
 from trials.records import Ended, Evaluated, Progress, Started, Tested
@@ -48,7 +49,8 @@ class Play:
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
         first = first_settings(loaded.config, self.state)
-        self.ledger.append(SweepStarted(loaded.resolved(), inputs or {}, first, 400))
+        evidence = self.state.evidence or {"earlier": earlier_scores(loaded, inputs or {})}
+        self.ledger.append(SweepStarted(loaded.resolved(), inputs or {}, first, 400, evidence=evidence))
         store = ArtifactStore(self.folder, loaded.config.storage, loaded.config.keep_models, print)
         self.controller = SweepController(loaded, self.ledger, store)
         self.launched = []

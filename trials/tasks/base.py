@@ -62,6 +62,7 @@ class Task(ABC):
         "model.lora.rank": [8, 16, 32],
         "model.lora.alpha": {"from": "model.lora.rank", "times": 2},
     }
+    rate_factor: ClassVar[float] = 1  # It multiplies the rate that is usual for the model's size.
     ignored_arguments: ClassVar[dict[str, str]] = {}  # Training arguments map to what makes them idle.
     # A loss by token must cover the same tokens, so `retrain` gives two models the shorter `data.max_length`.
     shares_max_length: ClassVar[bool] = False

@@ -29,6 +29,7 @@ class Preference(ConversationTask):
         _BETA.key: [0.03, 0.1, 0.3],
     }
     usual_lora_space = ConversationTask.usual_lora_space | {"training.learning_rate": log_range(1e-6, 3e-3)}
+    rate_factor = 0.1
     is_scored_against_base = True
 
     @classmethod

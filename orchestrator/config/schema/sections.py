@@ -161,6 +161,9 @@ class SearchConfig(Section):
     warm_start: int = declare(
         0, "Begin with this many of the best settings of earlier sweeps.", _RETRAINING, ge=0
     )
+    earlier_sweeps: int = declare(
+        3, "How many earlier sweeps of this name gp learns from.", _RETRAINING, ge=0, le=20
+    )
     start_with: list[dict[str, Any]] = declare(
         list, "Settings to try first, each a mapping of swept keys to values.", _RETRAINING
     )

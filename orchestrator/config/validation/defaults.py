@@ -64,7 +64,9 @@ def complete_search(config: SweepConfig, problems: ConfigErrors) -> SearchConfig
 def _method_for_ranges(config: SweepConfig) -> str:
     if config.scheduler.type == "pbt":
         return "random"  # a population needs variety
-    return "tpe" if any(space.when for space in config.parameters.values()) else "gp"
+    spaces = config.parameters.values()
+    has_guess = any(space.guess not in (None, ()) for space in spaces)
+    return "tpe" if any(space.when for space in spaces) and not has_guess else "gp"
 
 
 def _grid_trials(size: int, asked: int | None, problems: ConfigErrors) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from orchestrator.config.schema.search_space import Params, Space
-from orchestrator.search.samplers.observations import Observation
+from orchestrator.search.samplers.observations import Evidence, Observation
 
 
 class Sampler(ABC):
@@ -20,6 +20,8 @@ class Sampler(ABC):
     max_retries: ClassVar[float] = 3
     # Set this if `sample` advances a state of its own. A resume then repeats the earlier calls too.
     is_replayed: ClassVar[bool] = False
+    # Evidence is gathered only for a sampler that sets this.
+    takes_evidence: ClassVar[bool] = False
 
     def __init__(self, space: Space, seed: int) -> None:
         self.space = space
@@ -34,6 +36,9 @@ class Sampler(ABC):
             seed: A seed for this one call, which is the same after a resume.
             retry: How many samples for this trial have been refused as repeats.
         """
+
+    def learn_from(self, evidence: Evidence) -> None:  # noqa: B027
+        """Hears, before any trial, of the usual learning rate and of earlier sweeps."""
 
     def on_trial_added(self, trial: Observation) -> None:  # noqa: B027
         """Hears of a new trial, whose values may also come from a warm start."""

@@ -1,63 +1,81 @@
-"""Samples with Optuna's Gaussian process, which here also learns from stopped and running trials."""
+"""Samples where a Gaussian process expects most gain. It starts from priors, and learns from every trial."""
 
-import warnings
 from collections.abc import Sequence
 
-import optuna
-from scipy.stats import norm, rankdata
-from threadpoolctl import threadpool_limits
+import numpy
+from scipy.stats import qmc
+from threadpoolctl import ThreadpoolController
 
 from orchestrator.config.schema.search_space import Params, Space
-from orchestrator.search.samplers.observations import Observation, extrapolated_scores
+from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess
+from orchestrator.search.samplers.bayes.prior import Prior, normalized
+from orchestrator.search.samplers.bayes.unit_cube import UnitCube
+from orchestrator.search.samplers.observations import Evidence, Observation, final_scores
 from orchestrator.search.samplers.tpe import TpeSampler
 
-MIN_SCORES, MAX_SCORES_AWAITED = 2, 10
 # The fit grows with the cube of the trials, and by then TPE has enough to go on.
 MAX_GP_TRIALS = 100
+CANDIDATES = 96  # of each kind: even, by the priors, and near the best trial
+MIN_SCORES = 2
+SPACING = 0.15
+_SOBOL_BITS = 30
+_THREADS = ThreadpoolController()
 
 
 class GpSampler(TpeSampler):
+    takes_evidence = True
+
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
-        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-            sampler = optuna.samplers.QMCSampler(scramble=True, seed=seed)
-        self._sobol = optuna.create_study(sampler=sampler)
-        self._sobol.tell(self._sobol.ask(self.distributions.by_key), 0)  # it takes its space from a trial
-        self._sobol_points: list[Params] = []
+        self._cube = UnitCube(space)
+        self.learn_from(Evidence())
+
+    def learn_from(self, evidence: Evidence) -> None:
+        with _THREADS.limit(limits=1):
+            self._prior = Prior(self._cube, evidence, numpy.random.default_rng(self.seed))
 
     def sample(self, trials: Sequence[Observation], seed: int, retry: int) -> Params:
-        # The GP would repeat its suggestion, so a duplicate falls back to TPE.
-        params = None if retry or len(trials) >= MAX_GP_TRIALS else self._fit_and_sample(trials, seed)
-        return params or super().sample(trials, seed, retry)
+        if len(trials) >= MAX_GP_TRIALS or not self.space:
+            return super().sample(trials, seed, retry)
+        with _THREADS.limit(limits=1):  # The other cores are the trials'.
+            return self._cube.decode(self._next_place(trials, numpy.random.default_rng(seed), retry))
 
-    def _fit_and_sample(self, trials: Sequence[Observation], seed: int) -> Params | None:
+    def _next_place(
+        self, trials: Sequence[Observation], rng: numpy.random.Generator, retry: int
+    ) -> numpy.ndarray:
+        cube, prior = self._cube, self._prior
         # With no mark where a trial has failed, every later sample would go to that unknown place.
-        failed = [each for each in trials if each.has_no_result]
-        scored = [each for each in trials if each.is_comparable]
-        awaited = min(max(MIN_SCORES, len(self.space)), MAX_SCORES_AWAITED)
-        # Ranks keep one perplexity of a million from flattening all the others.
-        ranks = rankdata([*extrapolated_scores(scored), *[float("-inf")] * len(failed)])
-        if not scored or len(ranks) < awaited or ranks.min() == ranks.max():
-            return self._sobol_point(len(trials))
-        # A key that a trial lacks is entered at random, so that it is seen to make no difference there.
-        study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(seed))
-        for trial, value in zip([*scored, *failed], norm.ppf((ranks - 0.5) / len(ranks)), strict=True):
-            study.tell(self._enter(study, trial.params), float(value))
-        for trial in trials:
-            if trial.outcome is None and not trial.is_comparable:
-                self._enter(study, trial.params)
-        study.sampler = optuna.samplers.GPSampler(seed=seed, n_startup_trials=0)
-        try:
-            with threadpool_limits(1):  # the other cores are the trials'
-                return self.distributions.sample(study.ask(self.distributions.by_key))
-        except RuntimeError:  # torch raises it when running trials lie too close for a Cholesky factor
-            return None
+        known = final_scores(trials)
+        scores = numpy.array([-numpy.inf if score is None else score for _, score in known])
+        is_informed = len(scores) >= MIN_SCORES and scores.min() < scores.max()
+        if not (is_informed or prior.has_earlier_sweeps or retry):
+            return cube.snapped(prior.gathered(self._sobol_point(len(trials))))[0]
+        fitted = [each for each, _ in known] if is_informed else []
+        seen = prior.at(cube.encode([each.params for each in fitted]))
+        running = prior.at(cube.encode([each.params for each in trials if each not in fitted]))
+        values = normalized(scores) if is_informed else numpy.zeros(0)
+        process = GaussianProcess(cube, seen, values, rng)
+        even, drawn = rng.random((2, CANDIDATES, len(cube.axes)))
+        candidates = numpy.vstack([even, prior.gathered(drawn)])
+        centre = (
+            seen.places[values.argmax()]
+            if fitted
+            else candidates[process.mean(prior.at(candidates)).argmax()]
+        )
+        steps = rng.normal(0, 1, even.shape) * rng.choice([0.03, 0.1, 0.3], (CANDIDATES, 1))
+        near = numpy.where(numpy.isnan(centre), even, centre + steps)
+        points = prior.at(cube.snapped(numpy.vstack([candidates, near])))
+        if not trials:
+            return points.places[process.mean(points).argmax()]
+        gaps = (
+            cube.squared_distances(points.places, numpy.vstack([seen.places, running.places])).sum(-1).min(-1)
+        )
+        spacing = SPACING / len(trials) ** (1 / len(cube.axes)) * 2
+        gains = process.expected_improvement(points, running) * -numpy.expm1(-gaps / spacing**2)
+        return points.places[gains.argmax()]
 
-    def _enter(self, study: optuna.Study, params: Params) -> optuna.Trial:
-        study.enqueue_trial(self.distributions.encode(params))
-        return study.ask(self.distributions.by_key)
-
-    def _sobol_point(self, number: int) -> Params:
-        while len(self._sobol_points) <= number:
-            self._sobol_points.append(self.distributions.sample(self._sobol.ask(self.distributions.by_key)))
-        return self._sobol_points[number]
+    def _sobol_point(self, number: int) -> numpy.ndarray:
+        """Returns a point of a scrambled Sobol sequence, shifted digit by digit to begin at the centre."""
+        sobol = qmc.Sobol(len(self.space), bits=_SOBOL_BITS, seed=self.seed)
+        digits = (sobol.random_base2(number.bit_length()) * 2**_SOBOL_BITS).astype(int)
+        return (digits[[number]] ^ digits[0] ^ 2 ** (_SOBOL_BITS - 1)) / 2**_SOBOL_BITS

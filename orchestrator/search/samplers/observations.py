@@ -5,7 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.config.schema.search_space import Params
-from trials.records import Outcome
+from orchestrator.ledger import events
+from orchestrator.ledger.state import Trial
+from trials.records import Evaluated, Outcome, Started
+from trials.spec import Goal
+
+# These are settings with their expected final scores, of which higher is better. None is no result.
+SweepScores = Sequence[tuple[Params, float | None]]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Holds what a sweep knew when it began. The ledger stores it, so that a resume knows no more."""
+
+    learning_rate: float | None = None  # that is usual for the task and the model
+    earlier: dict[str, SweepScores] = field(default_factory=dict)  # by sweep, newest first
 
 
 @dataclass(eq=False)
@@ -39,6 +53,17 @@ class Observation:
     def reached(self) -> int:
         return next(reversed(self.curve), 0)
 
+    def update(self, trial: Trial, event: events.TrialEvent, goal: Goal) -> None:
+        """Takes in an event that has been applied to the trial."""
+        match event:
+            case events.Reported(record=Started()) if trial.score is None:
+                # Scores at a batch size that the trial has given up count no more.
+                self.score, self.curve = None, {}
+            case events.Reported(record=Evaluated() as evaluated) if trial.score is not None:
+                self.add_score(trial.score if goal == "maximize" else -trial.score, evaluated.compare_at)
+            case events.TrialEnded() if trial.is_finished:
+                self.outcome = trial.outcome
+
     def add_score(self, best: float, examples: int | None) -> None:
         self.score = best
         if examples is not None:
@@ -60,3 +85,10 @@ def extrapolated_scores(scored: Sequence[Observation]) -> list[float]:
         if gains and trial.outcome != "completed":
             finals[at] = max(finals[at], trial.curve[point] + statistics.median(gains))
     return finals
+
+
+def final_scores(trials: Sequence[Observation]) -> list[tuple[Observation, float | None]]:
+    """Pairs each trial that teaches something with its expected final score, or None if it had no result."""
+    scored = [each for each in trials if each.is_comparable]
+    failed = [(each, None) for each in trials if each.has_no_result]
+    return [*zip(scored, extrapolated_scores(scored), strict=True), *failed]

@@ -1,7 +1,5 @@
 import statistics
-from unittest import mock
 
-import optuna
 import pytest
 
 from orchestrator.search.samplers import gp, tpe
@@ -90,15 +88,6 @@ def test_gp_searches_a_branch_that_lacks_a_key(tmp_path):
         return training([-abs(trial.params["x"] - 0.7) - ("y" in trial.params)])
 
     assert max(each.score for each in swept(tmp_path, space, records_of, method="gp", max_trials=14)) > -0.03
-
-
-def test_tpe_samples_when_the_process_cannot_be_fitted(tmp_path, monkeypatch):
-    import torch
-
-    fit = mock.Mock(side_effect=torch.linalg.LinAlgError("not positive-definite"))
-    monkeypatch.setattr(optuna.samplers.GPSampler, "sample_relative", fit)
-    trials = swept(tmp_path, RANGES, lambda trial: training([trial.params["x"]]), method="gp", max_trials=5)
-    assert ([each.outcome for each in trials], fit.call_count) == (["completed"] * 5, 3)
 
 
 def test_scores_from_before_a_shrink_teach_nothing(tmp_path):

@@ -1,0 +1,118 @@
+"""Says what is expected of a setting before any trial: from guesses, usual values and earlier sweeps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy
+from scipy.stats import norm, rankdata
+
+from orchestrator.config.schema.script_names import trainer_name
+from orchestrator.config.schema.search_space import Choice, Range
+from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, Points
+from orchestrator.search.samplers.bayes.unit_cube import Axis, UnitCube
+from orchestrator.search.samplers.observations import Evidence
+
+GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 2.0, 2.0, 0.7, 1.0
+# These are shares of a key's range.
+GUESS_WIDTH, USUAL_WIDTH = 0.15, 0.4
+RATE_WIDTH = 0.15
+# Adam's default stands in where nothing is known of the model.
+UNKNOWN_MODELS_RATE = 1e-3
+# Whoever wrote the range expects the best rate inside it, and not at its edge.
+RATE_MARGIN, UNKNOWN_MODELS_MARGIN = 0.1, 0.3
+LOW_PLACE = 0.1
+# In a fixed number of epochs, more steps and less regularization tend to win.
+_BEST_LOW = (
+    "batch_size",
+    "per_device_train_batch_size",
+    "weight_decay",
+    "l1",
+    "l2",
+    "adam_epsilon",
+    "epsilon",
+)
+WARP = 0.5
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Favours one place on a key's axis. Its heavy tails keep a wrong place from ruling out the right one."""
+
+    place: float
+    width: float
+    weight: float
+
+    def height(self, places: numpy.ndarray, axis: Axis) -> numpy.ndarray:
+        gaps = places - self.place if axis.is_ordered else 1.0 * (places != self.place)
+        return numpy.nan_to_num(1 / (1 + (gaps / self.width) ** 2), nan=0.5) - 0.5
+
+    def quantiles(self, shares: numpy.ndarray) -> numpy.ndarray:
+        """Maps even shares to places that gather around the peak. A half gives the peak itself."""
+        reach = numpy.where(shares < 0.5, self.place, 1 - self.place) / self.width
+        return self.place + self.width * numpy.tan((2 * shares - 1) * numpy.arctan(reach))
+
+
+class Prior:
+    def __init__(self, cube: UnitCube, evidence: Evidence, rng: numpy.random.Generator) -> None:
+        self._cube = cube
+        found = {key: _peak(key, cube.space[key], axis, evidence) for key, axis in cube.axes.items()}
+        self._peaks = [
+            (at, cube.axes[key], peak) for at, (key, peak) in enumerate(found.items()) if peak is not None
+        ]
+        self._earlier = []
+        for sweep in evidence.earlier.values():
+            seen = self._with_peaks(cube.encode([params for params, _ in sweep]))
+            scores = numpy.array([-math.inf if score is None else score for _, score in sweep])
+            self._earlier.append(GaussianProcess(cube, seen, normalized(scores), rng))
+
+    @property
+    def has_earlier_sweeps(self) -> bool:
+        return bool(self._earlier)
+
+    def at(self, places: numpy.ndarray) -> Points:
+        points = self._with_peaks(places)
+        if not self._earlier:
+            return points
+        means = numpy.stack([each.mean(points) for each in self._earlier], axis=-1)
+        return Points(places, EARLIER_WEIGHT * means / len(self._earlier))
+
+    def gathered(self, shares: numpy.ndarray) -> numpy.ndarray:
+        """Moves evenly spread points towards the peaks."""
+        places = shares.copy()
+        for at, axis, peak in self._peaks:
+            if axis.is_ordered:
+                places[:, at] = peak.quantiles(shares[:, at])
+            else:
+                places[:, at] = numpy.where(
+                    abs(shares[:, at] - 0.5) < 0.25, peak.place, shares[:, at] * 2 % 1
+                )
+        return places
+
+    def _with_peaks(self, places: numpy.ndarray) -> Points:
+        heights = [peak.weight * peak.height(places[:, at], axis) for at, axis, peak in self._peaks]
+        return Points(places, numpy.array(heights).reshape(len(heights), len(places)).T)
+
+
+def normalized(scores: numpy.ndarray) -> numpy.ndarray:
+    """Puts scores on the scale of the process, so that one perplexity of a million flattens no others."""
+    ranks = norm.ppf((rankdata(scores) - 0.5) / len(scores))
+    finite = scores[numpy.isfinite(scores)]
+    if len(finite) < 3 or not numpy.ptp(finite):
+        return ranks
+    gaps = finite.max() - scores.clip(finite.min())
+    logs = -numpy.log(gaps + numpy.median(gaps[gaps > 0]) * 0.5)
+    return (1 - WARP) * ranks + WARP * (logs - logs.mean()) / logs.std()
+
+
+def _peak(key: str, space: Choice | Range, axis: Axis, evidence: Evidence) -> Peak | None:
+    guesses = space.guess if isinstance(space, Choice) else [space.guess] * (space.guess is not None)
+    if guesses:
+        return Peak(axis.encode(guesses[0]), GUESS_WIDTH, GUESS_WEIGHT)
+    name = trainer_name(key) or key.removeprefix("training.")
+    if not axis.is_ordered:
+        return None
+    if name == "learning_rate":
+        place = axis.encode(evidence.learning_rate or UNKNOWN_MODELS_RATE)
+        margin = RATE_MARGIN if evidence.learning_rate else UNKNOWN_MODELS_MARGIN
+        return Peak(min(max(place, margin), 1 - margin), RATE_WIDTH, RATE_WEIGHT)
+    return Peak(LOW_PLACE, USUAL_WIDTH, USUAL_WEIGHT) if name in _BEST_LOW else None
