@@ -15,7 +15,7 @@ from orchestrator.config.schema.search_space import Choice, Space
 from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, TrainingConfig, as_plain_data
 from orchestrator.config.schema.settings_tree import settings_tree
 from orchestrator.config.validation import defaults
-from orchestrator.config.validation.links import check_population, complete_links, read_links
+from orchestrator.config.validation.links import check_changing_sources, complete_links, read_links
 from orchestrator.config.validation.overrides import Overridden, expand_short_form
 from orchestrator.config.validation.parameters import is_link, read_parameters, swept_setting
 from orchestrator.config.validation.script import check_script
@@ -103,8 +103,7 @@ def assemble(tree: dict[str, Any], overridden: Overridden, default_name: str, ch
     )
     _check_search(config, swept, catalog.custom_trainer, errors)
     _check_hints(config, errors)
-    if config.scheduler.type == "pbt":
-        check_population(links, parameters, errors)
+    check_changing_sources(links, config, errors)
     if catalog.script:
         check_script(config, swept, custom_values, errors)
     if overridden.is_auto and not overridden.ever_swept:
@@ -221,7 +220,7 @@ def _check_search(
 
 
 def _check_hints(config: SweepConfig, errors: ConfigErrors) -> None:
-    """Warns of each guess and each first setting that the search will not use."""
+    """Warns of each guess, first setting and limit that the search will not use."""
     if errors.found_in("parameters", "search"):
         return
     search = config.search
@@ -230,6 +229,12 @@ def _check_hints(config: SweepConfig, errors: ConfigErrors) -> None:
             problem = f"the method {search.method} ignores a guess"
             fix = f"Set search.method to {_READS_GUESSES}, or put the value in search.start_with"
             errors.warn(f"parameters.{key}.guess", f"{problem}. {fix}")
+    if search.patience and config.scheduler.type == "pbt":
+        errors.warn(
+            "search.patience",
+            "pbt starts all its trials before any has ended, so this has no effect. "
+            "Set search.max_minutes or search.max_device_hours",
+        )
     if search.max_trials < len(search.start_with):
         errors.warn(
             "search.start_with",

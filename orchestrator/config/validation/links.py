@@ -14,7 +14,7 @@ from orchestrator.config.parsing.scalars import Scalar, as_node, as_yaml_value, 
 from orchestrator.config.schema.catalog import Setting
 from orchestrator.config.schema.links import Link, Links, followers
 from orchestrator.config.schema.search_space import Choice, Range, Space, count, extremes, is_number
-from orchestrator.config.schema.sections import as_plain_data
+from orchestrator.config.schema.sections import SweepConfig, as_plain_data
 from orchestrator.config.schema.training_arguments import MUTABLE, takes_steps_or_fraction
 from orchestrator.config.uris import is_script_secret, without_secrets
 from orchestrator.config.validation.parameters import LINK_KEYS, swept_setting
@@ -177,9 +177,14 @@ def _is_secret(key: str, value: Any) -> bool:
     return bool(without_secrets(value, key) != value)
 
 
-def check_population(links: Links, space: Space, errors: ConfigErrors) -> None:
-    """Refuses a link that pbt would move in the record, but not in the running trial."""
-    for source in (key for key in MUTABLE if key in space):
+def check_changing_sources(links: Links, config: SweepConfig, errors: ConfigErrors) -> None:
+    """Reports each link whose source may change after its trial has started."""
+    for key in followers("training.batch_size", links) if config.memory.on_oom == "shrink" else ():
+        errors.warn(
+            f"parameters.{key}", "a trial whose batch shrinks keeps the value for the batch that it asked for"
+        )
+    mutated = [key for key in MUTABLE if key in config.parameters and config.scheduler.type == "pbt"]
+    for source in mutated:
         for key in (key for key in followers(source, links) if key not in MUTABLE):
             errors.add(
                 f"parameters.{key}",

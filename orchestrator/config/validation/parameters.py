@@ -20,6 +20,7 @@ from orchestrator.config.schema.search_space import (
     Space,
     as_sampled,
     count,
+    extremes,
     holds,
     index_of,
     is_number,
@@ -80,8 +81,10 @@ def is_link(entry: Any) -> bool:
 
 def value_in(space: Choice | Range, setting: Setting, node: Any, checker: Checker) -> Any:
     """Returns a written value as a trial would have it. Raises ValueError if the space lacks it."""
-    if node is None and isinstance(space, Range):
-        raise ValueError(f"got no value, but it must be {_described(space)}")
+    if not isinstance(node, Scalar) and isinstance(space, Range):
+        raise ValueError(f"got {shown(node)}, but it must be {_described(space)}")
+    if isinstance(node, list) and not any(isinstance(each, list | dict) for each in extremes(space)):
+        raise ValueError(f"got a list, but it must be {_described(space)}")
     value = as_plain_data(checker.typed(setting, node))
     # Where the key has no type, a number may be quoted, or spelled otherwise than in the space.
     if not holds(space, value) and isinstance(value, str) and Any in setting.kinds:
@@ -144,12 +147,16 @@ def _entry(
     if isinstance(entry, dict):
         entry = dict(entry)
         extras = {name: entry.pop(name) for name in ("when", "guess") if name in entry}
+        if extras and not entry:
+            raise ValueError(f"got only {' and '.join(extras)}, but it must also have values, or min and max")
     space = _space(setting, entry, place, checker)
     # A null guess, as from an empty variable, is none, unless null is one of the values.
     if space and "guess" in extras and (extras["guess"] is not None or holds(space, None)):
         try:
             guess = value_in(space, setting, extras["guess"], checker)
-            space = replace(space, guess=(guess,) if isinstance(space, Choice) else guess)
+            space = (
+                replace(space, guess=(guess,)) if isinstance(space, Choice) else replace(space, guess=guess)
+            )
         except ValueError as error:
             checker.errors.add(f"{place}.guess", str(error))
     if space and extras.get("when") is not None:

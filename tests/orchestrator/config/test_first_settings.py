@@ -58,6 +58,10 @@ def test_a_guess_has_the_type_of_the_space_and_loads_back(load, entry, guess):
         (f"{RATE}: {{min: 0, max: 1, guess: 0,1}}", "Write 0.1"),
         ("model.config.a: {min: 0, max: 4, guess: 1.5}", "it must be a whole number from 0 to 4"),
         ("model.config.a: {values: [0, 1], guess: true}", "it must be one of the listed values (0, 1)"),
+        (
+            "training.seed: {values: [0, 1], guess: [1]}",
+            "got a list, but it must be one of the listed values",
+        ),
     ],
 )
 def test_bad_guesses(refusal, entry, message):
@@ -71,6 +75,15 @@ def test_a_guess_is_set_and_removed_by_overrides_and_warned_of_where_it_is_ignor
     assert f"--set {guess}: the method grid ignores a guess" in warning
     assert load(text, f"{guess}=2", f"{guess}=null").resolved() == load(text).resolved()
     assert load(text, f"{guess}=2", "training.seed=7").settings({})["training.seed"] == 7
+
+
+def test_a_guess_alone_is_no_space(refusal):
+    assert "got only guess, but it must also have values" in refusal("", f"parameters.{RATE}.guess=0.1")
+
+
+def test_patience_is_warned_of_under_pbt(load):
+    (warning,) = load(f"parameters: {{{RATE}: [0.1]}}\nscheduler: pbt\nsearch: {{patience: 2}}").warnings
+    assert warning.startswith("configs/x.yaml:3: search.patience: pbt starts all its trials before")
 
 
 def test_entries_are_typed_and_dotted_and_stay_partial(load, monkeypatch):

@@ -167,6 +167,13 @@ def test_under_pbt_only_what_can_change_follows_what_is_mutated(load, refusal):
     assert "this key cannot follow" in refusal(text.replace("KEY", "model.lora.alpha"))
 
 
+def test_a_link_from_a_batch_that_may_shrink_is_warned_of(load):
+    text = space("training.learning_rate: {from: training.batch_size, times: 1e-5}")
+    assert load(text).warnings == []
+    (warning,) = load(text, "memory.on_oom=shrink").warnings
+    assert "training.learning_rate: a trial whose batch shrinks keeps the value" in warning
+
+
 def test_the_number_of_linked_values_is_limited(refusal, monkeypatch):
     monkeypatch.setattr(links, "MAX_LINKED_VALUES", 1)
     assert "more values than the limit" in refusal(LORA)

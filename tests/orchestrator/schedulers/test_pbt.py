@@ -45,6 +45,16 @@ def test_the_population_moves_in_rounds_and_the_weak_follow_the_strong(tmp_path)
     assert all(fits_in(play.loaded.config.parameters, each.params) for each in events(play, TrialMutated))
 
 
+def test_a_linked_key_follows_each_mutation(tmp_path):
+    link = {"training.weight_decay": {"from": "training.learning_rate", "times": 2}}
+    linked = configured(tmp_path, SPACE | link, scheduler="pbt", search={"max_trials": 5})
+    mutations = events(Play(linked).run(one_round), TrialMutated)
+    rates = [each.params["training.learning_rate"] for each in mutations]
+    decays = [linked.settings(each.params)["training.weight_decay"] for each in mutations]
+    assert len(set(rates)) > 1 and decays == pytest.approx([2 * each for each in rates])
+    assert [each.params["training.weight_decay"] for each in mutations] == decays
+
+
 def test_a_follower_gets_the_donors_checkpoint_and_shape(tmp_path):
     def records_of(trial):
         folder = play.folder.trial(trial.id) / "checkpoint-a"
