@@ -70,16 +70,21 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                     raise InputError(f"{path} has format {format}, from a newer release. Upgrade to open it")
                 event = from_line(line)
             except (ValueError, KeyError, TypeError):
-                raise InputError(
-                    f"{path}:{number}: this line is damaged. Delete it and the lines after it "
-                    "to go back to the last good state"
-                ) from None
+                raise _damaged(path, number) from None
             offset += len(line)
             yield event, offset
 
 
 def read_state(path: Path) -> SweepState:
     state = SweepState()
-    for event, _ in read_events(path):
-        state.apply(event)
+    for number, (event, _) in enumerate(read_events(path), start=1):
+        try:
+            state.apply(event)
+        except (LookupError, TypeError):  # It may name a trial whose own line is lost.
+            raise _damaged(path, number) from None
     return state
+
+
+def _damaged(path: Path, number: int) -> InputError:
+    advice = "Delete it and the lines after it to go back to the last good state"
+    return InputError(f"{path}:{number}: this line is damaged. {advice}")

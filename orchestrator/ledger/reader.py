@@ -7,6 +7,7 @@ from orchestrator.ledger.events import Event, SweepEnded, TrialEnded
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
+from trials.errors import InputError
 
 DRIVER_DIED = "the sweep's process was killed"
 
@@ -14,6 +15,10 @@ DRIVER_DIED = "the sweep's process was killed"
 def current_state(folder: SweepFolder) -> SweepState:
     is_in_use = folder.is_in_use()  # asked first: a driver that ends in between has then said so
     state = read_state(folder.ledger)
+    if not state.config:
+        raise InputError(
+            f"{folder.ledger} is missing, or lacks its first line. Restore it, or delete its folder"
+        )
     if state.status == "running" and not is_in_use:
         for event in closing_events(state, "interrupted", DRIVER_DIED):
             state.apply(event)

@@ -82,6 +82,17 @@ class SweepFolder:
     def has_begun(self) -> bool:
         return self.ledger.is_file() and _has_a_line(self.ledger)
 
+    def has_records(self) -> bool:
+        """Returns whether a sweep has run here, even if its ledger is lost or may not be opened."""
+        try:
+            return self.has_begun() or self.summary.exists()
+        except OSError:  # Whatever reads it says why it cannot.
+            return True
+
+    def is_latest(self) -> bool:
+        later = (each for each in self.path.parent.glob("*/") if each.name > self.path.name)
+        return not any(SweepFolder(each).has_records() for each in later)
+
     def trial(self, trial_id: str) -> Path:
         return self.path / "trials" / trial_id
 
