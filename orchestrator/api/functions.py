@@ -57,7 +57,7 @@ def load_sweep(config: Config, sweep: str | None = None, overrides: Mapping[str,
 
     Args:
         config: The path or the dict that the sweep was run with, or the sweep's own folder.
-        sweep: The id of one of the config's sweeps. By default it is the latest.
+        sweep: An id that the command `history` lists. By default it is the config's latest sweep.
         overrides: Values by dotted key. Only `name` and `output_dir` say where to look.
 
     Raises:
@@ -66,11 +66,13 @@ def load_sweep(config: Config, sweep: str | None = None, overrides: Mapping[str,
     given = read_arguments(config, overrides)
     folder = SweepFolder(given.source.path.resolve())
     try:
-        if sweep is None and folder.has_begun():
+        if folder.has_records():
+            if sweep not in (None, folder.id, folder.path.name):
+                raise InputError(f"{folder.path} holds only {folder.id}. Give the config, to open {sweep!r}")
             return read_sweep(folder, None)
         loaded = load_config(given.source, given.overrides, locations_only=True)
         return _read(find_sweep(loaded, sweep), given)
-    except InputError as error:
+    except (InputError, OSError) as error:
         raise ConfigError(str(error)) from None
 
 

@@ -57,6 +57,7 @@ class Trial:
     restarts: int
     tier: int
     repeat_of: str | None
+    reused_from: str | None  # NAME/STAMP/TRIAL, if an earlier sweep trained it
     mean_score: float | None
     device_seconds: float | None
     needed_gpu_share: float | None

@@ -2,7 +2,7 @@
 
 import typer
 
-from orchestrator.cli import convert, predict, report, retrain, selftest, sweep, validate
+from orchestrator.cli import convert, history, predict, report, retrain, selftest, sweep, validate
 
 app = typer.Typer(
     help="Hyperparameter sweeps in which running out of memory never changes the experiment.",
@@ -16,6 +16,7 @@ for command in (
     validate.validate,
     sweep.plan,
     sweep.status,
+    history.history,
     report.report,
     report.ui,
     sweep.sync,

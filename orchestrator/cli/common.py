@@ -22,6 +22,7 @@ def option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The sweep's YAML file.")]
 Overrides = Annotated[list[str] | None, option("--set", "KEY=VALUE", "Override a config key. Repeatable.")]
+SweepId = Annotated[str | None, option("--sweep", "ID", "An id from `history`. By default the latest sweep.")]
 AsJson = Annotated[bool, option("--json", None, "Print only one JSON object on standard output.")]
 
 

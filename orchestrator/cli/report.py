@@ -4,24 +4,33 @@ import contextlib
 from pathlib import Path
 from typing import Annotated
 
-from orchestrator.api.commands import find_sweep
-from orchestrator.cli.common import Config, Overrides, command, open_config, option
+from orchestrator.api.commands import find_sweep, sweeps_of
+from orchestrator.cli.common import Config, Overrides, SweepId, command, open_config, option
 from orchestrator.signals import Interrupted
 from trials.errors import InputError, SettingError
 
-Output = Annotated[Path | None, option("--output", "FILE", "By default report.html in the sweep's folder.")]
+COMPARISON = "comparison.html"  # A sweep's own report keeps its name.
+SweepIds = Annotated[
+    list[str] | None, option("--sweep", "ID", "An id from `history`. Repeat it to compare sweeps.")
+]
+Output = Annotated[Path | None, option("--output", "FILE", "By default a file in the newest sweep's folder.")]
 Port = Annotated[int, option("--port", "N", "The port on 127.0.0.1. 0 takes a free one.", min=0, max=65535)]
 
 
-def report(config: Config, overrides: Overrides = None, output: Output = None) -> None:
-    """Write the latest sweep's report, as one HTML file that works offline."""
+def report(
+    config: Config, overrides: Overrides = None, sweep_ids: SweepIds = None, output: Output = None
+) -> None:
+    """Write the latest sweep's report, or that of the sweeps named, as one HTML file that works offline."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
         from orchestrator.ledger.reader import current_state
-        from orchestrator.report.page.document import FILE_NAME, report_html
+        from orchestrator.report.page.document import FILE_NAME, comparison_html, report_html
 
-        folder = find_sweep(loaded)
-        path = (output or folder.path / FILE_NAME).absolute()
-        text = report_html(current_state(folder), folder)
+        folders = list(dict.fromkeys(find_sweep(loaded, each) for each in sweep_ids or (None,)))
+        if len(folders) == 1:
+            name, text = FILE_NAME, report_html(current_state(folders[0]), folders[0])
+        else:
+            name, text = COMPARISON, comparison_html(folders)
+        path = (output or max(folder.path for folder in folders) / name).absolute()
         try:
             if not path.parent.exists():
                 path.parent.mkdir(parents=True)
@@ -32,24 +41,33 @@ def report(config: Config, overrides: Overrides = None, output: Output = None) -
         terminal.result(str(path))
 
 
-def ui(config: Config, overrides: Overrides = None, port: Port = 5000) -> None:
-    """Serve the MLflow UI on the config's store, on loopback."""
+def ui(config: Config, overrides: Overrides = None, sweep_id: SweepId = None, port: Port = 5000) -> None:
+    """Serve the MLflow UI on loopback, and print the address of a sweep's trials."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
         from orchestrator.config.uris import database_file, redact_uri
-        from orchestrator.ledger.event_log import read_state
-        from orchestrator.ledger.sweep_dir import SweepFolder
-        from orchestrator.report.formatting import experiment_url, is_server
+        from orchestrator.report.formatting import is_server
         from orchestrator.tracking import ui as mlflow_ui
+        from orchestrator.tracking.addresses import Addresses, CannotShow
         from orchestrator.tracking.connection import artifact_root
 
         mlflow, output_dir = loaded.config.mlflow, loaded.config.output_dir
+        folder = next(iter(sweeps_of(loaded)), None) if sweep_id is None else find_sweep(loaded, sweep_id)
+        mlflow_ui.set_environment()
+
+        def address(server: str) -> str:
+            addresses = Addresses(mlflow, server, terminal.warn)
+            try:
+                return addresses.of_sweep(folder) if folder else addresses.of_experiment()
+            except CannotShow as error:
+                if sweep_id is not None:
+                    raise
+                terminal.warn(str(error))  # The store's other sweeps are still worth a look.
+                return addresses.of_experiment()
+
         if is_server(uri := mlflow.tracking_uri):
-            # The latest ledger has the experiment's id, so no call to the server is needed.
-            folders = SweepFolder.newest_first(output_dir, loaded.config.name)
-            state = read_state(folders[0].ledger) if folders else None
-            is_there = state and state.config["mlflow"] == loaded.resolved()["mlflow"]
+            url = address(uri)
             terminal.say("The runs are on a tracking server, which has a UI of its own:")
-            terminal.result(experiment_url(uri, state.experiment_id if state and is_there else None))
+            terminal.result(url)
             return
         if (artifacts := artifact_root(uri, output_dir)) is None:
             problem = f"{redact_uri(uri)} is no database that can be served from here"
@@ -57,11 +75,9 @@ def ui(config: Config, overrides: Overrides = None, port: Port = 5000) -> None:
         if (database := database_file(uri)) is not None and not database.exists():
             raise InputError(f"{loaded.path}: there is no MLflow store at {database} yet. Run `sweep` first")
         with mlflow_ui.listen(port) as listener:
-            experiment = mlflow_ui.find_experiment(mlflow)
+            url = address(mlflow_ui.server_address(listener))
             application = mlflow_ui.application(uri, artifacts)
-            if experiment is None:
-                terminal.warn(f"the store has no experiment {mlflow.experiment}. Run `sweep` or `sync`")
             with contextlib.suppress(Interrupted):  # This is the usual way for a server to end.
                 terminal.say("MLflow is at this address, until you press Ctrl-C:")
-                terminal.result(mlflow_ui.address(listener, experiment))
+                terminal.result(url)
                 mlflow_ui.serve(application, listener)

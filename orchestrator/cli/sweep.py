@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.api.commands import exit_status, find_sweep, swept
-from orchestrator.cli.common import AsJson, Config, Overrides, Status, command, open_config, show
+from orchestrator.cli.common import AsJson, Config, Overrides, Status, SweepId, command, open_config, show
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the config's latest unfinished sweep.")]
 
@@ -40,13 +40,15 @@ def plan(config: Config, overrides: Overrides = None, as_json: AsJson = False) -
         raise typer.Exit(Status.NO_MODEL)
 
 
-def status(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show the config's latest sweep, running or ended."""
+def status(
+    config: Config, overrides: Overrides = None, sweep_id: SweepId = None, as_json: AsJson = False
+) -> None:
+    """Show one of the config's sweeps, running or ended."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
         from orchestrator.ledger.reader import current_summary
         from orchestrator.report.final_summary import closing_lines
 
-        summary = current_summary(find_sweep(loaded))
+        summary = current_summary(find_sweep(loaded, sweep_id))
         show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from orchestrator.config.uris import without_secrets
+from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report import formatting
 from orchestrator.report.formatting import Summary, duration, experiment_url, is_server, number, short_params
+from orchestrator.report.view_address import address_without_view
 from trials.spec import LOG
 
 MAX_ROWS = 20
@@ -57,7 +59,9 @@ def pointers(
     summary: Summary, config: Path | str, overrides: Sequence[str], resume: str
 ) -> list[tuple[str, str]]:
     """Returns the winner and where to look next, each with a label."""
-    arguments = shlex.join([str(config), *_flags_to_find_it(overrides)])
+    folder = SweepFolder(Path(summary["directory"]))
+    which = [] if folder.is_latest() else ["--sweep", folder.id]
+    arguments = shlex.join([str(config), *_flags_to_find_it(overrides), *which])
     best, is_over = summary["best"], summary["status"] in ("completed", "failed")
     if best is None:
         lines = [("Best", "no trial gave a usable model" if is_over else "none so far")]
@@ -72,12 +76,23 @@ def pointers(
     if failed := [trial["trial_id"] for trial in summary["trials"] if trial["outcome"] == "failed"]:
         lines.append(("Errors", str(Path(summary["directory"], "trials", failed[0], LOG))))
     lines += _cost(summary)
-    uri, experiment_id = summary["mlflow"]["tracking_uri"], summary["mlflow"]["experiment_id"]
     lines += [
         ("Folder", summary["directory"]),
         ("Report", f"{PROGRAM} report {arguments}"),
-        ("MLflow", experiment_url(uri, experiment_id) if is_server(uri) else f"{PROGRAM} ui {arguments}"),
+        ("MLflow", _server_address(summary) or f"{PROGRAM} ui {arguments}"),
     ]
     if summary["status"] == "interrupted":
-        lines.append(("Resume", f"run the sweep again with {resume}"))
+        limit = ". That takes the latest sweep that can go on, and this one has later ones" if which else ""
+        lines.append(("Resume", f"run the sweep again with {resume}{limit}"))
     return lines
+
+
+def _server_address(summary: Summary) -> str | None:
+    """Returns where a tracking server shows the sweep. It names no view, since old ones are deleted."""
+    mlflow = summary["mlflow"]
+    uri, experiment_id = mlflow["tracking_uri"], mlflow["experiment_id"]
+    if not is_server(uri):
+        return None
+    if run_id := mlflow.get("run_id"):
+        return address_without_view(uri, experiment_id, run_id, summary["metric"]["goal"])
+    return experiment_url(uri, experiment_id)

@@ -1,4 +1,4 @@
-"""Builds a saved view for MLflow's UI, whose default view shows no metric, param or tag.
+"""Builds a sweep's saved view for MLflow's UI, whose default view is one collapsed row for each sweep.
 
 The format is that of the UI's Views menu, which has no API. The test of `ui` opens it in a browser.
 """
@@ -6,39 +6,76 @@ The format is that of the UI's Views menu, which has no API. The test of `ui` op
 import json
 from typing import Any
 
+from orchestrator.ledger.state import SweepState
+from orchestrator.report.view_address import charts_address, listing
 from orchestrator.tracking.names import Keys
+from orchestrator.tracking.ranking import RANK_ORDER
+from orchestrator.tracking.store import Store
 
-VIEW = "trials"
-VIEW_TAG = f"mlflow.sharedViewState.{VIEW}"
-MAX_KEYS = 12  # a tag holds 5,000 characters
-_METRICS = ("score", "batch_size", "settled_batch_size", "outcome_order")
-_SECTIONS = ("Sweep", "Model metrics", "System metrics")  # the UI fills the last two itself
+MAX_KEYS = 12  # a tag holds 5,000 characters on older servers
+MAX_VIEWS = 10  # The UI lets nobody save a view once an experiment has 40.
+_KEY = "sweep-"  # before the parent run's id
+_TAG = f"mlflow.sharedViewState.{_KEY}"
+_RUN_NAME = "attributes.`Run Name`"
+_SECTIONS = ("Sweep", "Model metrics")  # the UI fills the last itself
 
 
-def saved_view(config: dict[str, Any], created_at: int) -> str:
-    swept = list(config["parameters"])[:MAX_KEYS]
-    parallel = {
-        "type": "PARALLEL",
-        # It leaves out a run that lacks a value on any axis.
-        "selectedParams": [key for key in swept if "when" not in config["parameters"][key]],
-        "selectedMetrics": ["settled_batch_size", "score"],
-        "showAllRuns": True,
-    }
-    curves = [
-        {"type": "LINE", "metricKey": key, "xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0}
-        for key in Keys().of([f"eval_{config['metric']['name']}", "train_loss"]).values()
+def saved_view(state: SweepState, sweep_id: str, created_at: int) -> str:
+    parameters, metric = state.config["parameters"], state.config["metric"]["name"]
+    swept = Keys().of(list(parameters)[:MAX_KEYS])
+    curve, test = Keys().of([f"eval_{metric}", f"test_{metric}"]).values()
+    # The table leaves out a column that no run has.
+    metrics = ("score", "mean_score", test, "batch_size", "settled_batch_size", "outcome_order", RANK_ORDER)
+    columns = [
+        *(f"metrics.`{name}`" for name in metrics),
+        *(f"params.`{key}`" for key in swept.values()),
+        *(f"tags.`{name}`" for name in ("outcome", "repeat_of", "reused_from")),
     ]
-    state = {
-        "selectedColumns": [
-            *(f"metrics.`{name}`" for name in _METRICS),
-            *(f"params.`{key}`" for key in swept),
-            "tags.`outcome`",
+    # The chart leaves out a run that lacks a value on any axis, and a linked key only repeats an axis.
+    axes = [key for name, key in swept.items() if not parameters[name].keys() & {"when", "from"}]
+    line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0}
+    charts: list[dict[str, Any]] = [
+        {"type": "BAR", "metricKey": "score"},
+        {"type": "BAR", "metricKey": "mean_score"},  # The UI hides a chart without data.
+        line | {"metricKey": curve},
+        {"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": ["score"], "showAllRuns": True},
+        line | {"metricKey": "train_loss"},
+        # The UI adds a chart for each metric that has none, and these two are only there to sort by.
+        *({"type": "BAR", "metricKey": key, "deleted": True} for key in ("outcome_order", RANK_ORDER)),
+    ]
+    order = ("score", state.goal == "minimize") if state.status == "running" else (RANK_ORDER, True)
+    view = listing(str(state.run_id), *order) | {
+        "selectedColumns": columns,
+        "columnOrder": [_RUN_NAME, "runDateAndNestInfo", *columns[: len(metrics)]],
+        "columnWidths": {_RUN_NAME: 280},
+        "runsHiddenMode": "FIRST_10_RUNS",  # With more, the bars' labels are too small to read.
+        "compareRunSections": [
+            {"uuid": name, "name": name, "display": True, "columns": 2} for name in _SECTIONS
         ],
-        "runsHiddenMode": "FIRST_20_RUNS",
-        "compareRunSections": [{"uuid": name, "name": name, "display": True} for name in _SECTIONS],
         "compareRunCharts": [
             chart | {"uuid": f"sweep-{place}", "metricSectionId": _SECTIONS[0]}
-            for place, chart in enumerate([parallel, *curves])
+            for place, chart in enumerate(charts)
         ],
     }
-    return json.dumps({"name": "Trials", "createdAt": created_at, "state": json.dumps(state)})
+    return json.dumps({"name": sweep_id, "createdAt": created_at, "state": json.dumps(view)})
+
+
+def stored_views(store: Store, experiment_id: str) -> dict[str, str]:
+    """Returns the sweeps' views by their parent run's id. Those that users have saved are not among them."""
+    tags = store.experiment_tags(experiment_id)
+    return {key.removeprefix(_TAG): view for key, view in tags.items() if key.startswith(_TAG)}
+
+
+def save_view(store: Store, experiment_id: str, run_id: str, view: str) -> None:
+    """Writes the view if it differs, and deletes those of the oldest other sweeps to make room."""
+    views = stored_views(store, experiment_id)
+    if views.pop(run_id, None) == view:
+        return
+    store.set_experiment_tag(experiment_id, _TAG + run_id, view)
+    for old in sorted(views, key=lambda each: -json.loads(views[each])["createdAt"])[MAX_VIEWS - 1 :]:
+        store.delete_experiment_tag(experiment_id, _TAG + old)
+
+
+def view_address(server: str, experiment_id: str, run_id: str) -> str:
+    # MLflow ignores the view if the address also holds a filter or an order.
+    return charts_address(server, experiment_id, {"viewStateShareKey": _KEY + run_id})

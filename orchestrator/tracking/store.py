@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.tracking.connection import ensure_experiment, open_client
+from orchestrator.report.view_address import children_of
+from orchestrator.tracking.connection import ensure_experiment, open_client, unless_error
 
 UNSUPPORTED = "UNSUPPORTED_STORE"
 
@@ -26,6 +27,14 @@ class Experiment(NamedTuple):
     is_deleted: bool
 
 
+class Run(NamedTuple):
+    id: str
+    name: str
+    experiment_id: str
+    created_at: int
+    metrics: dict[str, float]  # the latest value of each
+
+
 class Store:
     def __init__(self, uri: str) -> None:
         self._uri = uri
@@ -45,12 +54,38 @@ class Store:
         found = ensure_experiment(self._client, name, output_dir)
         return Experiment(found.experiment_id, found.name, found.lifecycle_stage == "deleted")
 
+    def find_experiment(self, name: str) -> str | None:
+        """Returns the experiment's id, or None if the store lacks it or it is deleted."""
+        found = self._client.get_experiment_by_name(name)
+        return found.experiment_id if found and found.lifecycle_stage != "deleted" else None
+
+    def experiment_tags(self, experiment_id: str) -> dict[str, str]:
+        return self._client.get_experiment(experiment_id).tags
+
+    def delete_experiment_tag(self, experiment_id: str, key: str) -> None:
+        # Another sweep may have deleted it in the meantime.
+        unless_error("RESOURCE_DOES_NOT_EXIST", self._client.delete_experiment_tag, experiment_id, key)
+
     def set_experiment_tag(self, experiment_id: str, key: str, value: str) -> None:
         self._client.set_experiment_tag(experiment_id, key, value)
 
     def find_run(self, experiment_id: str, tag: str, value: str) -> str | None:
         found = self._client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", max_results=1)
         return found[0].info.run_id if found else None
+
+    def run(self, run_id: str) -> Run | None:
+        """Returns the run, or None if the store lacks it or it is deleted."""
+        found = unless_error("RESOURCE_DOES_NOT_EXIST", self._client.get_run, run_id)
+        return _plain(found) if found and found.info.lifecycle_stage != "deleted" else None
+
+    def child_runs(self, experiment_id: str, run_id: str) -> list[Run]:
+        runs: list[Run] = []
+        token = None
+        while True:
+            page = self._client.search_runs([experiment_id], children_of(run_id), page_token=token)
+            runs += map(_plain, page)
+            if not (token := page.token):
+                return runs
 
     def create_run(self, experiment_id: str, created_at: int, tags: dict[str, str], name: str) -> str:
         return self._client.create_run(experiment_id, created_at, tags, name).info.run_id
@@ -79,3 +114,8 @@ class Store:
             self._client.update_run(run_id, status=status)
         else:
             self._client.set_terminated(run_id, status, time)
+
+
+def _plain(run: Any) -> Run:
+    info = run.info
+    return Run(info.run_id, info.run_name, info.experiment_id, info.start_time, run.data.metrics)

@@ -7,14 +7,16 @@ import sys
 import warnings
 from typing import Any
 
-from orchestrator.config.schema.sections import MlflowConfig
-from orchestrator.report.formatting import experiment_url
-from orchestrator.tracking.connection import QUIET_ENVIRONMENT, open_client, unusable_store
-from orchestrator.tracking.saved_view import VIEW, VIEW_TAG
+from orchestrator.tracking.connection import QUIET_ENVIRONMENT
 from trials.errors import InputError
 
 HOST = "127.0.0.1"
 STOP_TIMEOUT = 3  # seconds for the requests in progress
+
+
+def set_environment() -> None:
+    """Turns off MLflow's outside calls and job runners. It must come before MLflow is imported."""
+    os.environ.update(QUIET_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
 
 
 def listen(port: int) -> socket.socket:
@@ -28,20 +30,8 @@ def listen(port: int) -> socket.socket:
         ) from None
 
 
-def find_experiment(mlflow: MlflowConfig) -> Any:
-    """Returns the experiment, or None if the store does not hold it."""
-    os.environ.update(QUIET_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-    try:
-        experiment = open_client(mlflow.tracking_uri).get_experiment_by_name(mlflow.experiment)
-    except Exception as error:
-        raise unusable_store(error, mlflow.tracking_uri) from None
-    return experiment if experiment and experiment.lifecycle_stage != "deleted" else None
-
-
-def address(listener: socket.socket, experiment: Any) -> str:
-    server = f"http://{HOST}:{listener.getsockname()[1]}"
-    url = experiment_url(server, experiment and experiment.experiment_id)
-    return f"{url}&viewStateShareKey={VIEW}" if experiment and VIEW_TAG in experiment.tags else url
+def server_address(listener: socket.socket) -> str:
+    return f"http://{HOST}:{listener.getsockname()[1]}"
 
 
 def application(uri: str, artifact_root: str) -> Any:

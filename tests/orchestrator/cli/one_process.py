@@ -6,9 +6,11 @@ output, and the modules that were imported by its end.
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from orchestrator.cli.app import app
 
@@ -21,6 +23,13 @@ def run(arguments):
         sys.stdout.flush()
         streams = {"out": Path(out.name).read_text(), "err": Path(err.name).read_text()}
     return {"status": status, "imported": list(sys.modules), **streams}
+
+
+def run_all(commands, folder):
+    """Runs the commands in a new process, and returns the result of each."""
+    results = folder / "results.json"
+    subprocess.run([sys.executable, __file__, json.dumps(list(commands)), results], check=True)
+    return [SimpleNamespace(**each) for each in json.loads(results.read_text())]
 
 
 if __name__ == "__main__":

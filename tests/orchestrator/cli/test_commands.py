@@ -1,11 +1,9 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from tests.orchestrator.cli.one_process import run_all
 from tests.support import command
 
 REPOSITORY = Path(__file__).parents[3]
@@ -33,10 +31,7 @@ def ran(folder, tmp_path_factory):
         "validate": [str(REPOSITORY / "configs" / "quickstart.yaml")],
         "schema": [],
     }
-    lines = json.dumps([[name, *arguments] for name, arguments in commands.items()])
-    results = tmp_path_factory.mktemp("results") / "results.json"
-    subprocess.run([sys.executable, Path(__file__).with_name("one_process.py"), lines, results], check=True)
-    found = (SimpleNamespace(**each) for each in json.loads(results.read_text()))
+    found = run_all(([name, *each] for name, each in commands.items()), tmp_path_factory.mktemp("results"))
     return dict(zip(commands, found, strict=True))
 
 
