@@ -51,17 +51,18 @@ def aligned(table: list[list[str]]) -> list[str]:
 
 
 def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
-    """Returns the header, and a row for each trial in rank order. Reruns show only in the mean."""
+    """Returns the header, and a row for each trial in rank order. Reruns show only beside their finalist."""
     trials = [trial for trial in summary["trials"] if trial["repeat_of"] is None]
     scores = {"score": summary["metric"]["name"]}
     scores |= {"mean_score": "mean"} if any(trial["mean_score"] is not None for trial in trials) else {}
+    reruns = Counter(trial["repeat_of"] for trial in summary["trials"])
     header = ["rank", "trial", *scores.values(), "batch", "settled", "outcome", "parameters"]
     rows = [
         [
             number(trial["rank"]),
             trial["trial_id"],
             *(number(trial[name]) for name in (*scores, "batch_size", "settled_batch_size")),
-            (trial["outcome"] or "running") + _marks(trial),
+            (trial["outcome"] or "running") + _marks(trial, reruns[trial["trial_id"]]),
             short_params(trial["params"]),
         ]
         for trial in sorted(trials, key=lambda trial: trial["rank"] or math.inf)
@@ -69,11 +70,17 @@ def ranking_rows(summary: Summary) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
-def _marks(trial: dict[str, Any]) -> str:
+def _marks(trial: dict[str, Any], reruns: int) -> str:
     is_unverified = trial["exactness"] == "unverified" and trial["was_split"] and trial["score"] is not None
     marks = [trial["exactness"]] if is_unverified or trial["exactness"] == "approximate" else []
     marks += ["rescued"] if trial["was_rescued"] else []
+    marks += ["reused"] if trial["reused_from"] else []
+    marks += [_seed_reruns(reruns)] if reruns else []
     return f" ({', '.join(marks)})" if marks else ""
+
+
+def _seed_reruns(count: int) -> str:
+    return f"{count} seed rerun{'s' * (count > 1)}"
 
 
 def origin_of(repeat_of: str | None, reused_from: str | None) -> str:
@@ -99,13 +106,17 @@ def trial_counts(trials: Iterable[dict[str, Any]]) -> str:
     if reused := sum(trial["reused_from"] is not None for trial in searched):
         text += f" ({reused} of them reused)"
     if reruns := len(trials) - len(searched):
-        text += f", and {reruns} seed rerun{'s' * (reruns > 1)}"
+        text += f", and {_seed_reruns(reruns)}"
     return text
 
 
 def over_seeds(scores: list[float]) -> str:
     """Gives the mean and the standard deviation of two or more scores."""
-    return f"{number(statistics.fmean(scores))} ± {statistics.stdev(scores):.2g} ({len(scores)} seeds)"
+    return f"{number(statistics.fmean(scores))} {spread(scores)} ({len(scores)} seeds)"
+
+
+def spread(scores: list[float]) -> str:
+    return f"± {statistics.stdev(scores):.2g}" if len(scores) > 1 else ""
 
 
 def ranking_markdown(summary: Summary) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from orchestrator.ledger.state import SweepState
 from orchestrator.report.final_summary import LEGEND, MAX_ROWS, headline
-from orchestrator.report.formatting import Summary, number, printable, ranking_rows, short_params
+from orchestrator.report.formatting import Summary, number, origin_of, printable, ranking_rows, short_params
 from orchestrator.report.progress import activity, finished_count, live_header, live_trials
 
 
@@ -16,7 +16,7 @@ def live_html(state: SweepState) -> str:
             f'<progress max="100" value="{100 * trial.fraction_done:.0f}"></progress>',
             *(_text(number(each)) for each in (trial.score, trial.batch_size, trial.settled_batch_size)),
             _text(activity(trial)),
-            _text(short_params(trial.params)),
+            _text(origin_of(trial.repeat_of, None) or short_params(trial.params)),
         ]
         for trial in live_trials(state, MAX_ROWS)
     ]

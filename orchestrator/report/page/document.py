@@ -42,6 +42,8 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
         winner=winner,
         ranks=ranks,
         ranked=[*ranking, *(trial for trial in searched if trial.id not in ranks)],
+        finalists=[trial for trial in ranking if trial.repeats],
+        has_reused=any(trial.reused_from for trial in searched),
         has_means=any(trial.mean_score is not None for trial in searched),
         names=formatting.param_names(dict.fromkeys(key for trial in searched for key in trial.params)),
         histories=histories,
@@ -98,6 +100,8 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(number=formatting.number, count=_count, outcome=formatting.outcome_name)
     environment.filters.update(value=formatting.param_value, params=formatting.short_params)
+    environment.filters.update(spread=formatting.spread)
+    environment.globals.update(origin_of=formatting.origin_of)
     return environment
 
 

@@ -27,7 +27,7 @@ MARGIN = math.log10(1.5)
 
 
 def batch_charts(state: SweepState, histories: dict[str, TrialCurves]) -> list[Chart]:
-    trials = [(trial, histories[trial.id]) for trial in state.trials.values()]
+    trials = [(trial, histories[trial.id]) for trial in state.trials.values() if trial.repeat_of is None]
     settled = _known((trial, each.requested_batch_size, trial.settled_batch_size) for trial, each in trials)
     speeds = _known((trial, trial.batch_size, each.examples_per_second) for trial, each in trials)
     peaks = _known((trial, trial.batch_size, each.peak_memory_mb) for trial, each in trials)
