@@ -13,6 +13,8 @@ from orchestrator.report.formatting import number
 from orchestrator.report.page.charts.cost import cost_chart
 from orchestrator.report.page.charts.curves import winners_curves
 from orchestrator.report.page.charts.figures import Chart, metric_of
+from orchestrator.report.page.charts.parameters import parameter_charts
+from orchestrator.report.page.charts.tradeoffs import tradeoff_charts
 from orchestrator.report.page.history import SweepHistory
 from trials.tasks import find_task, is_custom_trainer
 
@@ -168,4 +170,6 @@ def overlaid_charts(sweeps: list[SweepHistory]) -> list[list[Chart]]:
     for count, objective in enumerate(dict.fromkeys(_objective(sweep.state) for sweep in sweeps), start=1):
         some = {place: each for place, each in enumerate(sweeps) if _objective(each.state) == objective}
         rows.append([cost_chart(f"cost-{count}", some), winners_curves(f"winners-{count}", some)])
-    return rows
+        rows.append(parameter_charts(f"parameter-{count}", some))
+    # A front across scores that do not compare would be false.
+    return rows if obstacles(sweeps) else [*rows, tradeoff_charts(dict(enumerate(sweeps)))]

@@ -14,9 +14,12 @@ from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report import formatting
 from orchestrator.report.page import comparison
 from orchestrator.report.page.charts.batches import batch_charts
+from orchestrator.report.page.charts.cost import cost_chart
 from orchestrator.report.page.charts.curves import learning_curves
 from orchestrator.report.page.charts.figures import Chart, colour_of
 from orchestrator.report.page.charts.importance import importance_chart
+from orchestrator.report.page.charts.parameters import parameter_charts
+from orchestrator.report.page.charts.tradeoffs import tradeoff_charts
 from orchestrator.report.page.history import SweepHistory, read_histories
 from orchestrator.report.page.winner_config import reproduction
 
@@ -29,11 +32,16 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
     winner = state.winner()
     ranks = {trial.id: rank for rank, trial in enumerate(ranking, start=1)}
     searched = [trial for trial in trials if trial.repeat_of is None]
-    curves = [*learning_curves(state, histories), importance_chart(state)]
-    batches = batch_charts(state, histories)
+    alone = {0: SweepHistory("This sweep", state, histories)}
+    chart_rows = [
+        [*learning_curves(state, histories), cost_chart("cost", alone)],
+        [*parameter_charts("parameter", alone), importance_chart(state)],
+        tradeoff_charts(alone),
+        batch_charts(state, histories),
+    ]
     return _render(
         "report.html",
-        [curves, batches],
+        chart_rows,
         title=f"{state.config['name']}: sweep report",
         subject=f"Sweep {folder.id}",
         state=state,

@@ -2,11 +2,9 @@
 
 import pytest
 
-from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.page import comparison
 from orchestrator.report.page.document import comparison_html
-from tests.end_to_end.support import REPOSITORY
-from tests.orchestrator.report.support import figures_of, history_of
+from tests.orchestrator.report.support import figures_of, history_of, stored_sweep
 from tests.orchestrator.support import Play, collapse, configured, training
 from trials.records import DeviceUsed
 
@@ -61,15 +59,14 @@ def test_no_sweep_is_called_best_where_scores_do_not_compare(tmp_path, change, w
     sweeps = list(map(history_of, plays, "AB"))
     (obstacle,) = comparison.obstacles(sweeps)
     assert words in obstacle and "(A against B)" in obstacle and comparison.verdict(sweeps) is None
-    shared = [len(row[0].figure["data"]) for row in comparison.overlaid_charts(sweeps) if "cost" in row[0].id]
+    charts = {chart.id: chart for row in comparison.overlaid_charts(sweeps) for chart in row}
+    shared = [len(chart.figure["data"]) for name, chart in charts.items() if "cost" in name]
     assert shared == ([1, 1] if "metric" in change else [2])
+    assert not charts.keys() & {"inference", "size"}
 
 
 def test_a_sweep_of_the_first_release_and_one_without_a_winner_open(tmp_path):
-    (ledger,) = (REPOSITORY / "tests/stored/format-1/banking").glob("*/ledger.jsonl")
-    (old := tmp_path / "banking/20261225-161530").mkdir(parents=True)
-    (old / ledger.name).write_bytes(ledger.read_bytes())
     empty = Play(configured(tmp_path, {})).run(lambda trial: collapse())
-    page = comparison_html([SweepFolder(old), empty.folder])
+    page = comparison_html([stored_sweep(tmp_path, "banking")[1], empty.folder])
     assert "banking/20261225-161530 was run by an earlier release" in page and "No sweep has a winner" in page
     assert "<td>search.reuse</td>" not in page

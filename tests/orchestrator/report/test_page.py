@@ -8,17 +8,16 @@ import pytest
 from orchestrator.ledger.events import Reported, TrialCreated, TrialEnded
 from orchestrator.report.page.charts.importance import importance_chart, importances
 from orchestrator.report.page.history import read_histories
-from tests.orchestrator.report.support import figures_of, measured, page_of, sweep_with_markup
+from tests.orchestrator.report.support import (
+    by_name,
+    figures_of,
+    measured,
+    page_of,
+    points,
+    sweep_with_markup,
+)
 from tests.orchestrator.support import Play, collapse, configured, progress, training
 from trials.records import Ended, Evaluated, Started
-
-
-def points(trace):
-    return [(x, y) for x, y in zip(trace["x"], trace["y"], strict=True) if x is not None]
-
-
-def by_name(figure):
-    return {trace["name"]: trace for trace in figure["data"]}
 
 
 def test_the_charts_hold_the_ledgers_numbers(tmp_path):
@@ -110,5 +109,5 @@ def test_two_thousand_trials_are_all_ranked_in_a_page_of_bounded_size(tmp_path):
         play.ledger.append(TrialEnded(trial, "completed", None))
     page = page_of(play)
     assert page.count('class="badge completed"') == 2000
-    assert "Of the 1,995 other trials, 200 are drawn" in page
+    assert "Of the 1,995 other trials, 200 are drawn" in page and "and 300 from all other ranks" in page
     assert len(page) - len(page_of(Play(configured(tmp_path, {})))) < 2_500_000

@@ -1,6 +1,8 @@
 """Builds what the charts share. Figures are plain JSON, because Plotly's classes are slow to build."""
 
 import html
+import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ OUTCOME_MARKS = {
     "running": ("#12876f", "circle-open"),
 }
 PALETTE = (ACCENT, "#e08a00", "#12876f", "#c2478f", "#7a5bd0", "#1797b8", "#8a6a3b", "#6b7f1a")
-MAX_LABEL_LENGTH = 80
+MAX_LABEL_LENGTH, MAX_LOG_TICKS = 80, 24
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,21 @@ def axis(title: str, **options: Any) -> dict[str, Any]:
     }
 
 
+def number_axis(title: str, low: float, high: float, is_log: bool) -> dict[str, Any]:
+    """Returns an axis that shows all from `low` to `high`."""
+    start, end = (math.log10(low), math.log10(high)) if is_log else (low, high)
+    margin = 0.06 * (end - start)
+    options: dict[str, Any] = {"range": [start - margin, end + margin]}
+    if is_log:  # Plotly's own ticks between the powers of ten are bare digits.
+        firsts = (1,) if end - start > 2.5 else (1, 3) if end - start > 1.5 else (1, 2, 3, 5, 7)
+        powers = range(math.floor(start), math.ceil(end) + 1)
+        ticks = thinned([float(f"{first}e{power}") for power in powers for first in firsts], MAX_LOG_TICKS)
+        ticks = ticks if sum(low <= tick <= high for tick in ticks) > 1 else [low, high]
+        texts = [re.sub(r"\.?0*e-0?", "e-", f"{tick:.2e}") if tick < 0.01 else f"{tick:g}" for tick in ticks]
+        options |= {"type": "log", "tickvals": ticks, "ticktext": texts}
+    return axis(title, **options)
+
+
 def figure(traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
     return {
         "data": traces,
@@ -76,7 +93,14 @@ def figure(traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], *
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
             "margin": {"l": 10, "r": 14, "t": 34, "b": 10},
             "showlegend": True,
-            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "legend": {
+                "orientation": "h",
+                "x": 0,
+                "y": 1.05,
+                "yanchor": "bottom",
+                "tracegroupgap": 0,
+                "font": {"size": 11},
+            },
             "hovermode": "closest",
             "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
             **layout,

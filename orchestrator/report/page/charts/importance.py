@@ -18,7 +18,7 @@ def importance_chart(state: SweepState) -> Chart:
     name, title = "importance", "Parameter importance"
     # A mutated trial's score does not come from its last values alone.
     trials = [trial for trial in state.by_own_score() if not trial.is_mutated]
-    if reason := _why_no_chart(trials):
+    if reason := _why_no_chart(state, trials):
         return Chart(name, title, reason, None)
     shares = dict(list(importances(state, trials).items())[:MAX_BARS])
     bars = {
@@ -43,13 +43,13 @@ def importance_chart(state: SweepState) -> Chart:
     return Chart(name, title, caption, figure([bars], x, y, showlegend=False))
 
 
-def _why_no_chart(trials: list[Trial]) -> str | None:
+def _why_no_chart(state: SweepState, trials: list[Trial]) -> str | None:
     if len(trials) < MIN_TRIALS:
         return (
             f"Too few trials to say. It takes {MIN_TRIALS} that ended with a score and were not mutated, "
             f"and this sweep has {len(trials)}."
         )
-    if len(_varied(trials)) < 2:
+    if len(varied_keys(state, trials)) < 2:
         return "Fewer than two parameters vary among the scored trials, so there is nothing to weigh."
     if trials[int(_best_share(trials) * len(trials))].score == trials[-1].score:
         return "Most trials have the same score, so nothing sets the best apart."
@@ -63,7 +63,7 @@ def importances(state: SweepState, trials: list[Trial]) -> dict[str, float]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     values: dict[str, dict[str, Any]] = {trial.id: {} for trial in trials}
     distributions = {}
-    for key in _varied(trials):
+    for key in varied_keys(state, trials):
         given = {trial.id: trial.params[key] for trial in trials if key in trial.params}
         distributions[key], taken = _distribution(state.config["parameters"][key], list(given.values()))
         for trial_id, value in zip(given, taken, strict=True):
@@ -80,12 +80,14 @@ def _best_share(trials: list[Trial]) -> float:
     return min(max(BEST_SHARE, MIN_BEST / len(trials)), LARGEST_BEST_SHARE)
 
 
-def _varied(trials: list[Trial]) -> list[str]:
+def varied_keys(state: SweepState, trials: list[Trial]) -> list[str]:
+    """Lists the keys that differ among the trials. A linked key only follows another, and is left out."""
     seen: dict[str, set[str]] = {}
     for trial in trials:
         for key, value in trial.params.items():
-            seen.setdefault(key, set()).add(_identity(value))
-    return [key for key, values in seen.items() if len(values) > 1]
+            seen.setdefault(key, set()).add(identity(value))
+    free = (key for key, space in state.config["parameters"].items() if "from" not in space)
+    return [key for key in free if len(seen.get(key, ())) > 1]
 
 
 def _distribution(space: dict[str, Any], values: list[Any]) -> tuple[Any, list[Any]]:
@@ -93,9 +95,9 @@ def _distribution(space: dict[str, Any], values: list[Any]) -> tuple[Any, list[A
 
     if "min" in space:
         return FloatDistribution(space["min"], space["max"], log=space["log"]), values
-    identities = list(map(_identity, values))  # Optuna takes no lists or mappings as values.
+    identities = list(map(identity, values))  # Optuna takes no lists or mappings as values.
     return CategoricalDistribution(sorted(set(identities))), identities
 
 
-def _identity(value: Any) -> str:
+def identity(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
