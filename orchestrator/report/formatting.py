@@ -12,6 +12,7 @@ Summary = dict[str, Any]
 
 MAX_RANKED_IN_MLFLOW = 15
 MAX_NOTE_LENGTH = 4900
+MAX_VALUES_SHOWN = 12
 
 
 def number(value: Any) -> str:
@@ -38,6 +39,11 @@ def param_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.3g}"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def short_list(values: list[Any]) -> str:
+    shown, more = ", ".join(map(param_value, values[:MAX_VALUES_SHOWN])), len(values) - MAX_VALUES_SHOWN
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def printable(text: str) -> str:

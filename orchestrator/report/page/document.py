@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from orchestrator.config.schema.search_space import Choice, Range
 from orchestrator.ledger.reader import current_state
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.summary import summarise
@@ -21,6 +22,7 @@ from orchestrator.report.page.charts.importance import importance_chart
 from orchestrator.report.page.charts.parameters import parameter_charts
 from orchestrator.report.page.charts.tradeoffs import tradeoff_charts
 from orchestrator.report.page.history import SweepHistory, read_histories
+from orchestrator.report.page.next_config import next_config
 from orchestrator.report.page.winner_config import reproduction
 
 FILE_NAME = "report.html"
@@ -52,6 +54,7 @@ def report_html(state: SweepState, folder: SweepFolder) -> str:
         ranked=[*ranking, *(trial for trial in searched if trial.id not in ranks)],
         finalists=[trial for trial in ranking if trial.repeats],
         has_reused=any(trial.reused_from for trial in searched),
+        next_config=next_config(state),
         has_means=any(trial.mean_score is not None for trial in searched),
         names=formatting.param_names(dict.fromkeys(key for trial in searched for key in trial.params)),
         histories=histories,
@@ -108,9 +111,16 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(number=formatting.number, count=_count, outcome=formatting.outcome_name)
     environment.filters.update(value=formatting.param_value, params=formatting.short_params)
-    environment.filters.update(spread=formatting.spread)
+    environment.filters.update(spread=formatting.spread, space=_space)
     environment.globals.update(origin_of=formatting.origin_of)
     return environment
+
+
+def _space(space: Choice | Range) -> str:
+    if isinstance(space, Range):
+        scale = ", log" if space.log else f", in steps of {space.step:g}" if space.step else ""
+        return f"{space.min:g} to {space.max:g}{scale}"
+    return formatting.short_list(space.values)
 
 
 def _count(value: float | None) -> str:

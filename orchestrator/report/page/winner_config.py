@@ -1,28 +1,17 @@
 """Writes a config that runs one trial with the winner's settings."""
 
-import io
-import re
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedSeq
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
-from orchestrator.config.dotted_keys import find, flatten, is_within
 from orchestrator.config.parsing.env_vars import escape
-from orchestrator.config.schema import sections
 from orchestrator.config.validation.script import ARGS, argument_names, overrules
 from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.report.page.config_text import config_text
 from orchestrator.report.page.history import TrialCurves
-from trials.tasks import is_custom_trainer
 
 SUFFIX = "-winner"  # Under the sweep's own name, the rerun would become its latest sweep.
 MAX_NAME_BYTES = 90
-_PLAIN = re.compile(r"(?!(true|false|yes|no|null)$)[a-z_/]([\w./:-]*[\w/])?", re.ASCII | re.IGNORECASE)
-_BUILT_IN_SECTIONS: dict[str, type[BaseModel]] = {"model": sections.ModelConfig, "data": sections.DataConfig}
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,7 @@ def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Repr
     pinned = {
         key: space["values"]
         for key, space in config["parameters"].items()
-        if key not in winner.params and "when" not in space
+        if key not in winner.params and "values" in space and "when" not in space
     }
     config["parameters"] = pinned | {key: [value] for key, value in escape(winner.params).items()}
     limits = _limits(winner, history)
@@ -56,17 +45,7 @@ def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Repr
             f"Trial {winner.id} asked for a batch of {history.requested_batch_size} and shrank to "
             f"{winner.batch_size}, which this config asks for on any hardware."
         )
-    for key in config["parameters"]:  # A value that a parameter overrides would mislead.
-        outer, _, name = key.rpartition(".")
-        is_settings = outer in sections.SWEEPABLE_SECTIONS or is_within(outer, "script")
-        if is_settings and isinstance(fixed := find(config, outer), dict):
-            fixed.pop(name, None)
-    if "script" in config:
-        config["script"] = {name: each for name, each in config["script"].items() if each}
-    if hidden := [key for key, value in flatten(config).items() if "***" in str(value)]:
-        limits.append(f"Secrets are not stored. Put them back in place of *** in {', '.join(hidden)}.")
-    comments = "".join(f"# {ascii(limit)[1:-1]}\n" for limit in limits)
-    return Reproduction(comments + _as_yaml(_without_defaults(config)), limits)
+    return Reproduction(*config_text(config, limits))
 
 
 def _limits(winner: Trial, history: TrialCurves) -> list[str]:
@@ -100,38 +79,3 @@ def _fix_the_shrunk_batch(config: dict[str, Any], winner: Trial, history: TrialC
         # The rate was scaled for the batch that was asked for.
         parameters["training.learning_rate"] = [history.settings["training"]["learning_rate"]]
         search["learning_rate_scaling"] = "none"
-
-
-def _without_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    typed = {} if is_custom_trainer(config["task"]) else dict(_BUILT_IN_SECTIONS)
-    for name, default in sections.SweepConfig.model_construct():
-        # All of `training` stays, because a custom Trainer has other defaults.
-        if isinstance(default, BaseModel) and name in config and name != "training":
-            typed[name] = type(default)
-    shortened = config | {name: _changed(config[name], section) for name, section in typed.items()}
-    changed = _changed(shortened, sections.SweepConfig)
-    return {name: value for name, value in changed.items() if value != {} or name == "parameters"}
-
-
-def _changed(values: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
-    defaults = dict(section.model_construct())
-    return {name: value for name, value in values.items() if name not in defaults or value != defaults[name]}
-
-
-def _as_yaml(config: dict[str, Any]) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 1 << 20
-    yaml.dump(_styled(config), text)
-    return text.getvalue()
-
-
-def _styled(value: Any) -> Any:
-    """Quotes text such as 0,5 or yes, which ruamel leaves bare and a config reads as another type."""
-    if isinstance(value, dict):
-        return {_styled(name): _styled(item) for name, item in value.items()}
-    if isinstance(value, list):
-        items = CommentedSeq(map(_styled, value))
-        items.fa.set_flow_style()
-        return items
-    needs_quotes = isinstance(value, str) and not _PLAIN.fullmatch(value)
-    return DoubleQuotedScalarString(value) if needs_quotes else value

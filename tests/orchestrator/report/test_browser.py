@@ -86,7 +86,7 @@ def test_users_markup_stays_text(page):
     assert column(page, "pruned", 4) == [f"no room for {MARKUP}"] * 3
     assert MARKUP in column(page, "ranking", 6)
     assert page.locator("#scores .ytitle").text_content() == MARKUP
-    assert MARKUP in page.locator("#inference p").inner_text()
+    assert MARKUP in page.locator("#inference p").inner_text() and MARKUP in column(page, "next", 2)[1]
     assert page.locator("#parameter-2 .xtick").first.text_content().endswith("<b>&amp;</b>%{x}")
     page.locator("#parameter-2 .cartesianlayer .point").first.hover(force=True)
     assert f"style={MARKUP}" in page.locator("#parameter-2 .hovertext").text_content()
@@ -100,6 +100,13 @@ def test_the_downloaded_config_gives_the_winners_settings(page, play):
     loaded = downloaded(page, play, "winner.yaml")
     params = {key: space.values[0] for key, space in loaded.config.parameters.items()}
     assert dict(loaded.settings(params)) == dict(play.loaded.settings(play.state.winner().params))
+
+
+def test_the_page_ends_with_a_config_to_try_next(page, play):
+    assert page.locator("section").last.get_attribute("id") == "next"
+    assert column(page, "next", 3) == ["2, 8, 32, 128", "the same"]
+    spaces = downloaded(page, play, "next.yaml").config.parameters
+    assert (spaces["training.batch_size"].values, spaces["style"].values[0]) == ([2, 8, 32, 128], MARKUP)
 
 
 def test_a_comparison_is_drawn_on_a_narrow_screen(browser, play, tmp_path):

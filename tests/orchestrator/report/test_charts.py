@@ -114,4 +114,4 @@ def test_a_reused_trial_is_marked_wherever_it_shows(tmp_path):
 def test_a_sweep_of_the_first_release_says_what_it_did_not_record(tmp_path, name):
     page = report_html(*stored_sweep(tmp_path, name))
     assert page.count("Earlier releases did not.") == 2 and "did not count device time" in page
-    assert ("parameter-1" in figures_of(page)) == (name != "banking")
+    assert ("parameter-1" in figures_of(page)) == ("Download next.yaml" in page) == (name != "banking")

@@ -32,8 +32,7 @@ for (const button of document.querySelectorAll(".more")) {
   button.addEventListener("click", () => button.parentNode.classList.add("all"));
 }
 
-const download = document.querySelector("#reproduce a[download]");
-if (download) {
-  const config = document.querySelector("#reproduce pre").textContent;
-  download.href = "data:application/yaml;charset=utf-8," + encodeURIComponent(config);
+for (const link of document.querySelectorAll("a[download]")) {
+  const config = link.closest("section").querySelector("pre").textContent;
+  link.href = "data:application/yaml;charset=utf-8," + encodeURIComponent(config);
 }
