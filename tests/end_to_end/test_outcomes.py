@@ -137,6 +137,7 @@ def test_a_run_holds_what_is_needed_to_reproduce_it(run, trials, records):
             "score",
             "optimizer_steps",
             "outcome_order",
+            "rank_order",
         ),
     }
     assert math.isnan(logged.metrics["eval_side"])
