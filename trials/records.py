@@ -21,6 +21,7 @@ class Started:
     facts: dict[str, str]  # the device, the libraries' versions and the like
     # These are the versions of the Hub models and unlisted files that it has read.
     reads: dict[str, str] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # the main ones, be they set or defaults
 
 
 @dataclass(frozen=True)

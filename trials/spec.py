@@ -17,6 +17,7 @@ LABEL_KINDS = ("class", "classes", "tags")  # of the roles whose cells are ids o
 # These are the entries of a trial's folder.
 MODEL, LOG, TENSORBOARD, TRAINER_OUTPUT = "model", "trial.log", "tensorboard", "trainer"
 OUTPUT = "output"  # It holds the files that a script has written in the winner's check.
+LOG_HISTORY = "log-history.json"  # A script finds these logs in the winner's check.
 # Until the merge, a model's folder has only this subfolder and the score, so nothing loads it as a model.
 ADAPTER = "adapter"
 CHECKPOINTS = ("checkpoint-a", "checkpoint-b")

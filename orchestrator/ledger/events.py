@@ -61,6 +61,7 @@ class TrialCreated(TrialEvent):
     settings: dict[str, Any]
     repeat_of: str | None
     reused_from: str | None = None  # NAME/STAMP/TRIAL, where it was trained
+    lacks_model: bool = False  # It is reused, and the earlier sweep has not kept its weights.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class TrialLinked(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialLaunched(TrialEvent):
-    pass
+    # What decides the attempt's result beside its settings. `search.reuse` compares these.
+    conditions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,13 @@ class TrialRequeued(TrialEvent):
 
 
 @dataclass(frozen=True)
+class TrialReset(TrialEvent):
+    """Takes back a reused trial's result, so that it is trained again from its start."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class TrialEnded(TrialEvent):
     outcome: Outcome
     reason: str | None
@@ -122,6 +131,9 @@ _ADDED_FIELDS: Any = (
     ("was_rescued", False),
     ("is_held", False),
     ("reused_from", None),
+    ("lacks_model", False),
+    ("conditions", {}),
+    ("arguments", {}),
 )
 
 

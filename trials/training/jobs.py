@@ -24,7 +24,7 @@ from trials.training.callbacks.checkpoint import (
 )
 from trials.training.callbacks.dry_run import DryRunCallback, DryRunOver
 from trials.training.callbacks.reporter import Counters, Reporter, Send
-from trials.training.callbacks.run_metadata import run_metadata
+from trials.training.callbacks.run_metadata import main_arguments, run_metadata
 from trials.training.callbacks.tensorboard import TensorBoardLogger
 from trials.training.callbacks.usage import UsageReporter
 from trials.training.outcomes import outcome_of_error, outgrown, print_traceback
@@ -225,7 +225,7 @@ class _Training:
             send(Notice(f"it goes on from its checkpoint at step {checkpoint.step}"))
         for notice in notices:
             send(Notice(notice))
-        send(Started(batch_size, trainer.args.seed, facts))
+        send(Started(batch_size, trainer.args.seed, facts, arguments=main_arguments(trainer.args)))
         return trainer, checkpoint
 
     def _build(

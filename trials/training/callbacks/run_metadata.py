@@ -5,7 +5,9 @@ import hashlib
 import math
 import platform
 from collections.abc import Mapping
+from enum import Enum
 from importlib.metadata import version
+from types import NoneType
 from typing import Any
 
 import numpy
@@ -21,6 +23,12 @@ from trials.training.cpu.kernels import kernels_for
 
 LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "ray")
 ROWS_HASHED = 64
+# For a built-in task, to set one of these to the value that it has anyway changes nothing.
+_MAIN_ARGUMENTS = (
+    "learning_rate lr_scheduler_type warmup_steps num_train_epochs max_steps weight_decay max_grad_norm "
+    "adam_beta1 adam_beta2 adam_epsilon label_smoothing_factor neftune_noise_alpha seed eval_strategy "
+    "eval_delay"
+)
 
 
 def device_name(device: torch.device) -> str:
@@ -56,6 +64,13 @@ def deployed_parameters(model: torch.nn.Module) -> int:
     kept = (each for name, each in model.named_parameters() if not (name.startswith(added) or is_lazy(each)))
     # A 4-bit weight is stored packed, and its state has the true shape.
     return sum(math.prod((getattr(each, "quant_state", None) or each).shape) for each in kept)
+
+
+def main_arguments(args: Any) -> dict[str, Any]:
+    values = {name: getattr(args, name, None) for name in _MAIN_ARGUMENTS.split()}
+    values = {name: each.value if isinstance(each, Enum) else each for name, each in values.items()}
+    # A script may have given any object, which the ledger could not store.
+    return {name: each for name, each in values.items() if type(each) in (int, float, str, NoneType)}
 
 
 def data_sets(data: Any) -> list[Any]:

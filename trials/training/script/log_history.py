@@ -14,10 +14,9 @@ from transformers.trainer_utils import TrainOutput
 
 from trials.batching.private_transformers import checkpoint_folder
 from trials.snapshot import with_original_paths
-from trials.spec import TrialSpec
+from trials.spec import LOG_HISTORY, TrialSpec
 from trials.storage import write_atomically
 
-FILE = "log-history.json"
 _TOTALS = ("train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos", "train_loss")
 
 
@@ -26,7 +25,7 @@ class LogHistory(TrainerCallback):
         self._spec = spec
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        file = Path(self._spec.directory, FILE)
+        file = Path(self._spec.directory, LOG_HISTORY)
         with suppress(OSError):  # The model's own write reports a full disk.
             write_atomically(file, json.dumps({"format": 1, "logs": state.log_history}, default=repr))
             self._spec.storage.send(file)
@@ -36,7 +35,7 @@ class LogHistory(TrainerCallback):
 
 def restore(trainer: Any, spec: TrialSpec) -> TrainOutput:
     """Returns what `train` did. A trial that was stopped early has no totals, so its speeds are NaN."""
-    file, state = Path(spec.directory, FILE), trainer.state
+    file, state = Path(spec.directory, LOG_HISTORY), trainer.state
     if spec.storage.receive(file):
         state.log_history = json.loads(file.read_text())["logs"]
     losses = [each["loss"] for each in state.log_history if "loss" in each]
