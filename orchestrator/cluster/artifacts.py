@@ -11,7 +11,7 @@ from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import SettingError
 from trials.snapshot import with_original_paths
-from trials.spec import CHECKPOINTS, LOG, MODEL, OUTPUT, TENSORBOARD, TRAINER_OUTPUT
+from trials.spec import CHECKPOINTS, LOG, LOG_HISTORY, MODEL, OUTPUT, TENSORBOARD, TRAINER_OUTPUT
 from trials.storage import Storage, temporary_path, write_atomically
 from trials.worker.input_staging import INPUTS, MARKER
 
@@ -64,6 +64,22 @@ class ArtifactStore:
             if self.storage.receive(source):
                 self.storage.publish(shutil.copytree(source, temporary_path(target)), target)
 
+    def copy_model(self, source: Path, trial_id: str) -> None:
+        """Gives a trial a copy of another sweep's model. A link would change with the original."""
+        target = self.trial(trial_id) / MODEL
+        try:
+            self.storage.publish(shutil.copytree(source, temporary_path(target)), target)
+            if (history := source.with_name(LOG_HISTORY)).exists():
+                self.storage.send(Path(shutil.copy(history, target.parent)))
+        except OSError as error:
+            shutil.rmtree(temporary_path(target), ignore_errors=True)
+            self._warn(f"cannot copy {source}, so trial {trial_id} is trained again if it wins: {error}")
+
+    def discard_model(self, trial_id: str) -> None:
+        for name in _OF_A_KEPT_TRIAL:
+            self.storage.discard(self.trial(trial_id) / name)
+            shutil.rmtree(self._folder.trial(trial_id) / name, ignore_errors=True)
+
     def discard_weights(self, trial_ids: list[str]) -> None:
         for trial_id in trial_ids:
             for name in (*_OF_A_KEPT_TRIAL, *CHECKPOINTS):
@@ -71,10 +87,12 @@ class ArtifactStore:
         self.close()
 
     def kept(self, state: SweepState) -> set[str]:
-        best = state.ranking()[: self._keep_models]
+        """Returns the trials that keep their weights. One that was reused without any takes no place."""
+        best = [each for each in state.ranking() if not each.lacks_model][: self._keep_models]
         # Any finalist may still win, and so may the leader if the reruns are stopped.
         if finalists := state.finalists():
-            best += [*finalists, state.by_own_score()[0]]
+            able = [each for each in state.by_own_score() if not each.lacks_model]
+            best += [each for each in able if each.outcome == "completed"][: len(finalists)] + able[:1]
         return {each.id for each in best}
 
     def _remove_unneeded(self, trial: Trial, state: SweepState) -> None:
@@ -90,9 +108,7 @@ class ArtifactStore:
                 self.storage.discard(self.trial(trial_id) / name)
         kept = self.kept(state)
         for trial_id in self._with_models.union(finished) - kept:
-            for name in _OF_A_KEPT_TRIAL:
-                self.storage.discard(self.trial(trial_id) / name)
-                shutil.rmtree(self._folder.trial(trial_id) / name, ignore_errors=True)
+            self.discard_model(trial_id)
         self._with_models = kept
 
     def download(self, state: SweepState) -> None:
@@ -101,7 +117,7 @@ class ArtifactStore:
             return
         kept = self.kept(state)
         for trial_id in state.trials:
-            for name in (LOG, TENSORBOARD, *(_OF_A_KEPT_TRIAL if trial_id in kept else ())):
+            for name in (LOG, TENSORBOARD, *((*_OF_A_KEPT_TRIAL, LOG_HISTORY) if trial_id in kept else ())):
                 stored, local = self.trial(trial_id) / name, self._folder.trial(trial_id) / name
                 if self.storage.receive(stored) and stored != local:
                     local.parent.mkdir(parents=True, exist_ok=True)

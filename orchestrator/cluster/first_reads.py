@@ -7,7 +7,14 @@ from pathlib import Path
 from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.events import Reported
 from trials.records import Caveat, Ended, Evaluated, Notice, Record, Started
-from trials.snapshot import Stamp
+from trials.snapshot import Stamp, hash_file
+
+
+def hash_if_readable(path: str) -> str:
+    try:
+        return hash_file(path)
+    except OSError:
+        return ""
 
 
 @dataclass

@@ -28,6 +28,7 @@ def caveats(state: SweepState) -> list[str]:
         *(f"{_names([each for each in trials if text in each.caveats])}: {text}" for text in reported),
         *_splitting(trials),
         *_code_changes(state),
+        *_retraining(trials),
         *(
             f"no trial read {key}, so its values had no effect. {each}".strip(". ")
             for key, each in unread.items()
@@ -65,6 +66,21 @@ def _code_changes(state: SweepState) -> list[str]:
         f"{_names([each for each in trials if code in each.codes])} ran with {code}" for code in state.codes
     )
     return [f"the code changed during the sweep, so scores may not compare: {', and '.join(uses)}"]
+
+
+def _retraining(trials: list[Trial]) -> list[str]:
+    return [
+        f"trial {trial.id} was trained again for its model, and "
+        + (
+            f"scored {trial.score:.6g}"
+            if trial.outcome == "completed" and trial.score is not None
+            else f"ended as {trial.outcome}"
+        )
+        + f", where {earlier.reused_from} had scored {earlier.score:.6g}"
+        for trial in trials
+        if (earlier := trial.earlier) and trial.is_finished and earlier.score is not None
+        if trial.outcome != "completed" or not math.isclose(trial.score or 0, earlier.score, rel_tol=1e-5)
+    ]
 
 
 def _never_read(state: SweepState) -> dict[str, str]:

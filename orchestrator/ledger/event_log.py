@@ -3,13 +3,22 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from orchestrator.ledger.events import Event, SweepEnded, SweepStarted, TrialEnded, from_line, to_line
+from orchestrator.ledger.events import (
+    Event,
+    SweepEnded,
+    SweepStarted,
+    TrialCreated,
+    TrialEnded,
+    TrialEvent,
+    from_line,
+    to_line,
+)
 from orchestrator.ledger.state import SweepState
 from trials.errors import InputError
-from trials.storage import StorageFailed
+from trials.storage import StorageFailed, temporary_path
 
 FORMAT = 1
 # These decide what a resume repeats, so they must survive a power cut.
@@ -38,6 +47,17 @@ class Ledger:
             for listener in self.listeners:
                 listener(event)
 
+    def begin(self, first: Sequence[Event]) -> None:
+        """Writes an empty ledger's first events, so that a kill leaves all of them or none."""
+        lines = [to_line(first[0], format=FORMAT), *map(to_line, first[1:])]
+        draft = temporary_path(self.path)
+        self.close()
+        self._file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC, 0o666)
+        self._write("".join(lines).encode(), sync=True)
+        draft.replace(self.path)
+        for line in lines:
+            self.state.apply(from_line(line))
+
     def close(self) -> None:
         with self._lock:
             os.close(self._file)
@@ -60,6 +80,7 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
     """Yields each whole event from a byte offset on, with the offset after it."""
     if not path.exists():
         return
+    created: set[str] | None = None if offset else set()
     with path.open("rb") as file:
         file.seek(offset)
         for number, line in enumerate(file, start=1):
@@ -69,6 +90,11 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                 if offset == 0 and (format := json.loads(line)["format"]) > FORMAT:
                     raise InputError(f"{path} has format {format}, from a newer release. Upgrade to open it")
                 event = from_line(line)
+                if created is not None and isinstance(event, TrialEvent):
+                    if isinstance(event, TrialCreated):
+                        created.add(event.trial)
+                    elif event.trial not in created:
+                        raise KeyError(event.trial)
             except (ValueError, KeyError, TypeError):
                 raise _damaged(path, number) from None
             offset += len(line)

@@ -1,7 +1,7 @@
 """Folds the ledger's events into the state of a sweep and its trials."""
 
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.ledger import events
@@ -55,6 +55,8 @@ class Trial:
     test_metrics: dict[str, float] | None = None  # None until it has been tested
     repeat_of: str | None = None  # the finalist that it reruns with another seed
     reused_from: str | None = None  # NAME/STAMP/TRIAL of the earlier sweep's trial whose result this is
+    lacks_model: bool = False  # It is reused without its weights, and must be trained again to win.
+    earlier: "Trial | None" = field(default=None, repr=False)  # It was this reused trial before a reset.
     repeats: list["Trial"] = field(default_factory=list, repr=False)
     last_score: float | None = None
     holds_best: bool = False  # the adapter that got `score` is only in its worker's memory
@@ -73,6 +75,16 @@ class Trial:
         if self.holds_best:
             self.score, self.holds_best = self.stored_score, False
         self.is_running = False
+
+    def reset(self) -> None:
+        """Forgets all that an earlier sweep's training has given it."""
+        fresh = Trial(self.id, self.params, self.run_id, repeats=self.repeats, earlier=replace(self))
+        vars(self).update(vars(fresh), tier=self.tier, device_seconds=self.device_seconds)
+
+    @property
+    def is_retrained(self) -> bool:
+        """Returns whether it is trained again for its model. No scheduler or limit stops it then."""
+        return self.earlier is not None
 
     @property
     def is_unverified(self) -> bool:
@@ -194,7 +206,9 @@ class SweepState:
                 self.config["mlflow"] = event.mlflow
             case events.TrialCreated():
                 trial = self.trials[event.trial] = Trial(event.trial, event.params, repeat_of=event.repeat_of)
-                trial.reused_from = event.reused_from
+                if event.reused_from is not None:
+                    trial.reused_from, trial.lacks_model = event.reused_from, event.lacks_model
+                    trial.device_seconds = 0
                 if trial.repeat_of is not None:
                     self.trials[trial.repeat_of].repeats.append(trial)
                 elif trial.reused_from is None:
@@ -208,7 +222,7 @@ class SweepState:
 
     def _count_gain(self, trial: Trial) -> None:
         """Counts from the first score on, so that early failures do not end a search without a model."""
-        if not trial.is_finished or trial.repeat_of is not None:
+        if not trial.is_finished or trial.repeat_of is not None or trial.is_retrained:
             return
         can_win = trial.outcome in RANKED_OUTCOMES and trial.score is not None
         key = trial.is_unverified, self.sort_key(trial.score)
@@ -267,6 +281,8 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> Non
             trial.tier, trial.restarts = event.tier, event.restarts
             trial.max_micro_batch = event.max_micro_batch
             trial.end_attempt()
+        case events.TrialReset():
+            trial.reset()
         case events.TrialEnded():
             trial.outcome, trial.reason = event.outcome, event.reason
             trial.end_attempt()

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from itertools import chain
@@ -26,6 +26,7 @@ from trials.tasks import find_task
 MAX_VALUES_CHECKED = 50  # This counts the values of one key. A bad value past them fails only its own trials.
 FINGERPRINT_FORMAT = 2  # Format 1 left out subfolders, and the values that were not checked.
 CODE, GIT_COMMIT, BASE_MODEL, DATA_FILES = "code", "git commit", "base model", "data files"
+SCRIPTS_DATA = "script's data"
 _COMMIT = re.compile(r"\b[0-9a-f]{40}\b")
 
 
@@ -48,6 +49,7 @@ class Inputs:
         self._commits: dict[tuple[str, str | None], str] = {}  # by a Hub model's name and revision
         self._fixed: dict[str, str] = {}
         self._others: dict[str, list[str]] = {}  # the task's own inputs, as paths or fingerprints
+        self.scripts_data: str | None = None  # `retrain` hashes all that a custom Trainer is given.
         self.warnings: list[str] = []
         self.example: checks.Example = []
 
@@ -90,13 +92,28 @@ class Inputs:
         return self.fingerprints()
 
     def fingerprints(self, format: int = FINGERPRINT_FORMAT) -> dict[str, str]:
-        def fingerprint(text: str) -> str:
-            is_local = text in self.snapshot.manifest.inputs
-            return self.snapshot.fingerprint(text, top_level_only=format == 1) if is_local else text
-
-        listed = self._named(format).items()
-        named = {name: " ".join(dict.fromkeys(map(fingerprint, each))) for name, each in listed}
+        named = self._hashed(self._named(format), format)
         return {name: each for name, each in (self._fixed | named).items() if each}
+
+    def fingerprints_of(self, params: dict[str, Any]) -> dict[str, str]:
+        """Returns those of one trial's own inputs, which stay when the space gains another model or file."""
+        loaded, settings = self._loaded, self._loaded.settings(params)
+        paths = (
+            script_inputs.input_paths([settings["script"]], loaded.path.parent, [])
+            if self._script_inputs
+            else []
+        )
+        found = self._hashed(
+            self._named_by([settings], [each for each in paths if each in self._script_inputs])
+        )
+        if not loaded.catalog.custom_trainer:
+            # A model or rows that were not checked are like no others.
+            unknown = f"unknown at {self.snapshot.manifest.taken_at}"
+            found |= {BASE_MODEL: found[BASE_MODEL] or unknown, "data": unknown}
+            with suppress(InputError):  # The trial reports it.
+                found |= {"data": splits.fingerprint} if (splits := self.splits(params)) else {}
+        found[CODE] = self._fixed.get(CODE, "")
+        return found | ({SCRIPTS_DATA: self.scripts_data} if self.scripts_data else {})
 
     def changed_since(self, fingerprints: dict[str, str], format: int) -> list[str]:
         """Returns the local inputs whose content is in none of the fingerprints of an earlier start."""
@@ -183,21 +200,32 @@ class Inputs:
         swept = self._loaded.swept
         counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
         max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
+        samples = map(self._loaded.settings, corners(self._loaded.config.parameters, max_values))
+        return self._named_by(samples, self._script_inputs)
+
+    def _named_by(self, samples: Iterable[Settings], script_paths: list[str]) -> dict[str, list[str]]:
         models: list[str] = []
         files: list[str] = []
-        for settings in map(self._loaded.settings, corners(self._loaded.config.parameters, max_values)):
+        for settings in samples:
             name = settings.get("model.name")
             if model := name if _is_local(name) else self.commit_of(settings):
                 models.append(model)
             for key, value in flatten(dict(settings)).items():
                 if self._loaded.catalog.custom_trainer and is_within(key, "data.files"):
                     files += map(str, value if isinstance(value, list) else [value])
-        for path in self._script_inputs:
+        for path in script_paths:
             (models if Path(path, "config.json").is_file() else files).append(path)
         return {
             BASE_MODEL: list(dict.fromkeys(models)),
             DATA_FILES: list(dict.fromkeys(files)),
         } | self._others
+
+    def _hashed(self, named: dict[str, list[str]], format: int = FINGERPRINT_FORMAT) -> dict[str, str]:
+        def fingerprint(text: str) -> str:
+            is_local = text in self.snapshot.manifest.inputs
+            return self.snapshot.fingerprint(text, top_level_only=format == 1) if is_local else text
+
+        return {name: " ".join(dict.fromkeys(map(fingerprint, each))) for name, each in named.items()}
 
     def _take_snapshot(self) -> None:
         snapshot = self.snapshot

@@ -43,13 +43,17 @@ def live_trials(state: SweepState, limit: int) -> list[Trial]:
 
 
 def finished_count(state: SweepState) -> str:
-    searched = sum(trial.is_finished and trial.repeat_of is None for trial in list(state.trials.values()))
-    return f"{searched} of {state.config['search']['max_trials']} trials finished"
+    searched = [trial for trial in list(state.trials.values()) if trial.repeat_of is None]
+    new = sum(trial.is_finished and not (trial.reused_from or trial.is_retrained) for trial in searched)
+    limit = state.config["search"]["max_trials"]
+    if reused := sum(bool(trial.reused_from or trial.is_retrained) for trial in searched):
+        return f"{new} of up to {limit} new trials finished, beside {reused} reused"
+    return f"{new} of {limit} trials finished"
 
 
 def activity(trial: Trial) -> str:
     if trial.outcome:
-        return trial.outcome
+        return trial.outcome + (" (reused)" if trial.reused_from else "")
     if not trial.is_running:
         return "waiting"
     return "starting" if trial.settled_batch_size is None else "training"
@@ -106,7 +110,7 @@ def _unusual(trial: Trial, event: events.Event) -> str | None:
             return f"failed: {reason}"
         case events.TrialMutated():
             return f"goes on from trial {event.donor} with {short_params(trial.params)}"
-        case events.TrialRequeued():
+        case events.TrialRequeued() | events.TrialReset():
             return event.reason
         case events.TrialEnded() if trial.outcome in ("collapsed", "diverged", "failed"):
             return f"{trial.outcome}: {trial.reason}"

@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import LoadedConfig
-from orchestrator.config.schema.search_space import count
+from orchestrator.config.schema.search_space import Params, count
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.reader import closing_events
@@ -52,7 +52,14 @@ def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
 
 
 class SweepController:
-    def __init__(self, loaded: LoadedConfig, ledger: Ledger, artifacts: ArtifactStore) -> None:
+    def __init__(
+        self,
+        loaded: LoadedConfig,
+        ledger: Ledger,
+        artifacts: ArtifactStore,
+        conditions_of: Callable[[Params], dict[str, str]] = lambda params: {},
+    ) -> None:
+        self._conditions_of = conditions_of
         self._loaded = loaded
         self._config = config = loaded.config
         self._ledger = ledger
@@ -61,7 +68,7 @@ class SweepController:
         sampler, self._scheduler = sampler_and_scheduler(loaded)
         sampler.learn_from(Evidence(**state.evidence))
         self._searcher = Searcher(sampler, config.metric.goal, state.first_settings)
-        self._generator = TrialGenerator(self._searcher, config.search, loaded.settings)
+        self._generator = TrialGenerator(self._searcher, loaded)
         self._pruner = Pruner(self._scheduler, config.metric.goal)
         # An unverified score may be false, so it must stop no verified trial.
         self._unverified_pruner = Pruner(make_scheduler(config.scheduler), config.metric.goal)
@@ -80,8 +87,8 @@ class SweepController:
         if self.stopping:
             return None
         attempt: Attempt | None
-        if trial := self._next_trial():
-            self._append(events.TrialLaunched(trial.id))
+        if trial := self._next_trial() or self._next_to_retrain():
+            self._append(events.TrialLaunched(trial.id, self._conditions_of(trial.params)))
             attempt = Attempt(trial, "train")
         elif self._running or not (attempt := self._kept_models.next_attempt()):
             return None
@@ -101,7 +108,7 @@ class SweepController:
         # A trial is not stopped after its final evaluation.
         is_ending = records and isinstance(records[-1], Evaluated) and records[-1].is_last
         may_stop = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
-        if not ended and may_stop and (reason := self._limits.reason()):
+        if not ended and may_stop and not trial.is_retrained and (reason := self._limits.reason()):
             ended = Ended("stopped_early", reason)
         if ended := self._once_stored(trial, ended, may_stop):
             self._running -= 1
@@ -144,17 +151,23 @@ class SweepController:
 
     def _next_trial(self) -> Trial | None:
         if reason := self._limits.reason():
-            self._queue.clear()
+            self._queue = deque(trial for trial in self._queue if trial.is_retrained)
             for trial in self._unfinished():
-                if not trial.is_running:
+                if not (trial.is_running or trial.is_retrained):
                     self._finish(trial, Ended("stopped_early", reason))
-            return None
+            return self._queue.popleft() if self._queue else None
         if not self._queue and (created := self._generator.next(self._state)):
             self._append(created)
             return self._state.trials[created.trial]
         if not self._queue and not self._running and self._unfinished():
             self._start_next_round()
         return self._queue.popleft() if self._queue else None
+
+    def _next_to_retrain(self) -> Trial | None:
+        if self._running or not (reset := self._kept_models.next_reset()):
+            return None
+        self._append(reset)
+        return self._state.trials[reset.trial]
 
     def _start_next_round(self) -> None:
         for each in self._scheduler.on_round_end(
@@ -183,7 +196,7 @@ class SweepController:
     def _observe(self, state: SweepState, event: events.TrialEvent) -> str | None:
         """Shows an event to the searcher and the scheduler. Returns the reason to stop its trial, if any."""
         trial = state.trials[event.trial]
-        if trial.repeat_of is not None:  # a finalist's mean needs whole runs, and its setting is not new
+        if trial.repeat_of is not None or trial.is_retrained:  # It needs a whole run, and is no new setting.
             return None
         self._searcher.observe(trial, event)
         if isinstance(event, events.Reported) and isinstance(event.record, Evaluated):

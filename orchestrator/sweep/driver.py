@@ -27,6 +27,9 @@ from orchestrator.signals import Signals
 from orchestrator.sweep import resume
 from orchestrator.sweep.controller import SweepController, sampler_and_scheduler
 from orchestrator.sweep.function_task import FunctionTask
+from orchestrator.sweep.reuse.build_job import on_a_worker
+from orchestrator.sweep.reuse.conditions import Conditions
+from orchestrator.sweep.reuse.importing import Reuse
 from orchestrator.sweep.services import Services
 from orchestrator.sweep.smoke.run import SmokeTest
 from orchestrator.tracking.writer import Writer
@@ -119,6 +122,9 @@ def _run(
         session = cluster.enter_context(open_session(loaded, inputs, store, services.ray_node))
         session.first_reads.replay(folder.ledger)
         smoke.run_on_workers(session, store, signals)
+        conditions, reuse = Conditions(loaded, inputs), None
+        if config.search.reuse and not state.config:
+            reuse = Reuse(loaded, conditions, on_a_worker(session, store, signals, terminal), terminal.say)
         stack.enter_context(signals.deferred())
         first = first_settings(config, state, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
@@ -127,15 +133,18 @@ def _run(
         evidence = state.evidence
         if sampler.takes_evidence and not state.config:
             evidence = _evidence(loaded, inputs, terminal)
-        ledger.append(
-            SweepStarted(loaded.resolved(), fingerprints, first, rows, FINGERPRINT_FORMAT, evidence)
-        )
+        started = SweepStarted(loaded.resolved(), fingerprints, first, rows, FINGERPRINT_FORMAT, evidence)
+        if reuse:
+            reuse.begin(ledger, started, store)
+            session.first_reads.replay(folder.ledger)
+        else:
+            ledger.append(started)
         writer.start()
         stack.callback(writer.finish, is_hurried=lambda: signals.received is not None)
         stack.callback(cluster.close)  # Ray is left while MLflow takes the last records.
         stack.callback(writer.begin_last_round)
         with terminal.following(ledger, folder.id, session.address):
-            _run_trials(SweepController(loaded, ledger, store), session, signals, terminal)
+            _run_trials(SweepController(loaded, ledger, store, conditions.of), session, signals, terminal)
         if not signals.received:
             store.download(state)
         store.restore_paths(state)

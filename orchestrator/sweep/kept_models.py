@@ -6,6 +6,7 @@ from collections.abc import Callable
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.uris import redact_text
+from orchestrator.ledger.events import TrialReset
 from orchestrator.ledger.state import Attempt, SweepState, Trial
 from trials.records import SWEEP_FAULTS, Caveat, Ended, Notice, Record, Tested
 from trials.spec import Job
@@ -30,6 +31,17 @@ class KeptModels:
         self._restarts: Counter[tuple[str, Job]] = Counter()  # by trial
         self._merged: set[str] = set()  # or given up. A merge that a resume repeats finds nothing to do.
         self._rejections = 0
+
+    def next_reset(self) -> TrialReset | None:
+        """Finds a reused trial that must be trained again, as it wins without a model or with a false one."""
+        rejected = (each for each in self._state.trials.values() if each.reused_from and each.is_rejected)
+        trial = next(rejected, None) or self._state.winner()
+        if trial is None or not (trial.lacks_model or trial.is_rejected):
+            return None
+        self._artifacts.discard_model(trial.id)
+        self._merged.discard(trial.id)
+        cause = "has failed its check" if trial.is_rejected else "was not kept"
+        return TrialReset(trial.id, f"it is trained again, because the model of {trial.reused_from} {cause}")
 
     def next_attempt(self) -> Attempt | None:
         """Merges and checks the winner, then merges the others. Each may need the host's memory to itself."""
@@ -67,10 +79,13 @@ class KeptModels:
 
     def _reject(self, trial: Trial) -> None:
         """Lets the next in rank take the trial's place, if its model was kept."""
+        if trial.reused_from:  # It is trained again.
+            return
         self._artifacts.clean_up(trial, self._state)
         self._rejections += 1
         winner = self._state.winner()
-        if winner is None or (self._rejections >= self._config.keep_models and winner.test_metrics is None):
+        may_lack_model = self._rejections >= self._config.keep_models
+        if winner is None or (may_lack_model and winner.test_metrics is None and not winner.reused_from):
             self._stop("failed", f"trial {trial.id} is no winner: {trial.reason}")
 
     def _may_restart(self, trial: Trial, job: Job, ended: Ended) -> bool:

@@ -112,6 +112,13 @@ class RunUpdateBuilder:
                     change.params["scaled_learning_rate"] = _text(settings["training.learning_rate"])
                 if trial.repeat_of is not None:
                     change.tags["repeat_of"] = trial.repeat_of
+                if trial.reused_from is not None:
+                    change.tags["reused_from"] = trial.reused_from
+                    self._log(change, {"device_seconds": trial.device_seconds}, 0)
+            case events.TrialReset():
+                # The run keeps the earlier curves, and the new ones follow them.
+                change.tags |= {"reused_from": "", "last_restart": _text(event.reason), "caveats": ""}
+                steps.offset = steps.reached
             case events.TrialMutated():
                 numbers = {key: value for key, value in trial.params.items() if type(value) in (int, float)}
                 self._log(change, {**numbers, "donor": int(event.donor)}, steps.reached)
@@ -122,7 +129,8 @@ class RunUpdateBuilder:
                 # A trial that went on under changed code names each.
                 codes = {"code": " ".join(trial.codes)} if trial.codes else {}
                 change.tags |= _input_tags(self.state.inputs | codes)
-                change.tags["memory.limit"] = str(config["memory"]["limit"] or "")
+                if trial.reused_from is None:
+                    change.tags["memory.limit"] = str(config["memory"]["limit"] or "")
             case events.Reported(record=Started() as started):
                 change.tags |= started.facts | ({} if started.seed is None else {"seed": str(started.seed)})
                 if trial.shrinks != steps.shrinks:

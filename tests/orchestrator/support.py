@@ -50,17 +50,23 @@ class Play:
         self.state = self.ledger.state
         first = first_settings(loaded.config, self.state)
         evidence = self.state.evidence or {"earlier": earlier_scores(loaded, inputs or {})}
-        self.ledger.append(SweepStarted(loaded.resolved(), inputs or {}, first, 400, evidence=evidence))
+        started = SweepStarted(loaded.resolved(), inputs or {}, first, 400, evidence=evidence)
         store = ArtifactStore(self.folder, loaded.config.storage, loaded.config.keep_models, print)
-        self.controller = SweepController(loaded, self.ledger, store)
+        self.controller = self.begin(started, store)
         self.launched = []
+
+    def begin(self, started, store):
+        self.ledger.append(started)
+        return SweepController(self.loaded, self.ledger, store)
+
+    def checks(self, attempt):
+        return [Tested({"quality": 0.5}), Ended("completed")]
 
     def run(self, records_of, max_records=None):
         """One attempt at a time. With `max_records`, it stops dead after that many, as if killed."""
         while attempt := self.controller.next_attempt():
             self.launched.append((attempt.trial.id, attempt.job))
-            tested = [Tested({"quality": 0.5}), Ended("completed")]
-            for record in records_of(attempt.trial) if attempt.job == "train" else tested:
+            for record in records_of(attempt.trial) if attempt.job == "train" else self.checks(attempt):
                 if max_records is not None and (max_records := max_records - 1) < 0:
                     return self
                 if not self.controller.on_records(attempt, [record]):
@@ -70,7 +76,7 @@ class Play:
 
     def resumed(self, loaded=None):
         self.ledger.close()
-        return Play(loaded or self.loaded, self.folder)
+        return type(self)(loaded or self.loaded, self.folder)
 
     def results(self):
         return [(trial.params, trial.outcome, trial.score) for trial in self.state.trials.values()]

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from orchestrator.config.fingerprint import digest
 from orchestrator.ledger.state import SweepState, Trial
@@ -42,6 +43,8 @@ class CustomRetrainer(Retrainer):
     def _preparing(self) -> Iterator[None]:
         with self._open_jobs() as self._jobs:
             self._data = self._data_fingerprint()
+            # Data that cannot be hashed is like no other, so `search.reuse` then finds no trial.
+            self._inputs.scripts_data = self._data or uuid4().hex
             yield
 
     def _data_fingerprint(self) -> str | None:

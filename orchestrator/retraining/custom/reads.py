@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from orchestrator.cluster.first_reads import hash_if_readable
 from orchestrator.config.paths import absolute_path
 from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.events import Reported
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.records import Evaluated, Started
-from trials.snapshot import hash_file
 
 _MARKS_A_MODEL = ("config.json", "adapter_config.json", "modules.json", "tokenizer_config.json")
 
@@ -29,14 +29,7 @@ def files_read(sweep: SweepFolder) -> dict[str, str]:
 
 
 def as_they_are(files: dict[str, str]) -> dict[str, str]:
-    return {path: _hash(path)[: len(earlier)] for path, earlier in files.items()}
-
-
-def _hash(path: str) -> str:
-    try:
-        return hash_file(path)
-    except OSError:
-        return ""
+    return {path: hash_if_readable(path)[: len(earlier)] for path, earlier in files.items()}
 
 
 def _reads(sweep: SweepFolder) -> dict[str, str]:

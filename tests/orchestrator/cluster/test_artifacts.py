@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.ledger.state import Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.spec import OUTPUT
 
@@ -14,7 +15,7 @@ def test_a_scripts_output_is_downloaded_and_removed_with_the_model(tmp_path, sch
     folder = SweepFolder.create(tmp_path / "sweeps", "x")
     (tmp_path / "shared" / folder.id / "trials" / "001").mkdir(parents=True)
     store = ArtifactStore(folder, f"{scheme}{tmp_path}/shared", 1, pytest.fail)
-    first, second = (SimpleNamespace(id=each, is_finished=True) for each in ("001", "002"))
+    first, second = (Trial(each, {}, outcome="completed") for each in ("001", "002"))
     ranking = [first, second]
     state = SimpleNamespace(trials={"001": first, "002": second}, ranking=lambda: ranking, finalists=list)
     written, local = store.trial("001") / OUTPUT, folder.trial("001") / OUTPUT

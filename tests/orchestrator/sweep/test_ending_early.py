@@ -25,7 +25,8 @@ def test_patience_counts_ties_and_survives_a_kill_and_can_be_raised(tmp_path):
     assert (tried(play), play.launched[-1]) == (SCORES["x"][:5], ("003", "test"))
     reason = "Reason: the last 2 trials brought no gain, and search.patience is 2"
     assert reason in closing_lines(summarise(play.state, play.folder))
-    assert tried(play := play.resumed().run(by_x)) == SCORES["x"][:5]
+    play = play.resumed().run(by_x)
+    assert tried(play) == SCORES["x"][:5]
 
     more = configured(tmp_path, SCORES, search={"patience": 5})
     assert is_extended(play.state, more.config.search) and not is_extended(play.state, loaded.config.search)

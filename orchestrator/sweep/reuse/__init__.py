@@ -1,0 +1,1 @@
+"""Counts earlier sweeps' trials of the very same experiment, for `search.reuse`."""

@@ -1,0 +1,145 @@
+"""Begins a sweep's ledger with the earlier trials that it reuses, so that a resume needs no other sweep."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from orchestrator.cluster.artifacts import ArtifactStore
+from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.schema.search_space import Params
+from orchestrator.ledger import events
+from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.search.trial_generator import new_trial, rerun_params
+from orchestrator.sweep.reuse.conditions import Conditions
+from orchestrator.sweep.reuse.earlier import EarlierTrial, earlier_trials
+from orchestrator.sweep.reuse.matching import Mismatch, check_same, params_today
+from orchestrator.sweep.reuse.own_data import ONLY_SAMPLED, BuildTrainer, OwnData, is_only_sampled
+from trials.records import Caveat, DeviceUsed, Saving, Unread
+
+MAX_REASONS = 5
+
+
+class Reuse:
+    """Finds the trials of this config's earlier sweeps that are trials of today's too."""
+
+    def __init__(
+        self, loaded: LoadedConfig, conditions: Conditions, build: BuildTrainer, say: Callable[[str], None]
+    ) -> None:
+        self._loaded = loaded
+        self._conditions = conditions
+        self._own_data = OwnData(build) if loaded.catalog.custom_trainer else None
+        self._say = say
+        folders = SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name)
+        self._earlier = list(earlier_trials(folders, lambda text: say(f"warning: {text}")))
+        self._state = SweepState(config=loaded.resolved())
+        self._events: list[events.Event] = []
+        self._sources: dict[str, EarlierTrial] = {}  # by today's trial
+        self._reasons: dict[str, str] = {}  # by origin
+        for params, earlier in self._matches():
+            self._add(earlier, params, None)
+        for finalist in self._state.finalists():
+            self._add_reruns(finalist)
+
+    def begin(self, ledger: Ledger, started: events.SweepStarted, store: ArtifactStore) -> None:
+        # The models come first, so the ledger never names one that is yet to be copied.
+        for trial_id in sorted(store.kept(self._state)):
+            if model := self._sources[trial_id].model:
+                store.copy_model(model, trial_id)
+        ledger.begin([started, *(replace(each, time=started.time) for each in self._events)])
+        for line in self._lines():
+            self._say(self._loaded.redact(line))
+
+    def _matches(self) -> list[tuple[Params, EarlierTrial]]:
+        """Returns one trial for each setting, oldest first: the newest with its model, or else the newest."""
+        found: dict[str, tuple[Params, EarlierTrial]] = {}
+        for earlier in self._earlier:
+            try:
+                self._check_result(earlier)
+                params = params_today(earlier, self._loaded)
+                rival = found.get(key := json.dumps(params, sort_keys=True))
+                if rival is None or (earlier.model and not rival[1].model):
+                    self._check_experiment(earlier, params)
+                    found[key] = params, earlier
+            except Mismatch as error:
+                if earlier.trial.repeat_of is None:  # A rerun differs in its seed, which is no news.
+                    self._reasons.setdefault(earlier.origin, str(error))
+        return sorted(found.values(), key=lambda pair: (pair[1].folder.id, int(pair[1].trial.id)))
+
+    def _check_result(self, earlier: EarlierTrial) -> None:
+        if self._loaded.config.scheduler.type == "pbt":
+            raise Mismatch("pbt trains its whole population together")
+        if flaw := earlier.flaw():
+            raise Mismatch(flaw)
+
+    def _check_experiment(self, earlier: EarlierTrial, params: Params) -> None:
+        check_same(earlier, params, self._loaded, self._conditions)
+        if self._own_data:
+            self._own_data.check(earlier, params)
+
+    def _add_reruns(self, finalist: Trial) -> None:
+        """Stops at the first seed that is missing, as the sweep counts on from the reruns that it has."""
+        for number in range(1, self._loaded.config.search.finalist_seeds):
+            params = rerun_params(self._loaded, finalist.params, number)
+            if (earlier := next(self._trained_with(params), None)) is None:
+                return
+            self._add(earlier, params, finalist.id)
+
+    def _trained_with(self, params: Params) -> Iterator[EarlierTrial]:
+        for earlier in self._earlier:
+            try:
+                self._check_result(earlier)
+                self._check_experiment(earlier, params)
+            except Mismatch:
+                continue
+            yield earlier
+
+    def _add(self, earlier: EarlierTrial, params: Params, repeat_of: str | None) -> None:
+        created = new_trial(self._state, self._loaded, params, repeat_of)
+        self._write(replace(created, reused_from=earlier.origin, lacks_model=earlier.model is None))
+        self._sources[created.trial] = earlier
+        *history, ended = earlier.history
+        if self._own_data and is_only_sampled(earlier) and ONLY_SAMPLED not in earlier.trial.caveats:
+            history.append(events.Reported(created.trial, Caveat(ONLY_SAMPLED)))
+        for event in (*history, ended):
+            if copy := self._as_of_today(event, params):
+                self._write(replace(copy, trial=created.trial))
+
+    def _as_of_today(self, event: events.TrialEvent, params: Params) -> events.TrialEvent | None:
+        """Leaves out the cost, and what only the earlier sweep's runs, rounds and resumes needed."""
+        match event:
+            case events.Reported(record=DeviceUsed() | Saving()) | events.TrialEnded(outcome="interrupted"):
+                return None
+            case events.Reported(record=Unread() as unread):
+                advice = {key: text for key, text in unread.advice.items() if key in params}
+                return replace(event, record=Unread(advice, [key for key in unread.named if key in advice]))
+            case events.TrialRequeued():
+                return replace(event, tier=min(event.tier, len(self._loaded.config.resources.tiers)))
+            case events.TrialLaunched() | events.Reported() | events.TrialEnded():
+                return event
+        return None
+
+    def _write(self, event: events.Event) -> None:
+        self._events.append(event)
+        self._state.apply(event)
+
+    def _lines(self) -> list[str]:
+        if not self._earlier:
+            return ["Reused no trial, as no earlier sweep of this config has one."]
+        reused = {each.origin for each in self._sources.values()}
+        reasons = Counter(reason for origin, reason in self._reasons.items() if origin not in reused)
+        reruns = sum(each.repeat_of is not None for each in self._state.trials.values())
+        count = len(self._sources) - reruns
+        headline = f"Reused {_counted(count, 'earlier trial') if count else 'no earlier trial'}"
+        lines = [headline + (f" and {_counted(reruns, 'seed rerun')}." if reruns else ".")]
+        listed = reasons.most_common(MAX_REASONS)
+        lines += [f"  {_counted(number, 'trial')} not reused: {reason}" for reason, number in listed]
+        if others := reasons.total() - sum(number for _, number in listed):
+            lines.append(f"  {_counted(others, 'trial')} not reused for other reasons")
+        return lines
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
