@@ -187,6 +187,12 @@ def test_a_key_that_only_decides_whether_another_is_swept_need_not_be_read(tmp_p
     assert not any("no trial read" in each for each in summarise(play.state, play.folder)["best"]["caveats"])
 
 
+@pytest.mark.parametrize(("unread", "status"), [("scale", "completed"), ("width", "failed")])
+def test_of_a_link_only_the_key_that_follows_must_be_read(tmp_path, unread, status):
+    loaded = configured(tmp_path, {"scale": [1, 2], "width": {"from": "scale", "times": 64}})
+    assert Play(loaded).run(lambda trial: leaving_unread(unread)).state.status == status
+
+
 def test_a_changed_input_interrupts_the_winners_check_without_a_restart(tmp_path):
     play = Play(configured(tmp_path, {}))
     play.controller.on_records(play.controller.next_attempt(), training([0.5]))
