@@ -201,7 +201,8 @@ def _closer_look(state: SweepState, spaces: Space, results: dict[str, list[Resul
 def _add_reruns(config: dict[str, Any]) -> str:
     """Asks for more seeds, which is all that is left to learn, and returns the end of a sentence on it."""
     search = config["search"]
-    is_refused = "training.seed" in config["parameters"] or config["scheduler"]["type"] == "pbt"
+    sweeps_seed = any(key == "training.seed" or trainer_name(key) == "seed" for key in config["parameters"])
+    is_refused = sweeps_seed or config["scheduler"]["type"] == "pbt"
     if is_refused or search["finalist_seeds"] + MORE_SEEDS > MAX_SEEDS:
         return ", so add a key or a value to learn more"
     if search["finalists"]:

@@ -141,6 +141,14 @@ def test_with_no_new_setting_left_it_asks_for_more_seeds(tmp_path, search, expec
     assert (search.finalists, search.finalist_seeds) == expected
 
 
+@pytest.mark.parametrize("key", ["training.seed", "script.args.seed"])
+def test_a_swept_seed_is_neither_tuned_nor_rerun(tmp_path, key):
+    (tmp_path / "train.py").touch()
+    play = Play(configured(tmp_path, {key: [1, 2, 3]}, task="train.py"))
+    config = after(play.run(lambda trial: training([trial.params[key]])))[1].config
+    assert (config.parameters[key].values, config.search.finalists) == ([1, 2, 3], 0)
+
+
 @pytest.mark.parametrize(
     ("key", "outcome", "values"),
     [
