@@ -57,6 +57,7 @@ def test_a_sweep_without_a_winner_says_why(tmp_path):
     assert "No trial has finished with a score so far" in page_of(play)
     page = page_of(play.run(lambda trial: collapse() if trial.params["x"] else nothing_fits))
     assert "No trial gave a usable model" in page and 'id="reproduce"' not in page
+    assert page.count("No trial has ended with a score.") == 2
     assert b"only 2 rows fit. Raise the limit" in page.encode()
     settled = figures_of(page)["settled"]
     ticks = dict(zip(*(settled["layout"]["yaxis"][key] for key in ("tickvals", "ticktext")), strict=True))

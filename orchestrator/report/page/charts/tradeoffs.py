@@ -25,6 +25,7 @@ _NO_BEARING = re.compile(
     r"model\.lora|data\.(?!.*length|prefix)|training\.(?!.*(f16|p16|tf32|compile|generat))"
 )
 _NO_TRADE_OFF = "so the best of them is the whole Pareto front"
+_NO_SCORE = "No trial has ended with a score."
 _NOT_RECORDED = "No scored trial has recorded it. Earlier releases did not."
 
 
@@ -56,7 +57,7 @@ def _time_chart(sweeps: dict[int, SweepHistory], scored: list[Scored]) -> Chart:
     timed = [each for each in scored if each.history.inference_ms]
     if not timed:
         caption = f"{_NOT_RECORDED} Nor does a Trainer that evaluates without Trainer's loop."
-        return Chart(name, title, caption, None)
+        return Chart(name, title, caption if scored else _NO_SCORE, None)
     alike = [each for each in timed if _hardware(each) == _hardware(timed[0])]
     models = [_model(each.history) for each in alike]
     times = defaultdict(list)
@@ -85,7 +86,7 @@ def _size_chart(sweeps: dict[int, SweepHistory], scored: list[Scored]) -> Chart:
         (each, size / 1e6) for each in scored if (size := int(each.history.facts.get("model_parameters", 0)))
     ]
     if not costed:
-        return Chart(name, title, _NOT_RECORDED, None)
+        return Chart(name, title, _NOT_RECORDED if scored else _NO_SCORE, None)
     others = len(scored) - len(costed)
     caption = "A model with merged adapters is as large as its base."
     caption += f" Trials that recorded no size are left out: {others:,}." if others else ""
@@ -168,4 +169,5 @@ def _chart(
     low, high = min(cost for _, cost in costed), max(cost for _, cost in costed)
     is_log = high > LOG_SCALE_RATIO * low
     x = number_axis(unit, low if is_log else 0, high, is_log)  # From 0, a small difference looks small.
+    x["ticklabelstandoff"] = 0 if state.goal == "maximize" else 12  # The front's labels are then below it.
     return Chart(name, title, " ".join([caption, *about_marks(placed)]), scatter(sweeps, placed, x, line))
