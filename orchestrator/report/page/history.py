@@ -49,14 +49,16 @@ class TrialCurves:
             case events.Reported(record=DeviceUsed() as used):
                 self.costs.append((self._counted_until or event.time, event.time, used.seconds))
                 self._counted_until = self._counted_until and event.time
+            case events.TrialReset():  # The reused result is taken back.
+                self._start_over()
+                self.inference_ms = self._batch_size = None
             case events.TrialMutated():
                 self.donors.append(event.donor)
                 self.requested_batch_size = event.params.get("training.batch_size", self.requested_batch_size)
                 self._batch_size = None
             case events.Reported(record=Started() as started):
                 if self._batch_size not in (None, started.batch_size):  # It starts over from fresh weights.
-                    self.scores, self.losses, self.speeds, self.peak_memory_mb = [], [], [], None
-                    self.timed_scores = []
+                    self._start_over()
                 if started.facts.get("device") != self.facts.get("device"):
                     self.inference_ms = None
                 self.facts = started.facts
@@ -73,6 +75,10 @@ class TrialCurves:
             case events.Reported(record=Evaluated() as evaluated):
                 self._extend(self.scores, evaluated.score)
                 self.timed_scores.append((event.time, evaluated.score))
+
+    def _start_over(self) -> None:
+        self.scores, self.timed_scores, self.losses, self.speeds = [], [], [], []
+        self.peak_memory_mb = None
 
     def _extend(self, curve: Curve, value: float | None) -> None:
         if value is None:

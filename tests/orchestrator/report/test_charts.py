@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.ledger.events import Reported, TrialCreated, TrialEnded
+from orchestrator.ledger.events import Reported, TrialCreated, TrialEnded, TrialReset
 from orchestrator.report.page.charts.tradeoffs import pareto_front, tradeoff_charts
 from orchestrator.report.page.document import report_html
 from tests.orchestrator.report.support import (
@@ -108,6 +108,12 @@ def test_a_reused_trial_is_marked_wherever_it_shows(tmp_path):
     assert "is reused from x/20260101-000000/007" in page and page.count(" reused</td>") == 1
     (hover,) = by_name(figures_of(page)["parameter-1"])["completed, reused"]["text"]
     assert "reused from x/20260101-000000/007" in hover
+
+    play.ledger.append(TrialReset("002", "its model was not kept"))
+    for record in measured([1.5, 2], ms=3.0)[:-1]:
+        play.ledger.append(Reported("002", record))
+    history = history_of(play).trials["002"]
+    assert ([score for _, score in history.timed_scores], history.inference_ms) == ([1.5, 2], 3)
 
 
 @pytest.mark.parametrize("name", ["banking", "unfinished-sweep"])
