@@ -12,6 +12,7 @@ from orchestrator.report.page.next_space import Limits, Result, next_space
 from tests.orchestrator.report.support import page_of, stored_sweep
 from tests.orchestrator.report.test_winner_config import ODD
 from tests.orchestrator.support import Play, collapse, configured, training
+from tests.orchestrator.sweep.test_reuse import Sweep
 from trials.records import Ended
 
 RATE = "training.learning_rate"
@@ -170,6 +171,13 @@ def test_which_bad_ends_speak_against_a_value(tmp_path, key, outcome, values):
     made, loaded = after(play)
     assert loaded.config.parameters[key].values == values
     assert ("4 stopped early" in made.changes[key].reason) == ((outcome, len(values)) == ("stopped_early", 1))
+
+
+def test_it_trains_only_what_is_new(tmp_path):
+    (tmp_path / "script.py").write_text("def build(settings): ...\n")
+    first = Sweep(configured(tmp_path, {"model.x": [0.1, 0.2, 0.4]})).run()
+    second = Sweep(after(first)[1]).run()
+    assert (len(second.reused), second.trained) == (3, [{"model.x": 0.7}])
 
 
 def test_a_target_that_was_reached_does_not_end_the_next_sweep_at_once(tmp_path):

@@ -84,6 +84,13 @@ def test_a_custom_trainer_with_odd_values_and_a_pinned_key(tmp_path):
     assert (settings["prompt"], settings["pinned"]) == ("say ${NAME}", "${7}")
 
 
+def test_a_linked_key_has_the_value_that_the_winner_had(tmp_path):
+    parameters = {"rank": [4, 8], "alpha": {"from": "rank", "times": 2}}
+    play = Play(configured(tmp_path, parameters)).run(lambda trial: training([trial.params["rank"]]))
+    settings = reproduced(play)[2]
+    assert settings == winners_settings(play) and (settings["rank"], settings["alpha"]) == (8, 16)
+
+
 def test_the_quickstart(tmp_path):
     path = tmp_path / "quickstart.yaml"
     path.write_text((REPOSITORY / "configs" / path.name).read_text())
