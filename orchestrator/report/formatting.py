@@ -110,7 +110,7 @@ def trial_counts(trials: Iterable[dict[str, Any]]) -> str:
     counts = Counter(outcome_name(trial["outcome"]) for trial in searched)
     text = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "no trials"
     if reused := sum(trial["reused_from"] is not None for trial in searched):
-        text += f" ({reused} of them reused)"
+        text += f" ({reused} of the {len(searched)} reused)"
     if reruns := len(trials) - len(searched):
         text += f", and {_seed_reruns(reruns)}"
     return text

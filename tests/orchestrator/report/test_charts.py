@@ -53,7 +53,7 @@ def test_a_conditional_key_is_drawn_for_the_trials_that_had_it(tmp_path):
         ["flat", "null", "[1]"],
         ["2", "8"],
     ]
-    assert [(round(x), y) for x, y in points(by_name(depth)["completed"])] == [(0, 0.2), (1, 0.1)]
+    assert points(by_name(depth)["completed"]) == [(0, 0.2), (1, 0.1)]
     assert "Trials that did not sweep it are left out: 2." in page
 
 

@@ -57,6 +57,8 @@ def best_so_far(sweep: SweepHistory) -> list[Step]:
     gains: list[Step] = []
     for time, score, trial in sorted(scores, key=lambda each: each[0]):
         if not gains or state.sort_key(score) < state.sort_key(gains[-1][1]):
+            if gains and gains[-1][0] == time:  # All reused scores come at the start.
+                gains.pop()
             gains.append((time, score, trial))
     costs = [cost for history in sweep.trials.values() for cost in history.costs]
     return [(_spent_by(time, costs) / 3600, score, trial) for time, score, trial in thinned(gains, MAX_STEPS)]
@@ -79,6 +81,7 @@ def _trace(sweep: SweepHistory, steps: list[Step], colour: str) -> dict[str, Any
         "y": [*scores, scores[-1]],
         "text": [*map(described, trials), "in all"],
         "mode": "lines+markers",
+        "cliponaxis": False,
         "line": {"color": colour, "width": 2.2, "shape": "hv"},
         "marker": {"size": [*[7] * len(steps), 0], "opacity": 1},
         "hovertemplate": "%{text}<br>%{y:.4g} after %{x:.3g} device-hours<extra></extra>",

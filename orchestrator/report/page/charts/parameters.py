@@ -13,6 +13,7 @@ from orchestrator.report.page.history import SweepHistory
 
 AXIS_WIDTH, MIN_TICK_WIDTH, MAX_TICK_LINES = 42, 6, 3  # The widths are in characters.
 JITTER = 0.36  # of the distance between two listed values
+MAX_IN_LINE = 4  # With no more trials a value than this, the marks stand right above it.
 _PATH = re.compile(r"[\w./-]+(/[\w.-]+)")
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # Its multiples spread evenly.
 
@@ -53,8 +54,9 @@ def _chart(name: str, key: str, sweeps: dict[int, SweepHistory], trials: dict[in
         }
         slots = {each: slot for slot, each in enumerate(names)}
         x = _list_axis(key, list(names.values()))
+        jitter = JITTER if len(values) > MAX_IN_LINE * len(slots) else 0
         placed = {
-            place: [(trial, slots[identity(trial.params[key])] + _jitter(trial)) for trial in some]
+            place: [(trial, slots[identity(trial.params[key])] + _offset(trial, jitter)) for trial in some]
             for place, some in having.items()
         }
     caption = " ".join([*about_marks(placed), *_notes(key, sweeps, trials, having)])
@@ -94,5 +96,5 @@ def _tick(text: str, width: int) -> str:
     return "<br>".join(literal(text[start : start + width]) for start in range(0, len(text), width))
 
 
-def _jitter(trial: Trial) -> float:
-    return round(JITTER * (int(trial.id) * _GOLDEN_RATIO % 1 - 0.5), 3)
+def _offset(trial: Trial, jitter: float) -> float:
+    return round(jitter * (int(trial.id) * _GOLDEN_RATIO % 1 - 0.5), 3)

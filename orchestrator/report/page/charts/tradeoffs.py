@@ -17,7 +17,7 @@ from orchestrator.report.page.charts.importance import identity
 from orchestrator.report.page.charts.scatter import Placed, about_marks, scatter
 from orchestrator.report.page.history import SweepHistory, TrialCurves
 
-MIN_TIMING_NOISE = 1.2  # A smaller ratio of two times is never taken for a difference.
+TIMING_NOISE = 1.2  # A smaller ratio of two times is never taken for a difference.
 LOG_SCALE_RATIO = 8
 CROWDED_RATIO = 1.2  # The labels of two costs this close would overlap.
 # Adapters are merged, and of the data and the training only lengths, precision and generation bear on speed.
@@ -71,13 +71,14 @@ def _time_chart(sweeps: dict[int, SweepHistory], scored: list[Scored]) -> Chart:
     if len(medians) == 1:
         same = f"The trials ran the same model, {_NO_TRADE_OFF}. It takes {medians[models[0]]:.3g} ms"
         return Chart(name, title, f"{same} for an example, {source}.{left_out}", None)
-    noise = timing_noise(list(times.values()))
+    spread = max(max(some) / min(some) for some in times.values())
+    about_spread = f", and differ by up to {spread:.2g} times" if spread > TIMING_NOISE else ""
     costed = [(each, medians[model]) for each, model in zip(alike, models, strict=True)]
     caption = (
-        f"In batches, and {source}. Trials of one model are drawn at their median. A lower score is on "
-        f"the front only if it is over {noise:.2g} times as fast, since less may be noise.{left_out}"
+        f"In batches, and {source}. Trials of one model are drawn at their median{about_spread}. "
+        f"A worse score is on the front only if it is over {TIMING_NOISE} times as fast.{left_out}"
     )
-    return _chart(name, title, "ms for an example", caption, sweeps, costed, noise)
+    return _chart(name, title, "ms for an example", caption, sweeps, costed, TIMING_NOISE)
 
 
 def _size_chart(sweeps: dict[int, SweepHistory], scored: list[Scored]) -> Chart:
@@ -110,13 +111,6 @@ def _model(history: TrialCurves) -> str:
         and not affects_only_results(trainer_name(key))
     }
     return identity([history.facts.get("model_parameters"), bearing])
-
-
-def timing_noise(times: list[list[float]]) -> float:
-    """Returns the usual ratio between a slow and a fast time of one and the same model."""
-    ordered = [sorted(some) for some in times if len(some) > 1]
-    ratios = [some[-1 - len(some) // 4] / some[len(some) // 4] for some in ordered]
-    return max(MIN_TIMING_NOISE, statistics.median(ratios or [1]))
 
 
 def pareto_front(points: list[tuple[float, float]], noise: float) -> list[int]:
