@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections import defaultdict
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.config.parsing.env_vars import escape
@@ -23,6 +24,7 @@ from orchestrator.config.schema.search_space import (
 )
 from orchestrator.config.schema.sections import MAX_SEED, as_plain_data
 from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.report.formatting import short_list
 from orchestrator.report.page.charts.importance import identity
 from orchestrator.report.page.config_text import config_text
 from orchestrator.report.page.next_space import Limits, Result, around, by_value, lists_numbers, next_space
@@ -143,7 +145,7 @@ def _changes(state: SweepState, spaces: Space, evidence: Evidence) -> dict[str, 
         if reason := _why_kept(key, space, evidence, found):
             changes[key] = Change(space, space, reason)
         else:
-            changes[key], results[key] = Change(space, *next_space(space, found, _limits(state, key))), found
+            changes[key], results[key] = _change(state, key, space, found), found
     if _is_all_tried(state, {key: change.after for key, change in changes.items()}):
         changes |= _closer_look(state, spaces, results)
     size = grid_size({key: change.after for key, change in changes.items()})
@@ -152,6 +154,29 @@ def _changes(state: SweepState, spaces: Space, evidence: Evidence) -> dict[str, 
             key: Change(space, space, "A wider grid would be too large.") for key, space in spaces.items()
         }
     return changes
+
+
+def _change(state: SweepState, key: str, space: Choice | Range, results: list[Result]) -> Change:
+    limits = _limits(state, key)
+    new, reason = next_space(space, results, limits)
+    # If no trial with this key has a score, no value of it is to blame.
+    if isinstance(new, Choice) and results and limits.may_drop_values and (unfit := _never_fit(state, key)):
+        fitting = [value for value in new.values if identity(value) not in map(identity, unfit)]
+        dropped = f"Narrowed: every trial with {short_list(unfit)} collapsed for lack of memory."
+        new, reason = replace(new, values=fitting), f"{reason} {dropped}" if new != space else dropped
+    return Change(space, new, reason)
+
+
+def _never_fit(state: SweepState, key: str) -> list[Any]:
+    """Returns the values with which several trials have ended, and all of them by collapsing."""
+    ends = defaultdict(list)
+    for trial in state.trials.values():
+        if key in trial.params and trial.is_finished:
+            ends[identity(trial.params[key])].append(trial)
+    unfit = (
+        some for some in ends.values() if len(some) > 1 and {each.outcome for each in some} == {"collapsed"}
+    )
+    return [escape(some[0].params[key]) for some in unfit]
 
 
 def _results(key: str, evidence: Evidence) -> list[Result]:

@@ -238,6 +238,15 @@ def _next_value(space: Choice, side: int, limits: Limits) -> float | None:
     return _within_limits(edge, target, _is_whole(space), limits, is_geometric and edge > 0)
 
 
+def _between(first: float, second: float, is_whole: bool) -> float:
+    """Whole numbers that at most double get the plain middle, as 24 is between 16 and 32."""
+    if is_whole and not (first * second > 0 and max(first / second, second / first) > 2):
+        return (first + second) // 2
+    middle = first * math.sqrt(second / first) if _is_geometric(first, second) else (first + second) / 2
+    middle = _rounded(middle, ROUNDING * min(abs(middle - first), abs(middle - second)))
+    return round(middle) if is_whole else middle
+
+
 def around(space: Choice, best: float, limits: Limits) -> Choice | None:
     """Returns a listed number and a new one on each side of it, or None if there is no room for any."""
     values = [best]
@@ -245,12 +254,8 @@ def around(space: Choice, best: float, limits: Limits) -> Choice | None:
         beyond = [each for each in space.values if side * each > side * best]
         if not beyond:
             new = _next_value(space, side, limits)
-        elif _is_whole(space):
-            new = (best + min(beyond, key=lambda each: side * each)) // 2
         else:
-            other = min(beyond, key=lambda each: side * each)
-            middle = best * math.sqrt(other / best) if _is_geometric(best, other) else (best + other) / 2
-            new = _rounded(middle, ROUNDING * min(abs(middle - best), abs(middle - other)))
+            new = _between(best, min(beyond, key=lambda each: side * each), _is_whole(space))
         if new is not None and new not in space.values and limits.accepts(new):
             values.append(new)
     return replace(space, values=sorted(values)) if len(values) > 1 else None

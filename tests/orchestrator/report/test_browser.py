@@ -104,7 +104,7 @@ def test_the_downloaded_config_gives_the_winners_settings(page, play):
 
 def test_the_page_ends_with_a_config_to_try_next(page, play):
     assert page.locator("section").last.get_attribute("id") == "next"
-    assert column(page, "next", 3) == ["2, 8, 32, 128", "the same"]
+    assert column(page, "next", 3) == ["2, 8, 32, 128", f"{MARKUP}, plain, other"]
     spaces = downloaded(page, play, "next.yaml").config.parameters
     assert (spaces["training.batch_size"].values, spaces["style"].values[0]) == ([2, 8, 32, 128], MARKUP)
 

@@ -9,7 +9,7 @@ from orchestrator.config.loader import load_config
 from orchestrator.config.schema.search_space import Range, extremes, fits_in
 from orchestrator.report.page.next_config import next_config
 from orchestrator.report.page.next_space import Limits, Result, next_space
-from tests.orchestrator.report.support import page_of, stored_sweep
+from tests.orchestrator.report.support import figures_of, page_of, points, stored_sweep
 from tests.orchestrator.report.test_winner_config import ODD
 from tests.orchestrator.support import Play, collapse, configured, training
 from tests.orchestrator.sweep.test_reuse import Sweep
@@ -135,6 +135,22 @@ def test_a_grid_that_is_all_tried_looks_closer_at_the_key_that_matters(tmp_path)
     assert (spaces[RATE].values, spaces["training.batch_size"].values) == ([3e-5, 1e-4, 3e-4], [8, 16])
 
 
+@pytest.mark.parametrize(
+    ("rates", "lengths"),
+    [([0.1, 0.2, 0.3], [12, 48]), ([0.2, 0.3], [24, 48, 160])],
+    ids=["wider", "all tried"],
+)
+def test_a_value_that_never_fit_is_not_tried_again(tmp_path, rates, lengths):
+    def records_of(trial):
+        length, rate = trial.params["length"], trial.params[RATE]
+        return (
+            collapse() if length == 512 else training([rate * (100 if len(rates) > 2 else 1) + length / 48])
+        )
+
+    play = Play(configured(tmp_path, {"length": [12, 48, 512], RATE: rates})).run(records_of)
+    assert after(play)[1].config.parameters["length"].values == lengths
+
+
 @pytest.mark.parametrize(("search", "expected"), [({}, (3, 3)), ({"finalists": 2}, (2, 5))])
 def test_with_no_new_setting_left_it_asks_for_more_seeds(tmp_path, search, expected):
     play = Play(configured(tmp_path, {"kind": ["a", "b"]}, search=search))
@@ -178,6 +194,9 @@ def test_it_trains_only_what_is_new(tmp_path):
     first = Sweep(configured(tmp_path, {"model.x": [0.1, 0.2, 0.4]})).run()
     second = Sweep(after(first)[1]).run()
     assert (len(second.reused), second.trained) == (3, [{"model.x": 0.7}])
+    page = page_of(second)
+    assert "4 completed (3 of the 4 reused)" in page
+    assert points(figures_of(page)["cost"]["data"][0])[:2] == [(0, 0.4), (40 / 3600, 0.7)]
 
 
 def test_a_target_that_was_reached_does_not_end_the_next_sweep_at_once(tmp_path):
