@@ -65,6 +65,14 @@ class LoadedConfig:
         """Returns every key that `parameters` sets. A linked one lists the values that were checked."""
         return with_stand_ins(self.config.parameters, self.links)
 
+    def with_earlier_default(self) -> "LoadedConfig":
+        """Returns the config with `asha` where it leaves the scheduler open, as the first release had it."""
+        scheduler = self.config.scheduler
+        if scheduler.type != "forecast" or self._source_map.lines.keys() & {"scheduler", "scheduler.type"}:
+            return self
+        update = {"scheduler": scheduler.model_copy(update={"type": "asha"})}
+        return replace(self, config=self.config.model_copy(update=update))
+
     def error(self, key: str, message: str) -> InputError:
         """Returns an error that points at the place where `key` got its value."""
         swept = [f"parameters.{outer}" for outer in enclosing_keys(key) if outer in self.swept]

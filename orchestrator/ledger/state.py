@@ -1,5 +1,6 @@
 """Folds the ledger's events into the state of a sweep and its trials."""
 
+import math
 import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -44,6 +45,7 @@ class Trial:
     optimizer_steps: int = 0
     examples_seen: int = 0
     fraction_done: float = 0
+    train_loss: float = math.nan  # the latest that was logged
     exactness: str | None = None
     was_split: bool = False
     was_rescued: bool = False  # by activation checkpointing
@@ -249,6 +251,7 @@ def _apply_to_trial(trial: Trial, event: events.TrialEvent, workers: int) -> Non
         case events.Reported(record=Progress() as progress):
             trial.examples_seen, trial.optimizer_steps = progress.examples_seen, progress.optimizer_steps
             trial.fraction_done, trial.oom_count = progress.fraction_done, progress.oom_count
+            trial.train_loss = progress.metrics.get("train_loss", trial.train_loss)
             if progress.settled_batch_size is not None:  # a restarted trial has none until it has probed
                 trial.settled_batch_size, trial.exactness = progress.settled_batch_size, progress.exactness
                 # An earlier release's records lack `was_split`, and only their sizes tell.

@@ -132,15 +132,16 @@ class Retrainer:
 
     def _can_resume(self, run: RetrainRun, state: SweepState) -> bool:
         inputs = self._inputs.fingerprints(state.fingerprint_format)
-        return not resume.differences(state, self._loaded.resolved(), inputs)
+        return not resume.differences(state, resume.as_begun(self._loaded, state).resolved(), inputs)
 
     def _fingerprint(self, run: RetrainRun, state: SweepState) -> str:
         return attempt_fingerprint(state.config, state.inputs, state.fingerprint_format)
 
     def _is_unchanged(self, last: RetrainRun | None, attempt: str | None) -> bool:
-        resolved, formats = self._loaded.resolved(), range(1, FINGERPRINT_FORMAT + 1)
         return attempt in [
-            attempt_fingerprint(resolved, self._inputs.fingerprints(each), each) for each in formats
+            attempt_fingerprint(loaded.resolved(), self._inputs.fingerprints(each), each)
+            for loaded in (self._loaded, self._loaded.with_earlier_default())
+            for each in range(1, FINGERPRINT_FORMAT + 1)
         ]
 
     def _check_champion(self, champion: Version) -> None:

@@ -47,6 +47,12 @@ class Scheduler:
         """
         return False
 
+    def on_progress(self, trial: str, fraction_done: float, train_loss: float) -> None:
+        """Hears, before each score, how far its trial has come. The loss is nan if none was logged."""
+
+    def forget(self, trial: str) -> None:
+        """Hears that a trial's scores cannot win: it has diverged, collapsed, failed or started over."""
+
     def evaluation_epochs(self) -> list[float]:
         """Returns points, in epochs, at which trials are evaluated as well as at the end of each epoch."""
         return []

@@ -90,7 +90,7 @@ def _scores(folder: SweepFolder, space: Space) -> SweepScores:
 
 
 def _in_space(space: Space, values: Params) -> Params | None:
-    """Picks today's keys. A number outside their bounds still teaches, but another unlisted value does not."""
+    """Picks today's keys. A number outside their bounds still teaches, but no other unlisted value does."""
     params: Params = {}
     for key, each in space.items():
         if key in values and applies(each, params):

@@ -199,6 +199,8 @@ class SweepController:
         if trial.repeat_of is not None or trial.is_retrained:  # It needs a whole run, and is no new setting.
             return None
         self._searcher.observe(trial, event)
+        self._pruner.forget_void_scores(trial)
+        self._unverified_pruner.forget_void_scores(trial)
         if isinstance(event, events.Reported) and isinstance(event.record, Evaluated):
             pruner = self._unverified_pruner if trial.is_unverified else self._pruner
             return pruner.reason_to_stop(trial, event.record)

@@ -60,7 +60,7 @@ def run_sweep(
     with folder.locked(), closing(Ledger(folder.ledger)) as ledger:
         try:
             _run(
-                loaded,
+                resume.as_begun(loaded, ledger.state),
                 folder,
                 ledger,
                 terminal,

@@ -27,9 +27,15 @@ def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
         if folder is folders[0]:
             if is_unfinished or is_extended(state, config.search):
                 return folder
-        elif is_unfinished and not differences(state, loaded.resolved(), state.inputs):
+        elif is_unfinished and not differences(state, as_begun(loaded, state).resolved(), state.inputs):
             return folder
     return next(iter(folders), None)
+
+
+def as_begun(loaded: LoadedConfig, state: SweepState) -> LoadedConfig:
+    """Keeps the default scheduler of the release that began the sweep."""
+    began_with_asha = state.config and state.config["scheduler"]["type"] == "asha"
+    return loaded.with_earlier_default() if began_with_asha else loaded
 
 
 def is_extended(state: SweepState, search: SearchConfig) -> bool:

@@ -10,6 +10,7 @@ from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.search.earlier_sweeps import earlier_scores
 from orchestrator.search.warm_start import first_settings
 from orchestrator.sweep.controller import SweepController
+from orchestrator.sweep.resume import as_begun
 from trials.records import Ended, Evaluated, Progress, Started, Tested
 
 EPOCH = 100
@@ -21,8 +22,8 @@ def configured(folder, parameters, **config):
     return load_config(folder / "x.yaml")
 
 
-def progress(examples, settled=8, **metrics):
-    return Progress(examples, examples // 10, 0.5, settled, 1, "exact", metrics)
+def progress(examples, settled=8, fraction_done=0.5, **metrics):
+    return Progress(examples, examples // 10, fraction_done, settled, 1, "exact", metrics)
 
 
 def training(scores, batch_size=10):
@@ -44,10 +45,10 @@ def collapse():
 
 class Play:
     def __init__(self, loaded, folder=None, inputs=None):
-        self.loaded = loaded
         self.folder = folder or SweepFolder.create(loaded.config.output_dir, loaded.config.name)
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
+        self.loaded = loaded = as_begun(loaded, self.state)
         first = first_settings(loaded.config, self.state)
         evidence = self.state.evidence or {"earlier": earlier_scores(loaded, inputs or {})}
         started = SweepStarted(loaded.resolved(), inputs or {}, first, 400, evidence=evidence)

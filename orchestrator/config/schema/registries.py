@@ -9,6 +9,7 @@ SAMPLERS = {
 SCHEDULERS = {
     "none": "orchestrator.schedulers.fifo:FifoScheduler",
     "asha": "orchestrator.schedulers.asha:AshaScheduler",
+    "forecast": "orchestrator.schedulers.forecast:ForecastScheduler",
     "median": "orchestrator.schedulers.median:MedianScheduler",
     "pbt": "orchestrator.schedulers.pbt:PbtScheduler",
 }

@@ -185,7 +185,7 @@ class SearchConfig(Section):
 
 
 class SchedulerConfig(Section):
-    type: field_types.SchedulerName = _derived("By default none for a grid, else asha.")
+    type: field_types.SchedulerName = _derived("By default none for a grid, forecast for gp, else asha.")
     grace_epochs: float = declare(1.0, "Epochs before a trial can be stopped, or between pbt's rounds.", gt=0)
     reduction_factor: float = declare(2.0, "ASHA keeps one trial in this many at each rung.", gt=1)
 

@@ -82,7 +82,9 @@ def _grid_trials(size: int, asked: int | None, problems: ConfigErrors) -> int:
 
 
 def complete_scheduler(scheduler: SchedulerConfig, search: SearchConfig) -> SchedulerConfig:
-    default = "none" if search.method == "grid" else "asha"
+    # Whoever sets the rungs means ASHA's. Finalists must be completed, and the forecast lets few trials be.
+    takes_forecast = search.method == "gp" and not (scheduler.model_fields_set - {"type"} or search.finalists)
+    default = "none" if search.method == "grid" else "forecast" if takes_forecast else "asha"
     return scheduler.model_copy(update={"type": scheduler.type or default})
 
 

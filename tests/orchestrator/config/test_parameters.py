@@ -120,7 +120,7 @@ def test_grid():
         ("{training.seed: [1, 2, 3]}", "{max_trials: 9}", ("grid", 3, "none", 0)),
         ("{training.seed: [1, 2, 3]}", "{max_trials: 2}", ("grid", 2, "none", 1)),
         ("{training.seed: [1, 2, 3]}", "{method: random}", ("random", 20, "asha", 0)),
-        ("{training.seed: {min: 1, max: 9}}", "{}", ("gp", 20, "asha", 0)),
+        ("{training.seed: {min: 1, max: 9}}", "{}", ("gp", 20, "forecast", 0)),
         ("{}", "{method: tpe}", ("tpe", 1, "asha", 0)),
     ],
 )

@@ -1,5 +1,6 @@
 """Every registered scheduler must pass these."""
 
+import itertools
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from orchestrator.config.schema.registries import SCHEDULERS
 from orchestrator.config.schema.search_space import fits_in
 from orchestrator.schedulers import make_scheduler
-from tests.orchestrator.support import EPOCH, Play, collapse, configured
+from tests.orchestrator.support import EPOCH, Play, collapse, configured, progress
 from trials.records import Ended, Evaluated, Started
 
 EPOCHS = 4
@@ -28,7 +29,9 @@ def sweep(folder, name, seed=0, goal="maximize"):
         last = int(min(scheduler.pause_at(trial) or EPOCHS, EPOCHS))
         scores = {epoch: sign * epoch * trial.params[KEY] for epoch in range(1, last + 1)}
         curve = [Evaluated(score, at * EPOCH, at == EPOCHS, score, EPOCH) for at, score in scores.items()]
-        return [Started(10, 0, {}), *curve, Ended("completed" if last == EPOCHS else "interrupted")]
+        done = [progress(each.compare_at, fraction_done=each.compare_at / EPOCH / EPOCHS) for each in curve]
+        records = itertools.chain(*zip(done, curve, strict=True))
+        return [Started(10, 0, {}), *records, Ended("completed" if last == EPOCHS else "interrupted")]
 
     return loaded, records_of
 

@@ -29,7 +29,7 @@ def test_the_latest_unfinished_sweep_is_resumed_unless_the_latest_is_extended(tm
         ({"mlflow": {"tracking_uri": "http://localhost:1"}, "keep_models": 1}, None),
         ({"training": {"seed": 1}}, "training.seed: was not set, is now 1"),
         ({"memory": {"min_batch_size": 4}}, "memory.min_batch_size: was 1, is now 4"),
-        ({"scheduler": "none"}, "scheduler.type: was asha, is now none"),
+        ({"scheduler": "none"}, "scheduler.type: was forecast, is now none"),
         ({"parameters": {"x": {"min": 0.0, "max": 2.0}}}, "parameters.x.max: was 1.0, is now 2.0"),
     ],
 )

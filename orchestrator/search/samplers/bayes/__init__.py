@@ -1,1 +1,1 @@
-"""Holds the parts of the default sampler."""
+"""Holds the parts of the Gaussian process sampler."""

@@ -1,18 +1,20 @@
 """Regresses scores on settings with a Gaussian process, whose mean is a weighted sum of priors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
+from scipy.stats import rankdata
 
 from orchestrator.search.samplers.bayes.unit_cube import UnitCube
 
 # A few trials cannot fix the length scales, so these are drawn, and the likeliest draws are averaged.
 DRAWS, KEPT_DRAWS = 48, 6
-LENGTH_SCALE, LENGTH_SCALE_SPREAD = 0.4, 0.7
-NOISE, NOISE_SPREAD = 0.1, 0.7
+LENGTH_SCALE, LENGTH_SCALE_SPREAD = 0.3, 0.7
+NOISE, NOISE_SPREAD = 0.2, 0.7
 # This is the standard deviation of a prior's weight, over its mean. The scores can thus cancel a prior.
-PRIOR_DOUBT = 0.7
+PRIOR_DOUBT = 0.5
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,22 @@ class Points:
 
     places: numpy.ndarray
     priors: numpy.ndarray
+
+
+def normalized(scores: Sequence[float | None]) -> numpy.ndarray:
+    """Puts scores on the scale of the process, with None last.
+
+    It averages their ranks and their logarithmic gaps to the best, so that one perplexity of a million
+    flattens no others, and a narrow lead still differs from a wide one.
+    """
+    values = numpy.array([-numpy.inf if each is None else each for each in scores])
+    ranks = ndtri((rankdata(values) - 0.5) / len(values))
+    finite = values[numpy.isfinite(values)]
+    if len(finite) < 3 or finite.min() == finite.max():
+        return ranks
+    gaps = finite.max() - values.clip(finite.min(), finite.max())
+    logs = -numpy.log(gaps + numpy.median(gaps[gaps > 0]) / 2)
+    return (ranks + (logs - logs.mean()) / logs.std()) / 2
 
 
 class GaussianProcess:

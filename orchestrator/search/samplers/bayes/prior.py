@@ -1,21 +1,19 @@
 """Says what is expected of a setting before any trial: from guesses, usual values and earlier sweeps."""
 
-import math
 from dataclasses import dataclass
 
 import numpy
-from scipy.stats import norm, rankdata
 
 from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import Choice, Range
-from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, Points
+from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, Points, normalized
 from orchestrator.search.samplers.bayes.unit_cube import Axis, UnitCube
 from orchestrator.search.samplers.observations import Evidence
 
+# These are in standard deviations of the scores.
 GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 2.0, 2.0, 0.7, 1.0
 # These are shares of a key's range.
-GUESS_WIDTH, USUAL_WIDTH = 0.15, 0.4
-RATE_WIDTH = 0.15
+GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.15, 0.4
 # Adam's default stands in where nothing is known of the model.
 UNKNOWN_MODELS_RATE = 1e-3
 # Whoever wrote the range expects the best rate inside it, and not at its edge.
@@ -31,7 +29,6 @@ _BEST_LOW = (
     "adam_epsilon",
     "epsilon",
 )
-WARP = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,14 +52,15 @@ class Peak:
 class Prior:
     def __init__(self, cube: UnitCube, evidence: Evidence, rng: numpy.random.Generator) -> None:
         self._cube = cube
-        found = {key: _peak(key, cube.space[key], axis, evidence) for key, axis in cube.axes.items()}
         self._peaks = [
-            (at, cube.axes[key], peak) for at, (key, peak) in enumerate(found.items()) if peak is not None
+            (at, axis, peak)
+            for at, (key, axis) in enumerate(cube.axes.items())
+            for peak in _peaks(key, cube.space[key], axis, evidence)
         ]
         self._earlier = []
         for sweep in evidence.earlier.values():
             seen = self._with_peaks(cube.encode([params for params, _ in sweep]))
-            scores = numpy.array([-math.inf if score is None else score for _, score in sweep])
+            scores = [score for _, score in sweep]
             self._earlier.append(GaussianProcess(cube, seen, normalized(scores), rng))
 
     @property
@@ -77,7 +75,7 @@ class Prior:
         return Points(places, EARLIER_WEIGHT * means / len(self._earlier))
 
     def gathered(self, shares: numpy.ndarray) -> numpy.ndarray:
-        """Moves evenly spread points towards the peaks."""
+        """Moves evenly spread points towards each key's last peak."""
         places = shares.copy()
         for at, axis, peak in self._peaks:
             if axis.is_ordered:
@@ -93,26 +91,14 @@ class Prior:
         return Points(places, numpy.array(heights).reshape(len(heights), len(places)).T)
 
 
-def normalized(scores: numpy.ndarray) -> numpy.ndarray:
-    """Puts scores on the scale of the process, so that one perplexity of a million flattens no others."""
-    ranks = norm.ppf((rankdata(scores) - 0.5) / len(scores))
-    finite = scores[numpy.isfinite(scores)]
-    if len(finite) < 3 or not numpy.ptp(finite):
-        return ranks
-    gaps = finite.max() - scores.clip(finite.min())
-    logs = -numpy.log(gaps + numpy.median(gaps[gaps > 0]) * 0.5)
-    return (1 - WARP) * ranks + WARP * (logs - logs.mean()) / logs.std()
-
-
-def _peak(key: str, space: Choice | Range, axis: Axis, evidence: Evidence) -> Peak | None:
+def _peaks(key: str, space: Choice | Range, axis: Axis, evidence: Evidence) -> list[Peak]:
+    """Returns the usual place and then the guess. The usual one stays, in case the guess is wrong."""
     guesses = space.guess if isinstance(space, Choice) else [space.guess] * (space.guess is not None)
-    if guesses:
-        return Peak(axis.encode(guesses[0]), GUESS_WIDTH, GUESS_WEIGHT)
+    guessed = [Peak(axis.encode(guess), GUESS_WIDTH, GUESS_WEIGHT) for guess in guesses]
     name = trainer_name(key) or key.removeprefix("training.")
-    if not axis.is_ordered:
-        return None
-    if name == "learning_rate":
+    if name == "learning_rate" and axis.is_ordered:
         place = axis.encode(evidence.learning_rate or UNKNOWN_MODELS_RATE)
         margin = RATE_MARGIN if evidence.learning_rate else UNKNOWN_MODELS_MARGIN
-        return Peak(min(max(place, margin), 1 - margin), RATE_WIDTH, RATE_WEIGHT)
-    return Peak(LOW_PLACE, USUAL_WIDTH, USUAL_WEIGHT) if name in _BEST_LOW else None
+        weight = RATE_WEIGHT / 2 if guessed else RATE_WEIGHT
+        return [Peak(min(max(place, margin), 1 - margin), RATE_WIDTH, weight), *guessed]
+    return guessed or [Peak(LOW_PLACE, USUAL_WIDTH, USUAL_WEIGHT)] * (name in _BEST_LOW and axis.is_ordered)

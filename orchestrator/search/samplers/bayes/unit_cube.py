@@ -10,7 +10,7 @@ from orchestrator.config.schema.search_space import Choice, Params, Range, Space
 
 
 class Axis:
-    """Places one key's values. Listed numbers are evenly spaced in order, and other listed values have none."""
+    """Places one key's values. Listed numbers are evenly spaced in order. Other values have no order."""
 
     def __init__(self, space: Choice | Range) -> None:
         self.is_ordered = isinstance(space, Range) or all(type(each) in (int, float) for each in space.values)
