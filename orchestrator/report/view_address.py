@@ -7,15 +7,10 @@ from urllib.parse import quote, urlencode
 from orchestrator.report.formatting import experiment_url
 
 
-def children_of(run_id: str) -> str:
-    """Returns the search filter for a sweep's trials."""
-    return f"tags.`mlflow.parentRunId` = '{run_id}'"
-
-
-def listing(run_id: str, metric: str, is_ascending: bool) -> dict[str, Any]:
-    """Returns the filter and the order. Any order but that by date also lists the runs without nesting."""
-    order = {"orderByKey": f"metrics.`{metric}`", "orderByAsc": is_ascending}
-    return {"searchFilter": children_of(run_id), **order}
+def listing(run_id: str, goal: str) -> dict[str, Any]:
+    """Returns the filter for a sweep's trials, and the order by score, which also undoes their nesting."""
+    order = {"orderByKey": "metrics.`score`", "orderByAsc": goal == "minimize"}
+    return {"searchFilter": f"tags.`mlflow.parentRunId` = '{run_id}'", **order}
 
 
 def charts_address(server: str, experiment_id: str, options: dict[str, Any]) -> str:
@@ -26,5 +21,5 @@ def charts_address(server: str, experiment_id: str, options: dict[str, Any]) -> 
 
 def address_without_view(server: str, experiment_id: str, run_id: str, goal: str) -> str:
     """Returns an address that lists the sweep's trials by score, and needs no saved view in the store."""
-    options = listing(run_id, "score", goal == "minimize")
+    options = listing(run_id, goal)
     return charts_address(server, experiment_id, options | {"orderByAsc": json.dumps(options["orderByAsc"])})

@@ -1,4 +1,4 @@
-"""Finds the address at which MLflow's UI shows a sweep, and writes the view and the marks that it lacks."""
+"""Finds the address at which MLflow's UI shows a sweep, and saves the view if it is missing."""
 
 from orchestrator.config.schema.sections import MlflowConfig
 from orchestrator.config.uris import redact_uri
@@ -8,7 +8,6 @@ from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.formatting import experiment_url, is_server
 from orchestrator.report.view_address import address_without_view
 from orchestrator.tracking.connection import described, unusable_store
-from orchestrator.tracking.ranking import mark_runs
 from orchestrator.tracking.saved_view import save_view, saved_view, stored_views, view_address
 from orchestrator.tracking.store import Run, Store
 from orchestrator.tracking.writer import Warn, delivered_bytes
@@ -63,18 +62,17 @@ class Addresses:
                 f"some records of the sweep {folder.id} have not reached MLflow. Send them with `sync`"
             )
         try:
-            self._complete(state, folder.id, parent)
+            self._save_view(state, folder.id, parent)
         except Exception as error:
             cause = described(error, self._mlflow.tracking_uri)
-            self._warn(f"cannot save the sweep's view, so the trials are listed by score alone: {cause}")
+            self._warn(f"cannot save the sweep's view, so it has MLflow's default charts: {cause}")
             return by_score
         return view_address(self._server, parent.experiment_id, parent.id)
 
-    def _complete(self, state: SweepState, sweep_id: str, parent: Run) -> None:
-        """Writes what an earlier release, a killed sweep or a failed call has left out."""
+    def _save_view(self, state: SweepState, sweep_id: str, parent: Run) -> None:
+        """An earlier release, a killed sweep or a failed call leaves the view out. No run is changed."""
         if state.status == "running" and parent.id in stored_views(self._store, parent.experiment_id):
-            return  # Its driver writes them, from a later state than this.
-        mark_runs(self._store, parent.experiment_id, state)
+            return  # Its driver writes it, from a later state than this.
         view = saved_view(state, sweep_id, parent.created_at)
         save_view(self._store, parent.experiment_id, parent.id, view)
 

@@ -29,6 +29,8 @@ from trials.spec import Affects
 
 PARENT = ""  # in place of a trial's id
 MAX_VALUE_LENGTH = 5000
+WINNER = "winner"
+_WINNER_TAGS = {WINNER: "true", "mlflow.runColor": "#e6a800"}
 _STATUS = {"completed": "FINISHED", "failed": "FAILED"}
 # MLflow's UI cannot sort by a tag, so a final outcome is also a metric: its place here.
 OUTCOME_ORDER = ("completed", "stopped_early", "collapsed", "diverged", "failed")
@@ -63,6 +65,7 @@ class RunUpdateBuilder:
         self._steps: dict[str, _StepCounter] = defaultdict(_StepCounter)
         self._notices: dict[str, list[str]] = {}
         self._metric_keys, self._param_keys = Keys(), Keys()
+        self._marked: str | None = None  # the trial whose run has the winner's tags
 
     def take(self, event: events.Event) -> None:
         self.state.apply(event)
@@ -86,6 +89,7 @@ class RunUpdateBuilder:
             change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
             change.tags |= _input_tags(state.inputs) | {"outcome": "running", "reason": ""}
             change.status = "RUNNING"
+            self._mark_winner(None)  # A sweep that goes on may find a better one.
         elif isinstance(event, events.SweepEnded):
             change.tags |= {"outcome": state.status, "reason": _text(state.reason or "")}
             change.status = _STATUS.get(state.status, "KILLED")
@@ -99,6 +103,13 @@ class RunUpdateBuilder:
                     theirs.time = change.time
                     self._log(theirs, {"mean_score": finalist.mean_score}, self._steps[finalist.id].reached)
                 self._log(change, {"best_score": winner.score, **_test_metrics(winner.test_metrics)}, step)
+                self._mark_winner(winner.id if state.status == "completed" else None)
+
+    def _mark_winner(self, trial_id: str | None) -> None:
+        for run, tags in ((self._marked, dict.fromkeys(_WINNER_TAGS, "")), (trial_id, _WINNER_TAGS)):
+            if run is not None:
+                self.pending.setdefault(run, RunChange()).tags |= tags
+        self._marked = trial_id
 
     def _take_for_trial(self, event: events.TrialEvent, change: RunChange) -> None:
         trial = self.state.trials[event.trial]

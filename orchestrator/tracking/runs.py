@@ -3,7 +3,6 @@
 import contextlib
 import io
 import uuid
-from collections.abc import Callable
 
 from ruamel.yaml import YAML
 
@@ -16,7 +15,6 @@ from orchestrator.report.formatting import ranking_markdown
 from orchestrator.report.page.document import FILE_NAME, report_html
 from orchestrator.tracking.connection import described
 from orchestrator.tracking.names import run_name
-from orchestrator.tracking.ranking import mark_runs, marked_name
 from orchestrator.tracking.run_updates import PARENT, RunChange
 from orchestrator.tracking.saved_view import save_view, saved_view
 from orchestrator.tracking.store import Store
@@ -26,23 +24,13 @@ KEY_TAG = "sweep.run_key"
 
 
 class Runs:
-    def __init__(
-        self,
-        mlflow: MlflowConfig,
-        folder: SweepFolder,
-        ledger: Ledger,
-        store: Store,
-        on_write: Callable[[], None],
-    ) -> None:
-        """`on_write` is called for each run that is marked, so that marking many is not taken for a stall."""
+    def __init__(self, mlflow: MlflowConfig, folder: SweepFolder, ledger: Ledger, store: Store) -> None:
         self._mlflow = mlflow
         self._folder = folder
         self._ledger = ledger
         self._store = store
-        self._on_write = on_write
         self._in_doubt = {PARENT, *ledger.state.trials}
         self._experiment_id = ""
-        self._leader: str | None = None  # the run that is marked so
 
     def connect(self) -> None:
         if self._experiment_id:
@@ -61,24 +49,13 @@ class Runs:
         store.log_batch(run_id, change.metrics, change.params, change.tags)
         if run == PARENT and change.status:
             self._describe_sweep(run_id, has_ended=change.status != "RUNNING")
+            view = saved_view(self._ledger.state, self._folder.id, created_at[PARENT])
+            with contextlib.suppress(Exception):  # A server may allow runs but not an experiment's tag.
+                save_view(store, self._experiment_id, run_id, view)
         if change.status:
             store.set_status(run_id, change.status, change.time)
             if run == PARENT and change.status != "RUNNING":
                 self._attach_report(run_id)
-            # A server may allow runs but not an experiment's tag, and `ui` writes whatever is missing.
-            with contextlib.suppress(Exception):
-                self._show_ranking(run, created_at[PARENT])
-
-    def _show_ranking(self, run: str, created_at: int) -> None:
-        """Marks the runs when the sweep starts or ends, and in between when it has a new leader."""
-        state, winner = self._ledger.state, self._ledger.state.winner()
-        leader = winner.run_id if winner else None
-        if run == PARENT or (state.status == "running" and leader != self._leader):
-            mark_runs(self._store, self._experiment_id, state, self._on_write)
-            self._leader = leader
-        if run == PARENT:
-            view = saved_view(state, self._folder.id, created_at)
-            save_view(self._store, self._experiment_id, str(state.run_id), view)
 
     def _attach_report(self, run_id: str) -> None:
         """Attaches the report, or a tag that says why not. If the server is down, the tag fails too."""
@@ -110,8 +87,7 @@ class Runs:
         trial = state.trials[run]
         if trial.run_id is None:
             tags = {"mlflow.parentRunId": self._run_id(PARENT, created_at), "trial_id": run}
-            name = marked_name(run_name(run, trial.params), trial)
-            run_id = self._find_or_create(run, name, tags, created_at)
+            run_id = self._find_or_create(run, run_name(run, trial.params), tags, created_at)
             self._ledger.append(TrialLinked(run, run_id))
         return str(trial.run_id)
 

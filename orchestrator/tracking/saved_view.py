@@ -7,9 +7,10 @@ import json
 from typing import Any
 
 from orchestrator.ledger.state import SweepState
+from orchestrator.report.formatting import short_list
 from orchestrator.report.view_address import charts_address, listing
 from orchestrator.tracking.names import Keys
-from orchestrator.tracking.ranking import RANK_ORDER
+from orchestrator.tracking.run_updates import WINNER
 from orchestrator.tracking.store import Store
 
 MAX_KEYS = 12  # a tag holds 5,000 characters on older servers
@@ -17,7 +18,7 @@ MAX_VIEWS = 10  # The UI lets nobody save a view once an experiment has 40.
 _KEY = "sweep-"  # before the parent run's id
 _TAG = f"mlflow.sharedViewState.{_KEY}"
 _RUN_NAME = "attributes.`Run Name`"
-_SECTIONS = ("Sweep", "Model metrics")  # the UI fills the last itself
+_MAIN, _RERUNS, _REST = "Sweep", "Reruns", "Model metrics"  # sections of charts. The UI fills the last.
 
 
 def saved_view(state: SweepState, sweep_id: str, created_at: int) -> str:
@@ -25,8 +26,9 @@ def saved_view(state: SweepState, sweep_id: str, created_at: int) -> str:
     swept = Keys().of(list(parameters)[:MAX_KEYS])
     curve, test = Keys().of([f"eval_{metric}", f"test_{metric}"]).values()
     # The table leaves out a column that no run has.
-    metrics = ("score", "mean_score", test, "batch_size", "settled_batch_size", "outcome_order", RANK_ORDER)
+    metrics = ("score", "mean_score", test, "batch_size", "settled_batch_size", "outcome_order")
     columns = [
+        f"tags.`{WINNER}`",
         *(f"metrics.`{name}`" for name in metrics),
         *(f"params.`{key}`" for key in swept.values()),
         *(f"tags.`{name}`" for name in ("outcome", "repeat_of", "reused_from")),
@@ -36,28 +38,43 @@ def saved_view(state: SweepState, sweep_id: str, created_at: int) -> str:
     line = {"type": "LINE", "xAxisKey": "step", "scaleType": "linear", "lineSmoothness": 0}
     charts: list[dict[str, Any]] = [
         {"type": "BAR", "metricKey": "score"},
-        {"type": "BAR", "metricKey": "mean_score"},  # The UI hides a chart without data.
         line | {"metricKey": curve},
         {"type": "PARALLEL", "selectedParams": axes, "selectedMetrics": ["score"], "showAllRuns": True},
         line | {"metricKey": "train_loss"},
-        # The UI adds a chart for each metric that has none, and these two are only there to sort by.
-        *({"type": "BAR", "metricKey": key, "deleted": True} for key in ("outcome_order", RANK_ORDER)),
+        # The UI adds a chart for each metric that has none, and this one is only there to sort by.
+        {"type": "BAR", "metricKey": "outcome_order", "deleted": True},
     ]
-    order = ("score", state.goal == "minimize") if state.status == "running" else (RANK_ORDER, True)
-    view = listing(str(state.run_id), *order) | {
+    sections = {_MAIN: _heading(state)}
+    if reruns := [trial.id for trial in list(state.trials.values()) if trial.repeat_of]:
+        sections[_RERUNS] = f"Seed reruns: {short_list(reruns)}"
+        charts.append({"type": "BAR", "metricKey": "mean_score", "metricSectionId": _RERUNS})
+    view = listing(str(state.run_id), state.goal) | {
         "selectedColumns": columns,
-        "columnOrder": [_RUN_NAME, "runDateAndNestInfo", *columns[: len(metrics)]],
+        "columnOrder": [_RUN_NAME, "runDateAndNestInfo", *columns[: 1 + len(metrics)]],
         "columnWidths": {_RUN_NAME: 280},
         "runsHiddenMode": "FIRST_10_RUNS",  # With more, the bars' labels are too small to read.
         "compareRunSections": [
-            {"uuid": name, "name": name, "display": True, "columns": 2} for name in _SECTIONS
+            {"uuid": uuid, "name": name, "display": True, "columns": 2}
+            for uuid, name in (sections | {_REST: _REST}).items()
         ],
         "compareRunCharts": [
-            chart | {"uuid": f"sweep-{place}", "metricSectionId": _SECTIONS[0]}
-            for place, chart in enumerate(charts)
+            {"uuid": f"sweep-{place}", "metricSectionId": _MAIN} | chart for place, chart in enumerate(charts)
         ],
     }
     return json.dumps({"name": sweep_id, "createdAt": created_at, "state": json.dumps(view)})
+
+
+def _heading(state: SweepState) -> str:
+    """Names the winner, in the 30 characters that the UI shows.
+
+    Beside its charts it has no column but the runs' names, and programs may look runs up by those.
+    """
+    if state.status == "running":
+        return "Running: best so far on top"
+    if (winner := state.winner()) is None:
+        return "No trial gave a model"
+    title = "Winner" if state.status == "completed" else "Leader"
+    return f"★ {title}: trial {winner.id}{'' if winner.mean_score is None else ', by mean'}"
 
 
 def stored_views(store: Store, experiment_id: str) -> dict[str, str]:

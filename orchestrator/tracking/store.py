@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.report.view_address import children_of
 from orchestrator.tracking.connection import ensure_experiment, open_client, unless_error
 
 UNSUPPORTED = "UNSUPPORTED_STORE"
@@ -29,10 +28,8 @@ class Experiment(NamedTuple):
 
 class Run(NamedTuple):
     id: str
-    name: str
     experiment_id: str
     created_at: int
-    metrics: dict[str, float]  # the latest value of each
 
 
 class Store:
@@ -76,16 +73,9 @@ class Store:
     def run(self, run_id: str) -> Run | None:
         """Returns the run, or None if the store lacks it or it is deleted."""
         found = unless_error("RESOURCE_DOES_NOT_EXIST", self._client.get_run, run_id)
-        return _plain(found) if found and found.info.lifecycle_stage != "deleted" else None
-
-    def child_runs(self, experiment_id: str, run_id: str) -> list[Run]:
-        runs: list[Run] = []
-        token = None
-        while True:
-            page = self._client.search_runs([experiment_id], children_of(run_id), page_token=token)
-            runs += map(_plain, page)
-            if not (token := page.token):
-                return runs
+        if found is None or found.info.lifecycle_stage == "deleted":
+            return None
+        return Run(run_id, found.info.experiment_id, found.info.start_time)
 
     def create_run(self, experiment_id: str, created_at: int, tags: dict[str, str], name: str) -> str:
         return self._client.create_run(experiment_id, created_at, tags, name).info.run_id
@@ -114,8 +104,3 @@ class Store:
             self._client.update_run(run_id, status=status)
         else:
             self._client.set_terminated(run_id, status, time)
-
-
-def _plain(run: Any) -> Run:
-    info = run.info
-    return Run(info.run_id, info.run_name, info.experiment_id, info.start_time, run.data.metrics)

@@ -42,7 +42,7 @@ class Writer:
         self._uri = mlflow.tracking_uri
         self._folder = folder
         self._warn = warn
-        self._runs = Runs(mlflow, folder, ledger, store or Store(self._uri), self._note_arrival)
+        self._runs = Runs(mlflow, folder, ledger, store or Store(self._uri))
         self._updates = RunUpdateBuilder()
         self._offset = 0
         self._is_down = False
@@ -143,9 +143,6 @@ class Writer:
             cause = described(error, self._uri)
             self._warn(f"MLflow rejected records for the run {run or 'of the sweep'}: {cause}")
         del self._updates.pending[run]
-        self._note_arrival()
-
-    def _note_arrival(self) -> None:
         self._arrived_at = time.monotonic()
 
 

@@ -114,8 +114,8 @@ def test_mlflow_has_one_parent_and_one_closed_run_for_each_trial(trials, records
         status = {"completed": "FINISHED", "failed": "FAILED"}.get(trial["outcome"], "KILLED")
         assert (logged.info.status, logged.data.tags["outcome"]) == (status, trial["outcome"])
         assert logged.data.tags["reason"] == (trial["reason"] or "")
-        mark = " ★ winner" if trial["rank"] == 1 else ""
-        assert logged.info.run_name == f"{trial['trial_id']}{mark} behaviour={trial['params']['behaviour']}"
+        assert ("winner" in logged.data.tags) == (trial["rank"] == 1)
+        assert logged.info.run_name == f"{trial['trial_id']} behaviour={trial['params']['behaviour']}"
         for key in logged.data.metrics:
             steps = [step for step, _ in records.history(trial, key)]
             assert steps == sorted(steps)
@@ -137,7 +137,6 @@ def test_a_run_holds_what_is_needed_to_reproduce_it(run, trials, records):
             "score",
             "optimizer_steps",
             "outcome_order",
-            "rank_order",
         ),
     }
     assert math.isnan(logged.metrics["eval_side"])

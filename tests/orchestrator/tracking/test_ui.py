@@ -14,29 +14,21 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from orchestrator.ledger.events import SweepLinked, TrialCreated
+from orchestrator.ledger.events import SweepLinked
 from orchestrator.ledger.summary import summarise
 from orchestrator.report.final_summary import closing_lines
 from orchestrator.tracking.addresses import Addresses, CannotShow
 from orchestrator.tracking.connection import open_client
-from orchestrator.tracking.saved_view import MAX_VIEWS, save_view, saved_view
+from orchestrator.tracking.saved_view import MAX_VIEWS, save_view, saved_view, stored_views
 from orchestrator.tracking.store import Store
 from tests.end_to_end.support import Run, is_listening, kill_tree
 from tests.orchestrator.report.support import browser_page
 from tests.orchestrator.support import Play, collapse, configured, progress, training
 from tests.orchestrator.tracking.support import add_empty_store, writer_of
 
-# Trial 004 has the lowest error, and trial 002 the lowest mean over two seeds. 003 and 005 tie.
-ERRORS = {"002": 0.2, "003": 0.5, "004": 0.1, "005": 0.5, "006": 0.4, "007": 0.2}
-RANKED = [
-    "002 ★ winner x=2",
-    "004 x=4",
-    "003 (reused) x=3",
-    "005 x=5",
-    "007 (rerun of 002) x=2 seed=43",
-    "006 (rerun of 004) x=4 seed=43",
-    "001 x=1",
-]
+# Trial 004 has the lowest error, and trial 002 the lowest mean over two seeds.
+ERRORS = {"002": 0.2, "003": 0.5, "004": 0.1, "005": 0.6, "006": 0.45, "007": 0.3}
+BY_SCORE = ["004 x=4", "002 x=2", "007 x=2 seed=43", "006 x=4 seed=43", "003 x=3", "005 x=5", "001 x=1"]
 
 
 def curves(score):
@@ -47,8 +39,8 @@ def curves(score):
 def deliver_as_released(play):
     """The release wrote no marks, and no view of the sweep's own."""
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr("orchestrator.tracking.runs.Runs._show_ranking", lambda *_: None)
-        patches.setattr("orchestrator.tracking.runs.marked_name", lambda name, trial: name)
+        patches.setattr("orchestrator.tracking.runs.save_view", lambda *_: None)
+        patches.setattr("orchestrator.tracking.run_updates._WINNER_TAGS", {})
         assert writer_of(play).finish()
 
 
@@ -67,13 +59,6 @@ def folder(tmp_path_factory):
 def older(folder):
     metric, search = {"name": "quality", "goal": "minimize"}, {"finalists": 2, "finalist_seeds": 2}
     play = Play(configured(folder, {"x": [1, 2, 3, 4, 5]}, metric=metric, search=search, scheduler="none"))
-    append = play.ledger.append
-
-    def with_one_reused(event):
-        is_reused = isinstance(event, TrialCreated) and event.trial == "003"
-        append(replace(event, reused_from="x/20260101-000000/001") if is_reused else event)
-
-    play.ledger.append = with_one_reused
     play.run(lambda trial: curves(ERRORS[trial.id]) if trial.id in ERRORS else collapse())
     deliver_as_released(play)
     return play
@@ -143,23 +128,27 @@ def test_it_serves_the_sweep_on_loopback_until_sigterm(play, ui, tmp_path):
     assert not is_listening(url.port) and {path.suffix for path in tmp_path.iterdir()} == {".out", ".err"}
 
 
-def test_the_address_opens_on_the_ranked_trials_and_their_charts_until_ctrl_c(older, running, play, ui):
+def test_the_address_opens_on_the_sorted_trials_the_winner_and_the_charts_until_ctrl_c(older, play, ui):
     def expect_rows(*names):
         for place, name in enumerate(names):
             page.locator(f".ag-row[row-index='{place}']").get_by_text(name, exact=True).wait_for()
         page.get_by_text(f"{len(names)} matching runs").wait_for()
 
-    def expect_scores(*scores):
-        bars = "() => String(document.querySelector('.js-plotly-plot')?.data?.[0]?.x.toReversed())"
-        page.wait_for_function(f"({bars})() == '{','.join(map(str, scores))}'")
+    def stored_runs():
+        client = open_client(play.loaded.config.mlflow.tracking_uri)
+        return [each.to_dictionary() for each in client.search_runs([older.state.experiment_id])]
 
+    before, hosts = stored_runs(), set()
+    run = ui(play.loaded.path, "--port", 0, "--sweep", older.folder.id)
     with browser_page(viewport={"width": 2400, "height": 1200}) as page:
-        run, hosts = ui(play.loaded.path, "--port", 0, "--sweep", older.folder.id), set()
         run.wait_for(lambda: run.out.endswith("\n"), "the address")
         page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
         page.goto(run.out.strip())
-        expect_rows(*RANKED)
-        expect_scores(0.2, 0.1, 0.5, 0.5, 0.2, 0.4)
+        expect_rows(*BY_SCORE)
+        page.get_by_text("★ Winner: trial 002, by mean").wait_for()
+        page.get_by_text("Seed reruns: 006, 007").wait_for()
+        bars = "String(document.querySelector('.js-plotly-plot')?.data?.[0]?.x.toReversed())"
+        page.wait_for_function(f"{bars} == '0.1,0.2,0.3,0.45,0.5,0.6'")
         for metric in ("eval_quality", "train_loss"):
             card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=metric)
             card.locator(".scatterlayer .point").nth(11).wait_for()
@@ -176,17 +165,27 @@ def test_the_address_opens_on_the_ranked_trials_and_their_charts_until_ctrl_c(ol
         # The same process now stands in for a tracking server.
         server = run.out.partition("/#")[0]
         mlflow = play.loaded.config.mlflow.model_copy(update={"tracking_uri": server})
-        page.goto(Addresses(mlflow, server, pytest.fail).of_sweep(play.folder))
-        expect_rows("003 ★ winner x=0.6", "002 x=0.4", "001 x=0")
-        expect_scores(0.6, 0.4)
-        page.goto(Addresses(mlflow, server, pytest.fail).of_sweep(running.folder))
-        expect_rows("002 ★ leader y=0.7", "001 y=0.3", "003 y=0.9")
-        expect_scores(0.7, 0.3)
-        page.goto(address_in_closing_lines(older, server))
-        expect_rows("004 x=4", RANKED[4], RANKED[0], RANKED[5], "005 x=5", RANKED[2], "001 x=1")
+        address = Addresses(mlflow, server, pytest.fail).of_sweep(play.folder)
+        page.goto(address.replace("=CHART", "=TABLE"))
+        expect_rows("003 x=0.6", "002 x=0.4", "001 x=0")
+        page.locator(".ag-row[row-index='0'] [col-id*=winner]").get_by_text("true").wait_for()
+        page.goto(address_in_closing_lines(older, server).replace("=CHART", "=TABLE"))
+        expect_rows(*BY_SCORE)
         run.press_ctrl_c()
         assert "Traceback" not in run.ends_with(0).err and "warning" not in run.err
-    assert hosts <= {"127.0.0.1", None}
+    assert hosts <= {"127.0.0.1", None} and stored_runs() == before
+
+
+def test_the_view_names_no_winner_before_the_sweep_has_completed(running):
+    def heading(view):
+        return json.loads(json.loads(view)["state"])["compareRunSections"][0]["name"]
+
+    mlflow = running.loaded.config.mlflow
+    assert "viewStateShareKey" in Addresses(mlflow, "http://ui", pytest.fail).of_sweep(running.folder)
+    views = stored_views(Store(mlflow.tracking_uri), running.state.experiment_id)
+    assert heading(views[running.state.run_id]) == "Running: best so far on top"
+    interrupted = replace(running.state, status="interrupted")
+    assert heading(saved_view(interrupted, "x/1", 0)) == "★ Leader: trial 002"
 
 
 def test_the_view_names_keys_as_the_runs_do_and_has_an_axis_for_those_that_every_trial_has(play):
@@ -218,12 +217,11 @@ def test_a_store_that_may_only_be_read_still_shows_the_trials(play, older, monke
 
     warnings = []
     addresses = Addresses(play.loaded.config.mlflow, "http://ui", warnings.append)
-    monkeypatch.setattr(Store, "log_batch", refuse)
     monkeypatch.setattr(Store, "set_experiment_tag", refuse)
     assert "viewStateShareKey" in addresses.of_sweep(play.folder) and not warnings
     monkeypatch.setattr(Store, "experiment_tags", lambda *_: {})
     assert addresses.of_sweep(older.folder) == address_in_closing_lines(older, "http://ui")
-    assert warnings == ["cannot save the sweep's view, so the trials are listed by score alone: read only"]
+    assert warnings == ["cannot save the sweep's view, so it has MLflow's default charts: read only"]
 
 
 def test_a_sweep_whose_runs_are_missing_or_behind_says_so(play, tmp_path):

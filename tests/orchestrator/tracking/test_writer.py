@@ -2,20 +2,16 @@
 
 import math
 import random
-import time
-from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from orchestrator.config.loader import load_config
 from orchestrator.ledger.summary import summarise
 from orchestrator.sweep.sync import sync_sweeps
 from orchestrator.tracking.connection import open_client
 from orchestrator.tracking.names import Keys
-from orchestrator.tracking.ranking import marked_name
-from orchestrator.tracking.store import Store
-from orchestrator.tracking.writer import STALL_SECONDS
 from tests.end_to_end.support import Records
 from tests.orchestrator.support import Play, configured, progress, training
 from tests.orchestrator.tracking.support import add_empty_store, writer_of
@@ -136,47 +132,18 @@ def test_sync_closes_the_runs_of_a_killed_sweep(loaded):
     assert [run.info.status for run in looked_at(play)[0].all] == ["KILLED"] * 2
 
 
-def test_the_star_and_the_ranks_follow_a_sweep_that_goes_on(loaded):
+def test_the_winners_mark_follows_a_sweep_that_goes_on_and_no_run_is_renamed(loaded):
     def marks():
         records, trials = looked_at(play)
-        runs = [records.of(trial) for trial in trials]
-        return [
-            (
-                run.info.run_name,
-                bool(run.data.tags.get("mlflow.runColor")),
-                run.data.metrics.get("rank_order"),
-            )
-            for run in runs
-        ]
+        tags = [records.of(trial).data.tags for trial in trials]
+        return [(each["mlflow.runName"], each.get("winner"), each.get("mlflow.runColor")) for each in tags]
 
     def records_of(trial):
         return training([0.4 if trial.id == "001" else 0.6])
 
-    play = Play(loaded)
-    delivered(play)
-    delivered(play.run(records_of, max_records=5))
-    assert marks() == [("001 ★ leader style=<b>|x", True, None), ("002 style=y", False, None)]
-    assert sync_sweeps(loaded, pytest.fail)
-    assert marks() == [("001 ★ leader style=<b>|x", True, 1), ("002 style=y", False, 2)]
-    looked_at(play)[0].client.update_run(play.state.trials["002"].run_id, name="my own name")
-    play = play.resumed().run(records_of)
+    play = Play(load_config(loaded.path, ["search.max_trials=1"])).run(records_of)
     assert delivered(play) == (True, [])
-    assert marks() == [("001 style=<b>|x", False, 2), ("002 ★ winner my own name", True, 1)]
-    assert marked_name("my own name", play.state.trials["001"]) == "my own name"
-
-
-def test_marking_many_runs_is_not_taken_for_a_stall(loaded, monkeypatch):
-    now, marked, log_batch = [0.0], [], Store.log_batch
-    play = Play(loaded).run(lambda trial: training([0.5]))
-    writer = writer_of(play)
-
-    def slowly(store, run_id, metrics, *rest):
-        log_batch(store, run_id, metrics, *rest)
-        if [each[0] for each in metrics] == ["rank_order"]:  # Two of these outlast the limit.
-            now[0] += 0.6 * STALL_SECONDS
-            marked.append(run_id)
-            time.sleep(0.2)
-
-    monkeypatch.setattr(Store, "log_batch", slowly)
-    monkeypatch.setattr("orchestrator.tracking.writer.time", SimpleNamespace(monotonic=lambda: now[0]))
-    assert writer.finish() and len(marked) == 2
+    assert marks() == [("001 style=<b>|x", "true", "#e6a800")]
+    play = play.resumed(loaded).run(records_of)
+    assert delivered(play) == (True, [])
+    assert marks() == [("001 style=<b>|x", "", ""), ("002 style=y", "true", "#e6a800")]
