@@ -171,5 +171,9 @@ def overlaid_charts(sweeps: list[SweepHistory]) -> list[list[Chart]]:
         some = {place: each for place, each in enumerate(sweeps) if _objective(each.state) == objective}
         rows.append([cost_chart(f"cost-{count}", some), winners_curves(f"winners-{count}", some)])
         rows.append(parameter_charts(f"parameter-{count}", some))
-    # A front across scores that do not compare would be false.
-    return rows if obstacles(sweeps) else [*rows, tradeoff_charts(dict(enumerate(sweeps)))]
+    if not obstacles(sweeps):
+        return [*rows, tradeoff_charts(dict(enumerate(sweeps)))]
+    reason = (
+        "A front across scores that may not compare would mislead. Each sweep's own report has its fronts."
+    )
+    return [*rows, [Chart("fronts", "Score against inference time and model size", reason, None)]]

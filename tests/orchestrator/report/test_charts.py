@@ -79,13 +79,22 @@ def test_a_gain_in_speed_within_the_noise_is_no_step_of_the_front():
     assert [pareto_front(losses_and_costs, noise) for noise in (1, 1.2)] == [[1, 2, 0], [1, 0]]
 
 
-def test_no_front_is_made_of_one_model_or_of_times_from_other_hardware(tmp_path):
+def test_one_model_has_a_front_of_one_trial_and_times_from_other_hardware_are_left_out(tmp_path):
     play = Play(configured(tmp_path, {"training.learning_rate": [0.1, 0.2, 0.3]}))
     timings = {"001": {"ms": 1.0, "device": "H100"}, "002": {"ms": 2.0}, "003": {"ms": 4.0}}
     play.run(lambda trial: measured([int(trial.id)], **timings[trial.id]))
     time, size = tradeoff_charts({0: history_of(play)})
-    assert (time.figure, size.figure) == (None, None) and "all have 1 million parameters" in size.caption
-    assert "It takes 3 ms" in time.caption and time.caption.endswith("are left out: 1.")
+    assert [points(by_name(each.figure)["Pareto front"]) for each in (time, size)] == [[(3, 3)], [(1, 3)]]
+    assert points(by_name(time.figure)["completed"]) == [(3, 3), (3, 2)]
+    assert "all have 1 million parameters" in size.caption and "differ by up to 2 times" in time.caption
+    assert "No swept key should change the time" in time.caption and time.caption.endswith("left out: 1.")
+
+
+def test_a_key_of_the_users_data_may_change_the_time(tmp_path):
+    play = Play(configured(tmp_path, {"data.image_size": [128, 512]}))
+    play.run(lambda trial: measured([int(trial.id)], ms=trial.params["data.image_size"] / 128))
+    time, _ = tradeoff_charts({0: history_of(play)})
+    assert points(by_name(time.figure)["Pareto front"]) == [(1, 1), (4, 2)]
 
 
 def test_seed_reruns_are_shown_with_their_finalist_and_not_as_settings(tmp_path):

@@ -20,11 +20,9 @@ from orchestrator.report.page.history import SweepHistory, TrialCurves
 TIMING_NOISE = 1.2  # A smaller ratio of two times is never taken for a difference.
 LOG_SCALE_RATIO = 8
 CROWDED_RATIO = 1.2  # The labels of two costs this close would overlap.
-# Adapters are merged, and of the data and the training only lengths, precision and generation bear on speed.
-_NO_BEARING = re.compile(
-    r"model\.lora|data\.(?!.*length|prefix)|training\.(?!.*(f16|p16|tf32|compile|generat))"
-)
-_NO_TRADE_OFF = "so the best of them is the whole Pareto front"
+# Adapters are merged, and of the training only precision, compiling and generation bear on speed.
+_NO_BEARING = re.compile(r"model\.lora|data\.(seed|max_rows)$|training\.(?!.*(f16|p16|tf32|compile|generat))")
+_NO_TRADE_OFF = "so the front is the best single score"
 _NO_SCORE = "No trial has ended with a score."
 _NOT_RECORDED = "No scored trial has recorded it. Earlier releases did not."
 
@@ -68,15 +66,17 @@ def _time_chart(sweeps: dict[int, SweepHistory], scored: list[Scored]) -> Chart:
     source = f"measured in validation on {device}, which other trials may have shared"
     others = len(scored) - len(alike)
     left_out = f" Trials on other hardware, or with no time, are left out: {others:,}." if others else ""
-    if len(medians) == 1:
-        same = f"The trials ran the same model, {_NO_TRADE_OFF}. It takes {medians[models[0]]:.3g} ms"
-        return Chart(name, title, f"{same} for an example, {source}.{left_out}", None)
     spread = max(max(some) / min(some) for some in times.values())
     about_spread = f", and differ by up to {spread:.2g} times" if spread > TIMING_NOISE else ""
     costed = [(each, medians[model]) for each, model in zip(alike, models, strict=True)]
+    about_front = (
+        f"No swept key should change the time, {_NO_TRADE_OFF}. Sweep the model or a length for a trade-off."
+        if len(medians) == 1
+        else f"A worse score is on the front only if it is over {TIMING_NOISE} times as fast."
+    )
     caption = (
         f"In batches, and {source}. Trials of one model are drawn at their median{about_spread}. "
-        f"A worse score is on the front only if it is over {TIMING_NOISE} times as fast.{left_out}"
+        f"{about_front}{left_out}"
     )
     return _chart(name, title, "ms for an example", caption, sweeps, costed, TIMING_NOISE)
 
@@ -92,9 +92,9 @@ def _size_chart(sweeps: dict[int, SweepHistory], scored: list[Scored]) -> Chart:
     caption = "A model with merged adapters is as large as its base."
     caption += f" Trials that recorded no size are left out: {others:,}." if others else ""
     if len({size for _, size in costed}) == 1:
-        same = f"The models all have {costed[0][1]:.4g} million parameters, {_NO_TRADE_OFF}."
-        return Chart(name, title, f"{same} {caption}", None)
-    caption = f"No smaller model scored as well as one on the front. {caption}"
+        caption = f"The models all have {costed[0][1]:.4g} million parameters, {_NO_TRADE_OFF}. {caption}"
+    else:
+        caption = f"No smaller model scored as well as one on the front. {caption}"
     return _chart(name, title, "million parameters", caption, sweeps, costed, 1)
 
 
@@ -162,6 +162,7 @@ def _chart(
         placed[each.place].append((each.trial, cost))
     low, high = min(cost for _, cost in costed), max(cost for _, cost in costed)
     is_log = high > LOG_SCALE_RATIO * low
+    high *= 2 if low == high else 1  # A single column of marks stands in the middle.
     x = number_axis(unit, low if is_log else 0, high, is_log)  # From 0, a small difference looks small.
     x["ticklabelstandoff"] = 0 if state.goal == "maximize" else 12  # The front's labels are then below it.
     return Chart(name, title, " ".join([caption, *about_marks(placed)]), scatter(sweeps, placed, x, line))
