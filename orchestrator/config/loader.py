@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.as_written import Written, written_forms
 from orchestrator.config.dotted_keys import enclosing_keys, find
 from orchestrator.config.parsing.env_vars import escape, substitute
 from orchestrator.config.parsing.errors import ConfigErrors, SourceMap, UnreadableError
@@ -59,6 +60,9 @@ class LoadedConfig:
     is_auto: bool  # The parameters began as the task's usual space.
     _source_map: SourceMap = field(repr=False)
     _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
+    _written: dict[str, Any] | None = field(
+        repr=False
+    )  # the file's tree, with its variables. A dict has none.
 
     @property
     def swept(self) -> Space:
@@ -138,6 +142,10 @@ class LoadedConfig:
         names = [name for name in SweepConfig.model_fields if name != "script" or self.catalog.script]
         return escape(without_secrets({name: tree[name] for name in names}))
 
+    def written_forms(self) -> Written:
+        """Returns the variables and the relative paths that `resolved` has replaced."""
+        return written_forms(self._written, self.resolved()) if self._written else {}
+
     def _tree(self, params: Mapping[str, Any]) -> dict[str, Any]:
         return settings_tree(self.config, self.catalog, {**self._custom_values, **params})
 
@@ -161,7 +169,8 @@ def load_config(
             for rule in set(retrain) & set(RetrainConfig.model_fields) - {"model", "alias"}:
                 del retrain[rule]
     keep_items_as_written(tree)
-    tree = substitute(tree, "", errors)
+    is_dict = isinstance(source, PythonConfig) and source.text is not None
+    written, tree = tree, substitute(tree, "", errors)
     pinned = {key: substitute(node, key, errors) for key, node in overridden.custom_values.items()}
     # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
     folder = path.parent.resolve()
@@ -177,6 +186,7 @@ def load_config(
         overridden.is_auto,
         errors.source_map,
         found.custom_values,
+        None if is_dict else written,
     )
 
 

@@ -26,6 +26,7 @@ class SweepStarted(Event):
     validation_rows: int | None
     fingerprint_format: int = 1  # 2 covers nested folders
     evidence: dict[str, Any] = field(default_factory=dict)  # the sampler's, from before the first trial
+    written: dict[str, Any] = field(default_factory=dict)  # the variables and relative paths behind `config`
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,7 @@ class Attempt:
 @dataclass
 class SweepState:
     config: dict[str, Any] = field(default_factory=dict)  # resolved, as of the latest start
+    written: dict[str, Any] = field(default_factory=dict)  # the variables and relative paths behind it
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of the data, base model and code
     fingerprint_format: int = 1
     codes: list[str] = field(default_factory=list)  # each hash of the code that a start has had
@@ -194,7 +195,7 @@ class SweepState:
                 self.round = event.round
             case events.SweepStarted():
                 self.first_settings, self.validation_rows = event.first_settings, event.validation_rows
-                self.config, self.inputs = event.config, event.inputs
+                self.config, self.written, self.inputs = event.config, event.written, event.inputs
                 self.fingerprint_format, self.evidence = event.fingerprint_format, event.evidence
                 self.status, self.reason = "running", None
                 self._add_code(self.codes)

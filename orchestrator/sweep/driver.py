@@ -133,7 +133,9 @@ def _run(
         evidence = state.evidence
         if sampler.takes_evidence and not state.config:
             evidence = _evidence(loaded, inputs, terminal)
-        started = SweepStarted(loaded.resolved(), fingerprints, first, rows, FINGERPRINT_FORMAT, evidence)
+        started = SweepStarted(
+            loaded.resolved(), fingerprints, first, rows, FINGERPRINT_FORMAT, evidence, loaded.written_forms()
+        )
         if reuse:
             reuse.begin(ledger, started, store)
             session.first_reads.replay(folder.ledger)

@@ -51,7 +51,9 @@ class Play:
         self.loaded = loaded = as_begun(loaded, self.state)
         first = first_settings(loaded.config, self.state)
         evidence = self.state.evidence or {"earlier": earlier_scores(loaded, inputs or {})}
-        started = SweepStarted(loaded.resolved(), inputs or {}, first, 400, evidence=evidence)
+        started = SweepStarted(
+            loaded.resolved(), inputs or {}, first, 400, evidence=evidence, written=loaded.written_forms()
+        )
         store = ArtifactStore(self.folder, loaded.config.storage, loaded.config.keep_models, print)
         self.controller = self.begin(started, store)
         self.launched = []

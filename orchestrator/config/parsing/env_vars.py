@@ -42,6 +42,11 @@ def text_at(tree: Any, key: str, errors: ConfigErrors) -> str:
     return filled.text if filled else ""
 
 
+def literal_parts(text: str) -> list[str]:
+    """Returns the parts of the text around its variables."""
+    return _REFERENCE.split(text)[:: _REFERENCE.groups + 1]
+
+
 def escape(tree: Any) -> Any:
     """Returns plain data in which nothing reads as a variable."""
     return map_values(lambda value, _: value.replace("${", "$${") if isinstance(value, str) else value, tree)

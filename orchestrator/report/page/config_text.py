@@ -2,14 +2,14 @@
 
 import io
 import re
-from copy import deepcopy
 from typing import Any
 
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString, PlainScalarString
 
+from orchestrator.config.as_written import Written, as_written
 from orchestrator.config.dotted_keys import find, flatten, is_within
 from orchestrator.config.schema import sections
 from trials.tasks import is_custom_trainer
@@ -18,9 +18,9 @@ _PLAIN = re.compile(r"(?!(true|false|yes|no|null)$)[a-z_/]([\w./:-]*[\w/])?", re
 _BUILT_IN_SECTIONS: dict[str, type[BaseModel]] = {"model": sections.ModelConfig, "data": sections.DataConfig}
 
 
-def config_text(config: dict[str, Any], limits: list[str]) -> tuple[str, list[str]]:
+def config_text(config: dict[str, Any], limits: list[str], written: Written) -> tuple[str, list[str]]:
     """Returns the YAML, and the limits that are its first comments, with one more if secrets are missing."""
-    config = deepcopy(config)
+    is_custom, config = is_custom_trainer(config["task"]), as_written(config, written)
     # A value that a parameter always overrides would mislead.
     for key, space in config["parameters"].items():
         outer, _, name = key.rpartition(".")
@@ -33,7 +33,7 @@ def config_text(config: dict[str, Any], limits: list[str]) -> tuple[str, list[st
     if hidden := [key for key, value in flatten(config).items() if "***" in str(value)]:
         limits = [*limits, f"Secrets are not stored. Put them back in place of *** in {', '.join(hidden)}."]
     comments = "".join(f"# {ascii(limit)[1:-1]}\n" for limit in limits)
-    styled = _styled(_without_defaults(config))
+    styled = _styled(_without_defaults(config, is_custom))
     for space in styled["parameters"].values():
         space.fa.set_flow_style()
     yaml, text = YAML(), io.StringIO()
@@ -42,8 +42,8 @@ def config_text(config: dict[str, Any], limits: list[str]) -> tuple[str, list[st
     return comments + text.getvalue(), limits
 
 
-def _without_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    typed = {} if is_custom_trainer(config["task"]) else dict(_BUILT_IN_SECTIONS)
+def _without_defaults(config: dict[str, Any], is_custom: bool) -> dict[str, Any]:
+    typed = {} if is_custom else dict(_BUILT_IN_SECTIONS)
     for name, default in sections.SweepConfig.model_construct():
         # All of `training` stays, because a custom Trainer has other defaults.
         if isinstance(default, BaseModel) and name in config and name != "training":
@@ -64,7 +64,9 @@ def _styled(value: Any) -> Any:
         return CommentedMap({_styled(name): _styled(item) for name, item in value.items()})
     if isinstance(value, list):
         items = CommentedSeq(map(_styled, value))
-        items.fa.set_flow_style()
+        if not any(isinstance(item, dict) for item in value):
+            items.fa.set_flow_style()
         return items
-    needs_quotes = isinstance(value, str) and not _PLAIN.fullmatch(value)
+    is_text = isinstance(value, str) and not isinstance(value, PlainScalarString)
+    needs_quotes = is_text and not _PLAIN.fullmatch(value)
     return DoubleQuotedScalarString(value) if needs_quotes else value

@@ -79,7 +79,7 @@ def next_config(state: SweepState) -> NextConfig | None:
         about.append(f"Every setting in it has been tried{_add_reruns(config)}.")
     unchecked = [key for key, change in changes.items() if _is_unchecked(state, key, change)]
     limits = [f"Check that your model and code take the new values of {', '.join(unchecked)}."]
-    return NextConfig(*config_text(config, limits if unchecked else []), changes, about)
+    return NextConfig(*config_text(config, limits if unchecked else [], state.written), changes, about)
 
 
 def _begin_at(winner: Trial, config: dict[str, Any], spaces: Space, earlier: dict[str, Entry]) -> list[str]:

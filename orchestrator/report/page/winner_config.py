@@ -45,7 +45,7 @@ def reproduction(state: SweepState, winner: Trial, history: TrialCurves) -> Repr
             f"Trial {winner.id} asked for a batch of {history.requested_batch_size} and shrank to "
             f"{winner.batch_size}, which this config asks for on any hardware."
         )
-    return Reproduction(*config_text(config, limits))
+    return Reproduction(*config_text(config, limits, {}))  # A variable may since have changed.
 
 
 def _limits(winner: Trial, history: TrialCurves) -> list[str]:

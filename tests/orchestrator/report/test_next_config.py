@@ -229,3 +229,48 @@ def test_the_page_says_why_there_is_none(tmp_path):
     lost = Play(configured(tmp_path, {"x": [1, 2]})).run(lambda trial: collapse())
     alone = Play(configured(tmp_path, {"x": [1]})).run(lambda trial: training([0.5]))
     assert "There is none without a winner" in page_of(lost) and "Nothing was swept" in page_of(alone)
+
+
+def test_it_keeps_variables_and_relative_paths_and_so_moves_with_the_project(tmp_path, monkeypatch):
+    for name in ("a", "b", "rows"):
+        (tmp_path / "here" / name).mkdir(parents=True)
+        (tmp_path / "here" / name / "train.csv").touch()
+    (tmp_path / "here/x.yaml").write_text(
+        """
+        task: text-classification
+        data: {files: [a/train.csv, "${ROWS}/train.csv"]}
+        training:
+          num_train_epochs: ${EPOCHS:-2}
+        parameters:
+          model.name: [./a, ./b]
+          training.learning_rate: {min: 1e-5, max: 1e-2, log: true}
+          training.seed: {values: [1, 2], when: {model.name: ./b}}
+        search: {method: random, max_trials: 4, seed: "${SEED:-7}"}
+        """
+    )
+    monkeypatch.setenv("ROWS", "rows")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    play = Play(load_config(tmp_path / "here/x.yaml")).run(near(1e-3))
+    assert str(tmp_path) not in (made := after(play)[0]).yaml
+
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    monkeypatch.setenv("ROWS", "b")
+    monkeypatch.setenv("EPOCHS", "5")
+    loaded = load_config(there / "next.yaml")
+    settings = loaded.settings(loaded.config.search.start_with[0])
+    assert settings["data"]["files"]["train"] == [str(there / name / "train.csv") for name in "ab"]
+    assert settings["model"]["name"].startswith(str(there)) and settings["training"]["num_train_epochs"] == 5
+    assert (loaded.config.output_dir, loaded.config.search.seed, made.limits) == (there / "sweeps", 8, [])
+    assert loaded.config.mlflow.tracking_uri == f"sqlite:///{there}/sweeps/mlflow.db"
+
+
+def test_a_secret_comes_back_only_as_its_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://ada:hunter2@127.0.0.1:9")
+    kept = {"token": "${KEY}", "db": "postgres://ada:${KEY}@host/x", "licence": "${KEY}"}
+    lost = {"password": "${KEY:-letmein}", "secret": "letmein", "mirror": "https://ada:letmein@${KEY}/x"}
+    play = Play(configured(tmp_path, {"x": [1, 2]}, model=kept | lost)).run(lambda trial: training([0.5]))
+    made = next_config(play.state)
+    assert all(f'{name}: "{text}"' in made.yaml for name, text in kept.items())
+    assert made.limits[-1].endswith("in place of *** in model.password, model.secret, model.mirror.")
+    assert "ada:hunter2" not in made.yaml and "letmein" not in play.folder.ledger.read_text()
