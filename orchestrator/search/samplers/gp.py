@@ -22,6 +22,7 @@ SPACING = 0.3
 # One trial in this many goes far from all others, so that a wrong prior or a flat start traps no search.
 EXPLORE_EVERY, EXPLORE_CANDIDATES = 5, 8
 _SOBOL_BITS = 30
+_THREADS = ThreadpoolController()  # It keeps a fit to one core, as the others are the trials'.
 
 
 class GpSampler(TpeSampler):
@@ -30,11 +31,10 @@ class GpSampler(TpeSampler):
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
         self._cube = UnitCube(space)
-        self._threads = ThreadpoolController()  # It keeps the fit to one core, as the others are the trials'.
         self.learn_from(Evidence())
 
     def learn_from(self, evidence: Evidence) -> None:
-        with self._threads.limit(limits=1):
+        with _THREADS.limit(limits=1):
             self._prior = Prior(self._cube, evidence, numpy.random.default_rng(self.seed))
 
     def sample(self, trials: Sequence[Observation], seed: int, retry: int) -> Params:
@@ -51,7 +51,7 @@ class GpSampler(TpeSampler):
         if (len(trials) + 1) % EXPLORE_EVERY == 0:
             places = cube.snapped(rng.random((EXPLORE_CANDIDATES, len(cube.axes))))
             return cube.decode(places[self._squared_gaps(places, tried).argmax()])
-        with self._threads.limit(limits=1):
+        with _THREADS.limit(limits=1):
             running = [each not in scores for each in trials]
             return cube.decode(self._best_place(scores, tried, tried[running], rng))
 

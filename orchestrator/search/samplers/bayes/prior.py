@@ -11,9 +11,9 @@ from orchestrator.search.samplers.bayes.unit_cube import Axis, UnitCube
 from orchestrator.search.samplers.observations import Evidence
 
 # These are in standard deviations of the scores.
-GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 2.0, 2.0, 0.7, 1.0
+GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 2.0, 1.5, 1.0, 1.0
 # These are shares of a key's range.
-GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.15, 0.4
+GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.18, 0.4
 # Adam's default stands in where nothing is known of the model.
 UNKNOWN_MODELS_RATE = 1e-3
 # Whoever wrote the range expects the best rate inside it, and not at its edge.

@@ -1,0 +1,1 @@
+"""Replays the search against recorded learning curves, and records such curves."""
