@@ -98,8 +98,8 @@ class Baseline:
         )
 
     def _speedup(self, sweeps: list[Sweep]) -> float:
-        """Returns 0 if half of the sweeps never reach the goal."""
-        return self.epochs / statistics.median(each.epochs_to(self.goal) for each in sweeps)
+        """Returns 0 if most of the sweeps never reach the goal."""
+        return self.epochs / statistics.median_low(each.epochs_to(self.goal) for each in sweeps)
 
 
 def geometric_mean(values: list[float]) -> float:

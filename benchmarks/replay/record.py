@@ -55,10 +55,28 @@ _TABLES: dict[str, dict[str, Any]] = {
             "training.batch_size": [16, 64],
         },
     },
+    "banking77_lora": {
+        "data": {"folder": "banking77", "label": "category", "held_out": ["test.csv"], "rows": 1200},
+        "epochs": 4,
+        "parameters": {
+            "training.learning_rate": [2e-5, 1e-4, *RATES[3:], 3e-2],
+            "model.lora.rank": [2, 16],
+            "training.batch_size": [16, 64],
+        },
+    },
+    "go_emotions": {
+        "data": {"folder": "go_emotions", "label": "labels", "rows": 1200, "max_length": 32},
+        "epochs": 4,
+        "parameters": {
+            "training.learning_rate": [3e-6, *RATES[:-1]],
+            "training.batch_size": [16, 64],
+            "training.lr_scheduler_type": ["linear", "constant"],
+        },
+    },
 }
 # A table whose name ends so is of the other half of the data.
 EARLIER = ".earlier"
-NAMES = [name + ending for ending in ("", EARLIER) for name in _TABLES]
+NAMES = [*_TABLES, f"banking77{EARLIER}", f"mts_dialog{EARLIER}"]
 
 
 def grid_config(name: str) -> dict[str, Any]:

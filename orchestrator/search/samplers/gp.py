@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController
 
 from orchestrator.config.schema.search_space import Params, Space
 from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, normalized
-from orchestrator.search.samplers.bayes.prior import Prior
+from orchestrator.search.samplers.bayes.prior import Prior, axis_lengths
 from orchestrator.search.samplers.bayes.unit_cube import UnitCube
 from orchestrator.search.samplers.observations import Evidence, Observation, final_scores
 from orchestrator.search.samplers.tpe import TpeSampler
@@ -18,7 +18,7 @@ MAX_GP_TRIALS = 100
 CANDIDATES = 96  # of each kind: even, around the priors' peaks, and near the best trial
 STEP_SIZES = (0.03, 0.1, 0.3)  # from the best trial, as shares of each range
 # A near repeat of a trial teaches little. What counts as near shrinks from this as the trials fill the space.
-SPACING = 0.3
+SPACING = 0.5
 # One trial in this many goes far from all others, so that a wrong prior or a flat start traps no search.
 EXPLORE_EVERY, EXPLORE_CANDIDATES = 5, 8
 _SOBOL_BITS = 30
@@ -30,7 +30,7 @@ class GpSampler(TpeSampler):
 
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
-        self._cube = UnitCube(space)
+        self._cube = UnitCube(space, axis_lengths(space))
         self.learn_from(Evidence())
 
     def learn_from(self, evidence: Evidence) -> None:

@@ -11,7 +11,7 @@ from orchestrator.search.samplers.bayes.unit_cube import UnitCube
 
 # A few trials cannot fix the length scales, so these are drawn, and the likeliest draws are averaged.
 DRAWS, KEPT_DRAWS = 48, 6
-LENGTH_SCALE, LENGTH_SCALE_SPREAD = 0.3, 0.7
+LENGTH_SCALE, LENGTH_SCALE_SPREAD = 0.35, 0.7
 NOISE, NOISE_SPREAD = 0.2, 0.7
 # This is the standard deviation of a prior's weight, over its mean. The scores can thus cancel a prior.
 PRIOR_DOUBT = 0.5

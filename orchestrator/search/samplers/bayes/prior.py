@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy
 
 from orchestrator.config.schema.script_names import trainer_name
-from orchestrator.config.schema.search_space import Choice, Range
+from orchestrator.config.schema.search_space import Choice, Range, Space
 from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, Points, normalized
 from orchestrator.search.samplers.bayes.unit_cube import Axis, UnitCube
 from orchestrator.search.samplers.observations import Evidence
@@ -18,17 +18,12 @@ GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.18, 0.4
 UNKNOWN_MODELS_RATE = 1e-3
 # Whoever wrote the range expects the best rate inside it, and not at its edge.
 RATE_MARGIN, UNKNOWN_MODELS_MARGIN = 0.1, 0.3
-LOW_PLACE = 0.1
-# In a fixed number of epochs, more steps and less regularization tend to win.
-_BEST_LOW = (
-    "batch_size",
-    "per_device_train_batch_size",
-    "weight_decay",
-    "l1",
-    "l2",
-    "adam_epsilon",
-    "epsilon",
-)
+# The score turns on the rate far more than on any other key, so its axis counts as this much longer.
+RATE_AXIS_LENGTH = 3
+# In a fixed number of epochs, more steps, less regularization and larger adapters tend to win.
+_LOW = "batch_size per_device_train_batch_size weight_decay l1 l2 adam_epsilon epsilon"
+_HIGH = "model.lora.rank lora_rank lora_r"
+USUAL_PLACES = dict.fromkeys(_LOW.split(), 0.1) | dict.fromkeys(_HIGH.split(), 0.75)
 
 
 @dataclass(frozen=True)
@@ -91,14 +86,24 @@ class Prior:
         return Points(places, numpy.array(heights).reshape(len(heights), len(places)).T)
 
 
+def axis_lengths(space: Space) -> list[float]:
+    return [RATE_AXIS_LENGTH if _name(key) == "learning_rate" else 1 for key in space]
+
+
 def _peaks(key: str, space: Choice | Range, axis: Axis, evidence: Evidence) -> list[Peak]:
     """Returns the usual place and then the guess. The usual one stays, in case the guess is wrong."""
     guesses = space.guess if isinstance(space, Choice) else [space.guess] * (space.guess is not None)
     guessed = [Peak(axis.encode(guess), GUESS_WIDTH, GUESS_WEIGHT) for guess in guesses]
-    name = trainer_name(key) or key.removeprefix("training.")
+    name = _name(key)
     if name == "learning_rate" and axis.is_ordered:
         place = axis.encode(evidence.learning_rate or UNKNOWN_MODELS_RATE)
         margin = RATE_MARGIN if evidence.learning_rate else UNKNOWN_MODELS_MARGIN
         weight = RATE_WEIGHT / 2 if guessed else RATE_WEIGHT
         return [Peak(min(max(place, margin), 1 - margin), RATE_WIDTH, weight), *guessed]
-    return guessed or [Peak(LOW_PLACE, USUAL_WIDTH, USUAL_WEIGHT)] * (name in _BEST_LOW and axis.is_ordered)
+    if not guessed and name in USUAL_PLACES and axis.is_ordered:
+        return [Peak(USUAL_PLACES[name], USUAL_WIDTH, USUAL_WEIGHT)]
+    return guessed
+
+
+def _name(key: str) -> str:
+    return trainer_name(key) or key.removeprefix("training.")

@@ -58,8 +58,10 @@ class Axis:
 class UnitCube:
     """Gives each key an axis. A key that a setting lacks has the coordinate nan."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, lengths: Sequence[float] | float = 1) -> None:
+        """`lengths` stretches each axis in distances."""
         self.space = space
+        self._squared_lengths = numpy.square(lengths)
         self.axes = {key: Axis(each) for key, each in space.items()}
         self.is_ordered = numpy.array([axis.is_ordered for axis in self.axes.values()], dtype=bool)
 
@@ -90,4 +92,5 @@ class UnitCube:
     def squared_distances(self, these: numpy.ndarray, those: numpy.ndarray) -> numpy.ndarray:
         """Returns them for each pair of points and each key. A missing key lies in the middle of its axis."""
         gaps = numpy.nan_to_num(these, nan=0.5)[:, None] - numpy.nan_to_num(those, nan=0.5)[None]
-        return gaps**2 if self.is_ordered.all() else numpy.where(self.is_ordered, gaps**2, gaps != 0)
+        squares = gaps**2 if self.is_ordered.all() else numpy.where(self.is_ordered, gaps**2, gaps != 0)
+        return squares * self._squared_lengths
