@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.ledger.event_log import read_events
-from orchestrator.ledger.events import Reported
+from orchestrator.ledger.events import reads_in
 from trials.records import Caveat, Ended, Evaluated, Notice, Record, Started
 from trials.snapshot import Stamp, hash_file
 
@@ -21,12 +21,11 @@ def hash_if_readable(path: str) -> str:
 class FirstReads:
     uncopied: dict[str, Stamp]  # files beside the config, which a library may read unseen by Python
     hub_commits: dict[str, str] = field(default_factory=dict)  # by name@revision
-    _hashes: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # their hashes
 
     def replay(self, ledger: Path) -> None:
         for event, _ in read_events(ledger):
-            if isinstance(event, Reported) and isinstance(event.record, Started | Evaluated):
-                self._compare(event.record.reads)
+            self._compare(reads_in(event))
 
     def checked(self, records: Sequence[Record]) -> list[Record]:
         """Returns the records with a caveat for each changed file, or ended at a model that has moved."""
@@ -45,7 +44,7 @@ class FirstReads:
         caveats: list[Record] = []
         for name, version in reads.items():
             if Path(name).is_absolute():
-                if self._hashes.setdefault(name, version) != version:
+                if self.files.setdefault(name, version) != version:
                     caveats.append(Caveat(f"{name} has changed since earlier trials read it"))
             elif self.hub_commits.setdefault(name, version) != version:  # It began before the pin was known.
                 return [Ended("failed", f"{name} moved on the Hub as the trial began", "crash")]

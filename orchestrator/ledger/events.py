@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, get_args
 
 from orchestrator.config.schema.search_space import Params
-from trials.records import Outcome, Record
+from trials.records import Evaluated, Outcome, Record, Started
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class SweepStarted(Event):
     fingerprint_format: int = 1  # 2 covers nested folders
     evidence: dict[str, Any] = field(default_factory=dict)  # the sampler's, from before the first trial
     written: dict[str, Any] = field(default_factory=dict)  # the variables and relative paths behind `config`
+    # A job before the trials may have read these files into a cache, so that no trial opens them.
+    reads: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,12 @@ class TrialReset(TrialEvent):
 class TrialEnded(TrialEvent):
     outcome: Outcome
     reason: str | None
+
+
+def reads_in(event: Event) -> dict[str, str]:
+    """Returns the version of each file and Hub model that the event says a custom Trainer has read."""
+    source = event.record if isinstance(event, Reported) else event
+    return source.reads if isinstance(source, SweepStarted | Started | Evaluated) else {}
 
 
 def _stored_name(kind: type) -> str:

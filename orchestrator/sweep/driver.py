@@ -134,7 +134,14 @@ def _run(
         if sampler.takes_evidence and not state.config:
             evidence = _evidence(loaded, inputs, terminal)
         started = SweepStarted(
-            loaded.resolved(), fingerprints, first, rows, FINGERPRINT_FORMAT, evidence, loaded.written_forms()
+            loaded.resolved(),
+            fingerprints,
+            first,
+            rows,
+            FINGERPRINT_FORMAT,
+            evidence,
+            loaded.written_forms(),
+            session.first_reads.files,
         )
         if reuse:
             reuse.begin(ledger, started, store)

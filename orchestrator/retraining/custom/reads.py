@@ -5,9 +5,8 @@ from pathlib import Path
 from orchestrator.cluster.first_reads import hash_if_readable
 from orchestrator.config.paths import absolute_path
 from orchestrator.ledger.event_log import read_events
-from orchestrator.ledger.events import Reported
+from orchestrator.ledger.events import reads_in
 from orchestrator.ledger.sweep_dir import SweepFolder
-from trials.records import Evaluated, Started
 
 _MARKS_A_MODEL = ("config.json", "adapter_config.json", "modules.json", "tokenizer_config.json")
 
@@ -24,7 +23,7 @@ def hub_commits(sweep: SweepFolder) -> dict[str, str]:
 
 
 def files_read(sweep: SweepFolder) -> dict[str, str]:
-    """Returns the hash of each file as the first trial read it."""
+    """Returns the hash of each file as the first job read it."""
     return {name: each for name, each in _reads(sweep).items() if Path(name).is_absolute()}
 
 
@@ -35,6 +34,5 @@ def as_they_are(files: dict[str, str]) -> dict[str, str]:
 def _reads(sweep: SweepFolder) -> dict[str, str]:
     reads: dict[str, str] = {}
     for event, _ in read_events(sweep.ledger):
-        if isinstance(event, Reported) and isinstance(event.record, Started | Evaluated):
-            reads = event.record.reads | reads
+        reads = reads_in(event) | reads
     return reads

@@ -1,6 +1,7 @@
 """Edits a sweep's inputs between real trials, each in a process of its own. Only Ray is left out."""
 
 import contextlib
+import inspect
 import json
 import os
 import py_compile
@@ -421,9 +422,11 @@ def test_a_file_that_is_first_read_late_gives_a_caveat_and_a_trials_own_gives_no
 
 def test_a_resume_takes_the_mended_code_and_says_which_other_file_differs(sweep):
     sweep.write({"beside.txt": 1})
-    sweep.script("value = number('beside.txt')")
+    # A library that inspects its stack opens the driver's source, which is no input.
+    sweep.script(f"value = number('beside.txt'); open('{inspect.getfile(ClusterSession)}').close()")
     sweep.start()
     code, _ = sweep.fingerprints["code"], sweep.score()
+    assert list(sweep.session.first_reads.files) == [f"{sweep.folder}/beside.txt"]
     sweep.write({"beside.txt": 2})
     sweep.script("value = 10 * number('beside.txt')")
     sweep.start()

@@ -30,7 +30,9 @@ class Guard:
             if spec.splits is None:
                 mirror.unfold_scanned_folders()
                 caches = map(Path, (constants.HF_HOME, constants.HF_HUB_CACHE))
-                self._files.watch([node_folder, spec.storage.root, Path(trials.__file__).parent, *caches])
+                # A forked job has the driver's frames, whose source a library opens to inspect its stack.
+                own = (Path(trials.__file__).parents[1] / name for name in ("trials", "orchestrator"))
+                self._files.watch([node_folder, spec.storage.root, *own, *caches])
 
     def failure(self, trainer_device: str | None = None) -> Ended | None:
         return gpu_failure(self.spec.gpus, trainer_device) or (self._files.failure() if self._files else None)
