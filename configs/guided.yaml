@@ -13,7 +13,7 @@ parameters:  # With no idea of the space, write `parameters: auto`.
 search:
   start_with:
     - {training.learning_rate: 1e-3, model.lora.rank: 8}
-  reuse: true  # A second run trains only the settings that are new.
+  reuse: true  # A second run keeps the results of the first, and searches on from there.
   patience: 4
   max_device_hours: 0.5
 output_dir: ../sweeps

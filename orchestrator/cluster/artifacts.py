@@ -64,8 +64,8 @@ class ArtifactStore:
             if self.storage.receive(source):
                 self.storage.publish(shutil.copytree(source, temporary_path(target)), target)
 
-    def copy_model(self, source: Path, trial_id: str) -> None:
-        """Gives a trial a copy of another sweep's model. A link would change with the original."""
+    def copy_model(self, source: Path, trial_id: str) -> bool:
+        """Gives a trial a copy of another sweep's model, if it can. A link would change with the original."""
         target = self.trial(trial_id) / MODEL
         try:
             self.storage.publish(shutil.copytree(source, temporary_path(target)), target)
@@ -74,6 +74,8 @@ class ArtifactStore:
         except OSError as error:
             shutil.rmtree(temporary_path(target), ignore_errors=True)
             self._warn(f"cannot copy {source}, so trial {trial_id} is trained again if it wins: {error}")
+            return False
+        return True
 
     def discard_model(self, trial_id: str) -> None:
         for name in _OF_A_KEPT_TRIAL:

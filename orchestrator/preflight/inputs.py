@@ -111,6 +111,8 @@ class Inputs:
             unknown = f"unknown at {self.snapshot.manifest.taken_at}"
             found |= {BASE_MODEL: found[BASE_MODEL] or unknown, "data": unknown}
             with suppress(InputError):  # The trial reports it.
+                others = find_task(loaded.config.task).other_inputs(settings)
+                found |= self._hashed({name: [text] for name, text in others.items()})
                 found |= {"data": splits.fingerprint} if (splits := self.splits(params)) else {}
         found[CODE] = self._fixed.get(CODE, "")
         return found | ({SCRIPTS_DATA: self.scripts_data} if self.scripts_data else {})
@@ -201,7 +203,7 @@ class Inputs:
         counts = [len(extremes(swept[key])) for key in swept if key.startswith(("model.name", "data.files"))]
         max_values = max([MAX_VALUES_CHECKED, *(counts if format > 1 else [])])
         samples = map(self._loaded.settings, corners(self._loaded.config.parameters, max_values))
-        return self._named_by(samples, self._script_inputs)
+        return self._named_by(samples, self._script_inputs) | self._others
 
     def _named_by(self, samples: Iterable[Settings], script_paths: list[str]) -> dict[str, list[str]]:
         models: list[str] = []
@@ -215,10 +217,7 @@ class Inputs:
                     files += map(str, value if isinstance(value, list) else [value])
         for path in script_paths:
             (models if Path(path, "config.json").is_file() else files).append(path)
-        return {
-            BASE_MODEL: list(dict.fromkeys(models)),
-            DATA_FILES: list(dict.fromkeys(files)),
-        } | self._others
+        return {BASE_MODEL: list(dict.fromkeys(models)), DATA_FILES: list(dict.fromkeys(files))}
 
     def _hashed(self, named: dict[str, list[str]], format: int = FINGERPRINT_FORMAT) -> dict[str, str]:
         def fingerprint(text: str) -> str:

@@ -15,7 +15,11 @@ class StopConditions:
         self._state = state
         self._clock_started = time.monotonic() - state.seconds
         self._device_seconds = sum(each.device_seconds or 0 for each in state.trials.values())
-        self._reached = next(filter(None, map(self.target_reached, state.trials.values())), None)
+        self.review_target()
+
+    def review_target(self) -> None:
+        """Goes by the scores as they are now, since a reused trial that is trained again gets another."""
+        self._reached = next(filter(None, map(self.target_reached, self._state.trials.values())), None)
 
     def reason(self) -> str | None:
         minutes, hours = self._search.max_minutes, self._search.max_device_hours

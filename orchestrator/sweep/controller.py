@@ -276,3 +276,5 @@ class SweepController:
         self._append(events.TrialEnded(trial.id, ended.outcome, reason))
         if trial.is_finished:
             self._artifacts.clean_up(trial, self._state)
+        if trial.is_finished and trial.is_retrained:
+            self._limits.review_target()

@@ -11,25 +11,21 @@ from typing import Any, TypeVar
 
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import read_events
-from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.state import RANKED_OUTCOMES, SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import InputError
 from trials.prediction.model_info import SCORE_FILE
-from trials.records import Evaluated, Started
+from trials.records import Started
 
 _Record = TypeVar("_Record")
-_UNREUSABLE_OUTCOMES = {
-    "stopped_early": "stopped early, so without a final score",
-    "collapsed": "collapsed, which depends on the hardware",
-    "failed": "failed",
-}
+_UNREUSABLE_OUTCOMES = {"collapsed": "collapsed, which depends on the hardware", "failed": "failed"}
 
 
 @dataclass(eq=False)
 class EarlierTrial:
     folder: SweepFolder
     config: dict[str, Any]  # of its sweep
-    sweeps_reads: set[tuple[str, str]]  # by any of its sweep's trials, which may have filled a cache for it
+    sweeps_reads: set[tuple[str, str]]  # by any of its sweep's jobs, which may have filled a cache for it
     trial: Trial
     settings: dict[str, Any]
     history: list[events.TrialEvent]  # of the training that gave its result
@@ -37,6 +33,10 @@ class EarlierTrial:
     @property
     def origin(self) -> str:
         return self.trial.reused_from or f"{self.folder.id}/{self.trial.id}"
+
+    @property
+    def is_whole(self) -> bool:
+        return self.trial.outcome != "stopped_early"
 
     @property
     def conditions(self) -> list[dict[str, str]]:
@@ -62,7 +62,7 @@ class EarlierTrial:
     def flaw(self) -> str | None:
         """Says why the same experiment might end otherwise, if it might."""
         trial = self.trial
-        if trial.outcome not in ("completed", "diverged") or not self.records(Started):
+        if trial.outcome not in (*RANKED_OUTCOMES, "diverged") or not self.records(Started):
             return _UNREUSABLE_OUTCOMES.get(trial.outcome or "", "not finished")
         if trial.is_mutated:
             return "mutated by pbt"
@@ -93,8 +93,7 @@ def _read(folder: SweepFolder) -> list[EarlierTrial]:
             histories[event.trial].clear()
         elif isinstance(event, events.TrialEvent) and not state.trials[event.trial].is_finished:
             histories[event.trial].append(event)
-            if isinstance(event, events.Reported) and isinstance(event.record, Started | Evaluated):
-                reads |= event.record.reads.items()
+        reads |= events.reads_in(event).items()
         state.apply(event)
     return [
         EarlierTrial(folder, state.config, reads, trial, settings[trial.id], histories[trial.id])

@@ -12,14 +12,17 @@ from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.schedulers import make_scheduler
+from orchestrator.schedulers.early_stopping import Pruner
 from orchestrator.search.trial_generator import new_trial, rerun_params
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.earlier import EarlierTrial, earlier_trials
 from orchestrator.sweep.reuse.matching import Mismatch, check_same, params_today
 from orchestrator.sweep.reuse.own_data import ONLY_SAMPLED, BuildTrainer, OwnData, is_only_sampled
-from trials.records import Caveat, DeviceUsed, Saving, Unread
+from trials.records import Caveat, DeviceUsed, Evaluated, Saving, Unread
 
 MAX_REASONS = 5
+_WOULD_GO_ON = "stopped early, where today's scheduler would let it go on"
 
 
 class Reuse:
@@ -38,35 +41,59 @@ class Reuse:
         self._events: list[events.Event] = []
         self._sources: dict[str, EarlierTrial] = {}  # by today's trial
         self._reasons: dict[str, str] = {}  # by origin
-        for params, earlier in self._matches():
-            self._add(earlier, params, None)
+        matches = self._matches()
+        unfinished = self._would_go_on([earlier for _, earlier in matches])
+        self._reasons |= {each.origin: _WOULD_GO_ON for each in unfinished}
+        for params, earlier in matches:
+            if earlier not in unfinished:
+                self._add(earlier, params, None)
         for finalist in self._state.finalists():
             self._add_reruns(finalist)
 
     def begin(self, ledger: Ledger, started: events.SweepStarted, store: ArtifactStore) -> None:
         # The models come first, so the ledger never names one that is yet to be copied.
-        for trial_id in sorted(store.kept(self._state)):
-            if model := self._sources[trial_id].model:
-                store.copy_model(model, trial_id)
-        ledger.begin([started, *(replace(each, time=started.time) for each in self._events)])
+        models = {trial_id: self._sources[trial_id].model for trial_id in sorted(store.kept(self._state))}
+        copied = {
+            trial_id for trial_id, model in models.items() if model and store.copy_model(model, trial_id)
+        }
+        first: list[events.Event] = [started]
+        for event in self._events:
+            if isinstance(event, events.TrialCreated):
+                event = replace(event, lacks_model=event.trial not in copied)
+            first.append(replace(event, time=started.time))
+        ledger.begin(first)
         for line in self._lines():
             self._say(self._loaded.redact(line))
 
     def _matches(self) -> list[tuple[Params, EarlierTrial]]:
-        """Returns one trial for each setting, oldest first: the newest with its model, or else the newest."""
+        """Returns one trial for each setting, oldest first. Of equally good ones, it takes the newest."""
         found: dict[str, tuple[Params, EarlierTrial]] = {}
         for earlier in self._earlier:
             try:
                 self._check_result(earlier)
                 params = params_today(earlier, self._loaded)
                 rival = found.get(key := json.dumps(params, sort_keys=True))
-                if rival is None or (earlier.model and not rival[1].model):
+                if rival is None or _merit(earlier) > _merit(rival[1]):
                     self._check_experiment(earlier, params)
                     found[key] = params, earlier
             except Mismatch as error:
                 if earlier.trial.repeat_of is None:  # A rerun differs in its seed, which is no news.
                     self._reasons.setdefault(earlier.origin, str(error))
         return sorted(found.values(), key=lambda pair: (pair[1].folder.id, int(pair[1].trial.id)))
+
+    def _would_go_on(self, matches: list[EarlierTrial]) -> set[EarlierTrial]:
+        """Judges each stopped trial as if it ran again today, after those that went to their end.
+
+        The others are reused, since a scheduler that knew only the survivors would stop too many new trials.
+        """
+        config = self._loaded.config
+        pruner, found = Pruner(make_scheduler(config.scheduler), config.metric.goal), set()
+        for earlier in sorted(matches, key=lambda each: not each.is_whole):
+            trial = Trial(earlier.origin, {})
+            stops = [pruner.reason_to_stop(trial, each) for each in earlier.records(Evaluated)]
+            if not (earlier.is_whole or any(stops)):
+                found.add(earlier)
+        return found
 
     def _check_result(self, earlier: EarlierTrial) -> None:
         if self._loaded.config.scheduler.type == "pbt":
@@ -88,7 +115,7 @@ class Reuse:
             self._add(earlier, params, finalist.id)
 
     def _trained_with(self, params: Params) -> Iterator[EarlierTrial]:
-        for earlier in self._earlier:
+        for earlier in (each for each in self._earlier if each.is_whole):
             try:
                 self._check_result(earlier)
                 self._check_experiment(earlier, params)
@@ -139,6 +166,11 @@ class Reuse:
         if others := reasons.total() - sum(number for _, number in listed):
             lines.append(f"  {_counted(others, 'trial')} not reused for other reasons")
         return lines
+
+
+def _merit(earlier: EarlierTrial) -> tuple[bool, int, bool]:
+    """Prefers a whole trial, or else the one that got furthest, and then one that still has its model."""
+    return earlier.is_whole, 0 if earlier.is_whole else earlier.trial.examples_seen, earlier.model is not None
 
 
 def _counted(number: int, noun: str) -> str:

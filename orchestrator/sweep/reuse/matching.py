@@ -4,7 +4,7 @@ import json
 from copy import deepcopy
 from typing import Any
 
-from orchestrator.config.dotted_keys import find, flatten, is_within, put
+from orchestrator.config.dotted_keys import find, flatten, is_within, join, put
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params, applies, as_sampled, holds, index_of
 from orchestrator.config.uris import without_secrets
@@ -52,7 +52,7 @@ def check_same(earlier: EarlierTrial, params: Params, loaded: LoadedConfig, cond
 
 def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig) -> None:
     settings = dict(loaded.settings(params))
-    before, now = flatten(earlier.settings), flatten(json.loads(json.dumps(without_secrets(settings))))
+    before, now = _values(earlier.settings), _values(json.loads(json.dumps(without_secrets(settings))))
     for key, value in earlier.trial.params.items():
         if before.get(key) == _HIDDEN and value != find(settings, key):  # It was swept, so it is no secret.
             raise Mismatch(f"{key} has changed")
@@ -63,6 +63,22 @@ def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig)
         was = before.get(key, defaults.get(key, ...))
         if not is_place and index_of(now.get(key, ...), [was]) is None:
             raise Mismatch(f"{key} was {_shown(was)}, and is now {_shown(now.get(key, ...))}")
+    # Your code may turn something on for an empty mapping, as `model.lora: {}` does for a built-in task.
+    if keys := _mappings(earlier.settings) ^ _mappings(settings):
+        raise Mismatch(f"{min(keys)} is {{}} in one config, and not set in the other")
+
+
+def _values(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out a script's null arguments, which it does not get. Beside a list they would remove one."""
+    values = flatten(settings)
+    if "script.argv" in values:
+        return values
+    return {key: each for key, each in values.items() if not (each is None and is_within(key, "script.args"))}
+
+
+def _mappings(tree: dict[str, Any], outer: str = "") -> set[str]:
+    inner = {join(outer, name): each for name, each in tree.items() if isinstance(each, dict)}
+    return set(inner).union(*(_mappings(each, key) for key, each in inner.items()))
 
 
 def _defaults(earlier: EarlierTrial, loaded: LoadedConfig) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tests.orchestrator.support import Play, collapse, configured, progress, tra
 from tests.support import STORED
 from trials.records import DeviceUsed, Ended, Rejected, Started
 from trials.snapshot import hash_file
+from trials.tasks import find_task
 
 pytestmark = pytest.mark.slow  # The inputs' checks import transformers.
 
@@ -29,10 +30,12 @@ class Sweep(Play):
     """Saves a model with each score, and rejects a winner whose folder is not the one of its score."""
 
     started = STARTED  # what a worker says of the Trainer today
+    read_ahead = None  # by a job before the trials
 
     def begin(self, started, store):
         inputs, self.said, self.store = Inputs(self.loaded, store.inputs), [], store
         inputs.check()
+        started = replace(started, reads=self.read_ahead or {})
         found = conditions.Conditions(self.loaded, inputs)
         if self.loaded.config.search.reuse and not self.state.config:
             Reuse(self.loaded, found, lambda *_: self.started, self.said.append).begin(
@@ -114,6 +117,22 @@ def test_reused_curves_stop_new_trials_and_leave_them_all_of_max_trials(sweep):
     assert [each[1] for each in new.results()] == ["completed"] * 2 + ["stopped_early"] * 2
 
 
+def test_a_stopped_trial_is_reused_where_todays_scheduler_would_stop_it_again(sweep):
+    values = [0.9, 0.2, 0.1, 0.95]
+    old = sweep({"model.x": values}, scheduler="asha").run()
+    assert [each[1] for each in old.results()] == ["completed", *["stopped_early"] * 2, "completed"]
+    # Beside the two survivors alone, 0.8 would be stopped.
+    new = sweep({"model.x": [*values, 0.8]}, scheduler="asha").run()
+    assert new.results() == [*old.results(), ({"model.x": 0.8}, "completed", 0.8)]
+    assert xs(new.trained) == [0.8]
+    # Those that were ahead of 0.2 have left the space.
+    narrow = sweep({"model.x": [0.2, 0.1]}, scheduler="asha")
+    assert xs(narrow.reused) == [0.1]
+    assert "  1 trial not reused: stopped early, where today's scheduler would let it go on" in narrow.said
+    assert xs(sweep({"model.x": values}).run().trained) == [0.2, 0.1]
+    assert {each[1] for each in sweep({"model.x": values}, scheduler="asha").results()} == {"completed"}
+
+
 def test_only_results_that_hold_on_any_machine_are_reused(sweep):
     completed = training([0.5])[1:]
     endings = {
@@ -131,7 +150,7 @@ def test_only_results_that_hold_on_any_machine_are_reused(sweep):
     new = sweep(space)
     assert new.results() == [({"model.x": 1}, "diverged", None)]
     assert new.said[1].startswith("  3 trials not reused: shrunk, unverified or approximate")
-    assert len(new.said) == 6 and new.said[-1] == "  1 trial not reused: not finished"
+    assert len(new.said) == 6 and "  1 trial not reused: not finished" in new.said
 
 
 def test_pbt_reuses_nothing_and_its_mutated_trials_are_never_reused(sweep):
@@ -156,6 +175,7 @@ def test_pbt_reuses_nothing_and_its_mutated_trials_are_never_reused(sweep):
     [
         ({"training": {"seed": 1}}, "training.seed was not set, and is now 1"),
         ({"training": {"weight_decay": 0}}, "training.weight_decay was not set, and is now 0.0"),
+        ({"model": {"flag": 1, "lora": {}}}, "model.lora is {} in one config, and not set in the other"),
         ({"model": {"flag": True}}, "model.flag was 1, and is now true"),
         (
             {"metric": {"name": "quality", "goal": "minimize"}},
@@ -200,7 +220,28 @@ def test_what_a_script_reads_by_itself_is_compared_and_a_sample_is_a_caveat(swee
     assert sweep({}, data={}).said[1] == f"  1 trial not reused: {rows} has changed"
 
 
-def test_a_built_in_task_may_sweep_a_default_link_a_key_and_move_its_files(sweep, tmp_path):
+def test_a_file_counts_as_read_if_a_job_before_the_trials_has_cached_it(sweep, tmp_path, monkeypatch):
+    rows = tmp_path / "rows.csv"
+    monkeypatch.setattr(Sweep, "read_ahead", {str(rows): hash_file(rows)[:16]})
+    sweep({}, data={}).run()
+    monkeypatch.setattr(Sweep, "started", replace(STARTED, reads=Sweep.read_ahead))
+    assert sweep({}, data={}).reused == [{}]
+    monkeypatch.setattr(Sweep, "started", STARTED)
+    rows.write_text("changed")
+    assert sweep({}, data={}).said[1] == f"  1 trial not reused: {rows} has changed"
+
+
+@pytest.mark.parametrize(("args", "reused"), [({"rows": "rows.csv"}, 1), (["--cut", "3"], 0)])
+def test_a_scripts_null_argument_is_one_that_was_left_out(sweep, args, reused):
+    config = {"task": "script.py", "script": {"args": args}}
+    sweep({}, **config).run()
+    assert len(sweep({"script.args.cut": [None, 2]}, **config).reused) == reused
+
+
+def test_a_built_in_task_may_sweep_a_default_link_a_key_and_move_its_files(sweep, tmp_path, monkeypatch):
+    # As a chat template does, this input differs between the trials.
+    inputs_of = staticmethod(lambda settings: {"template": str(settings["model.lora.rank"])})
+    monkeypatch.setattr(find_task("text-classification"), "other_inputs", inputs_of)
     model = {"name": "google/bert_uncased_L-2_H-128_A-2", "lora": {"rank": 8, "alpha": 16}}
     config = {"task": "text-classification", "metric": "accuracy", "model": model}
     scaled = {"learning_rate_scaling": "linear", "reference_batch_size": 16}
@@ -245,6 +286,21 @@ def test_a_winner_without_its_model_is_trained_again_past_any_limit(sweep, again
         "",
     ]
     assert [each[1] for each in updates.pending["002"].metrics if each[0] == "eval_quality"][-1] == again
+
+
+def test_the_search_goes_on_if_the_trial_that_had_reached_the_target_now_misses_it(sweep):
+    shutil.rmtree(sweep({"model.x": [0.9]}).run().folder.model("001"))
+    new = sweep({"model.x": [0.9, 0.85]}, metric={"name": "quality", "goal": "maximize", "target": 0.8})
+    new.run(lambda trial: new.train(trial, 0.7 if trial.is_retrained else None))
+    assert (xs(new.trained), new.state.winner().id) == ([0.9, 0.85], "002")
+
+
+def test_a_model_that_was_not_copied_is_not_taken_for_a_damaged_one(sweep):
+    old = sweep({"model.x": [0.5, 0.6]}).run()
+    (old.folder.model("002") / "weights").write_text("overwritten")
+    new = sweep({"model.x": [0.5, 0.6]}, keep_models=1)
+    new.run(lambda trial: new.train(trial, 0.1 if trial.id == "002" else None))
+    assert new.launched == [("002", "test"), ("002", "train"), ("001", "train"), ("001", "test")]
 
 
 def test_a_damaged_model_is_trained_again(sweep):

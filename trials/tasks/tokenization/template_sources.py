@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,6 +50,7 @@ def read_template(source: str, tokenizer: Any) -> str | dict[str, str]:
         raise SettingError(KEY, f"cannot read {source}: {error}. Save it as UTF-8") from None
 
 
+@cache  # A sweep asks again for each trial.
 def path_or_fingerprint(source: str) -> str:
     """Hashes a Hub model's template, which may change under its name."""
     if source == BUILT_IN or Path(source).is_absolute():
