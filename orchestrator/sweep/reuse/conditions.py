@@ -1,5 +1,6 @@
 """Describes what decides a trial's result beside its settings, and says how two such descriptions differ."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.preflight.inputs import SCRIPTS_DATA, Inputs
 from orchestrator.schedulers import make_scheduler
+from trials.records import Evaluated
 from trials.snapshot import hash_file
 
 # These train or score. A new Ray or MLflow changes no result.
@@ -19,7 +21,7 @@ LIBRARIES = (
     "torch transformers accelerate datasets tokenizers peft trl bitsandbytes sentence-transformers "
     "pytorch-optimizer numpy scikit-learn sacrebleu"
 )
-_OWN_CODE, _INSIDE_EPOCHS, _EVERY_EPOCH = "orchestrator's training code", "evaluations", "compares trials"
+_OWN_CODE, _EVERY_EPOCH = "orchestrator's training code", "compares trials"
 _OTHER_EVALUATIONS = "today's scheduler evaluates trials at other points, and a score is the best of those"
 
 
@@ -34,14 +36,18 @@ class Conditions:
             "resources.workers": str(config.resources.workers),
             **_library_versions(),
         }
-        self._others = {
-            _OWN_CODE: _own_code(),
-            _INSIDE_EPOCHS: " ".join(f"{point:g}" for point in scheduler.evaluation_epochs() if point % 1),
-            _EVERY_EPOCH: str(scheduler.compares_trials),
-        }
+        self._others = {_OWN_CODE: _own_code(), _EVERY_EPOCH: str(scheduler.compares_trials)}
+        self._added_epochs = scheduler.evaluation_epochs()
 
     def of(self, params: Params) -> dict[str, str]:
         return self._readable | self._others | self._inputs.fingerprints_of(params)
+
+    def still_has(self, evaluated: Evaluated) -> bool:
+        """Says whether a trial would have this evaluation today. An earlier scheduler may have added it."""
+        point, size = evaluated.compare_at, evaluated.epoch_size
+        if evaluated.is_last or not (point and size and point % size):
+            return True
+        return any(math.ceil(epochs * size) == point for epochs in self._added_epochs)
 
     def difference(self, before: Mapping[str, str], params: Params, evaluates_each_epoch: bool) -> str | None:
         """`evaluates_each_epoch` says that the trial does so under any scheduler."""
@@ -52,7 +58,7 @@ class Conditions:
                 continue
             if name in self._readable:
                 return f"{name} was {before.get(name)}, and is now {now[name]}"
-            if name in (_INSIDE_EPOCHS, _EVERY_EPOCH):
+            if name == _EVERY_EPOCH:
                 return _OTHER_EVALUATIONS
             return (
                 f"the {name.removesuffix(' files')} {'has changed' if name in before else 'is not on record'}"

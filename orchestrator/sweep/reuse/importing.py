@@ -87,12 +87,19 @@ class Reuse:
         The others are reused, since a scheduler that knew only the survivors would stop too many new trials.
         """
         config = self._loaded.config
-        pruner, found = Pruner(make_scheduler(config.scheduler), config.metric.goal), set()
+        pruner, past = (
+            Pruner(make_scheduler(config.scheduler), config.metric.goal),
+            SweepState(self._state.config),
+        )
+        found = {each for each in matches if not each.is_whole}
         for earlier in sorted(matches, key=lambda each: not each.is_whole):
-            trial = Trial(earlier.origin, {})
-            stops = [pruner.reason_to_stop(trial, each) for each in earlier.records(Evaluated)]
-            if not (earlier.is_whole or any(stops)):
-                found.add(earlier)
+            trial = past.trials[earlier.origin] = Trial(earlier.origin, {})
+            for event in earlier.history:
+                past.apply(replace(event, trial=trial.id))
+                record = event.record if isinstance(event, events.Reported) else None
+                if isinstance(record, Evaluated) and pruner.reason_to_stop(trial, record):
+                    found.discard(earlier)
+            pruner.forget_void_scores(trial)
         return found
 
     def _check_result(self, earlier: EarlierTrial) -> None:

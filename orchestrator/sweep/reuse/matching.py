@@ -10,6 +10,7 @@ from orchestrator.config.schema.search_space import Params, applies, as_sampled,
 from orchestrator.config.uris import without_secrets
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.earlier import EarlierTrial
+from trials.records import Evaluated
 
 _RATE, _HIDDEN = "training.learning_rate", "***"
 # A built-in task's fingerprints stand for these, so its files may move.
@@ -48,6 +49,11 @@ def check_same(earlier: EarlierTrial, params: Params, loaded: LoadedConfig, cond
     for before in earlier.conditions:
         if difference := conditions.difference(before, params, evaluates_each_epoch):
             raise Mismatch(difference)
+    best = [each for each in earlier.records(Evaluated) if each.score == earlier.trial.score]
+    if best and not any(map(conditions.still_has, best)):
+        raise Mismatch(
+            "its score is from an evaluation inside an epoch, which today's scheduler does not make"
+        )
 
 
 def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig) -> None:

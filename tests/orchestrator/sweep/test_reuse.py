@@ -17,7 +17,7 @@ from orchestrator.sweep.reuse.importing import Reuse
 from orchestrator.tracking.run_updates import RunUpdateBuilder
 from tests.orchestrator.support import Play, collapse, configured, progress, training
 from tests.support import STORED
-from trials.records import DeviceUsed, Ended, Rejected, Started
+from trials.records import DeviceUsed, Ended, Evaluated, Rejected, Started
 from trials.snapshot import hash_file
 from trials.tasks import find_task
 
@@ -133,6 +133,39 @@ def test_a_stopped_trial_is_reused_where_todays_scheduler_would_stop_it_again(sw
     assert {each[1] for each in sweep({"model.x": values}, scheduler="asha").results()} == {"completed"}
 
 
+def test_a_forecast_judges_a_stopped_trial_by_its_progress_and_without_the_diverged(sweep):
+    def records(trial):
+        x, started = trial.params["model.x"], old.train(trial)[0]
+        return [started, *training([x] * 3)[1:-1], Ended("diverged" if x == 0.9 else "completed")]
+
+    old = sweep({"model.x": [0.9, 0.5, 0.2]}, scheduler="forecast")
+    old.run(records)
+    new = sweep({"model.x": [0.9, 0.5, 0.2]}, scheduler="forecast")
+    assert [each[1] for each in new.results()] == ["diverged", "completed", "stopped_early"]
+    assert xs(sweep({"model.x": [0.9, 0.2]}, scheduler="forecast").reused) == [0.9]
+
+
+def test_an_evaluation_inside_an_epoch_matters_only_if_it_gave_the_score(sweep):
+    def records(trial):
+        x = trial.params["model.x"]
+        early, last = (x, 0.1) if x == 0.5 else (0.1, x)
+        scores = Evaluated(early, 50, False, early, 100), Evaluated(last, 100, True, x, 100)
+        return [old.train(trial)[0], *scores, Ended("completed")]
+
+    space, scheduler = {"model.x": [0.5, 0.6]}, {"type": "median", "grace_epochs": 0.5}
+    old = sweep(space, scheduler=scheduler)
+    old.run(records)
+    new = sweep(space)
+    assert xs(new.reused) == [0.6] and "its score is from an evaluation inside an epoch" in new.said[1]
+    assert sorted(xs(sweep(space, scheduler=scheduler).reused)) == [0.5, 0.6]
+
+
+def test_a_trial_that_is_scored_only_at_its_end_is_another_under_a_scheduler(sweep, monkeypatch):
+    monkeypatch.setattr(Sweep, "started", replace(STARTED, arguments={"eval_strategy": "no"}))
+    sweep({}).run()
+    assert "today's scheduler evaluates trials at other points" in sweep({}, scheduler="asha").said[1]
+
+
 def test_only_results_that_hold_on_any_machine_are_reused(sweep):
     completed = training([0.5])[1:]
     endings = {
@@ -182,7 +215,6 @@ def test_pbt_reuses_nothing_and_its_mutated_trials_are_never_reused(sweep):
             "metric.goal was maximize, and is now minimize",
         ),
         ({"resources": {"workers": 2}}, "resources.workers was 1, and is now 2"),
-        ({"scheduler": {"type": "asha", "grace_epochs": 0.5}}, "today's scheduler evaluates trials at other"),
         ("script.py", "the code has changed"),
         ("rows.csv", "the data has changed"),
         ("_own_code", "the orchestrator's training code has changed"),
