@@ -70,10 +70,10 @@ def _heading(state: SweepState) -> str:
     Beside its charts it has no column but the runs' names, and programs may look runs up by those.
     """
     if state.status == "running":
-        return "Running: best so far on top"
+        return "The sweep is running"
     if (winner := state.winner()) is None:
         return "No trial gave a model"
-    title = "Winner" if state.status == "completed" else "Leader"
+    title = "Winner" if state.status == "completed" else "Best so far"
     return f"★ {title}: trial {winner.id}{'' if winner.mean_score is None else ', by mean'}"
 
 

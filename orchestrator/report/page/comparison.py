@@ -28,7 +28,9 @@ def obstacles(sweeps: list[SweepHistory]) -> list[str]:
     configs = [sweep.state.config for sweep in sweeps]
     is_custom = any(is_custom_trainer(config["task"]) for config in configs)
     is_loss = any(metric_of(sweep.state) in _LOSSES for sweep in sweeps)
-    is_by_token = not is_custom and find_task(configs[0]["task"]).shares_max_length
+    task = None if is_custom else find_task(configs[0]["task"])
+    is_by_token = task is not None and task.shares_max_length
+    predicts_tokens = task is None or task.auto_class.endswith("LM")
     checks: list[tuple[bool, Callable[[SweepHistory], Any], str]] = [
         (True, lambda each: _objective(each.state), "are not comparable: the metric differs"),
         (True, lambda each: each.state.config["task"], "are not comparable: the task differs"),
@@ -44,7 +46,7 @@ def obstacles(sweeps: list[SweepHistory]) -> list[str]:
             "may not be comparable: they count the tokens within data.max_length, which differs",
         ),
         (
-            is_loss,
+            is_loss and predicts_tokens,
             lambda each: _of_winner(each, "model.name"),
             "may not be comparable: a loss by token depends on the tokenizer, and the base model differs",
         ),
@@ -87,8 +89,10 @@ def verdict(sweeps: list[SweepHistory]) -> str | None:
     scores = [((each.mean_score if has_means else each.score) or 0, sweep.label) for sweep, each in winners]
     (best, first), (runner_up, second), *_ = sorted(scores, key=lambda each: state.sort_key(each[0]))
     what = f"{'mean ' if has_means else ''}validation {metric_of(state)}"
+    what += " so far" * any(sweep.state.status != "completed" for sweep, _ in winners)
     if best == runner_up:
-        return f"{first} and {second} tie for the best {what}."
+        *tied, last = (label for score, label in scores if score == best)
+        return f"{', '.join(tied)} and {last} tie for the best {what}."
     return f"{first} has the best {what}, {abs(best - runner_up):.2g} ahead of {second}."
 
 
@@ -101,7 +105,8 @@ def _result(state: SweepState) -> dict[str, str]:
     row = {"status": state.status, "trials": formatting.trial_counts(map(vars, trials))}
     if winner := state.winner():
         origin = formatting.origin_of(None, winner.reused_from)
-        row["winner"] = f"trial {winner.id}" + (f", {origin}" if origin else "")
+        so_far = "" if state.status == "completed" else " so far"
+        row["winner"] = f"trial {winner.id}{so_far}" + (f", {origin}" if origin else "")
         row[f"validation {metric}"] = number(winner.score)
         if winner.mean_score is not None:
             row[f"{metric} over seeds"] = formatting.over_seeds(winner.seed_scores)

@@ -65,6 +65,22 @@ def test_no_sweep_is_called_best_where_scores_do_not_compare(tmp_path, change, w
     assert not charts.keys() & {"inference", "size"}
 
 
+@pytest.mark.parametrize(("task", "compares"), [("text-classification", True), ("seq2seq", False)])
+def test_the_losses_of_two_models_compare_unless_they_predict_tokens(tmp_path, task, compares):
+    (tmp_path / "train.csv").touch()
+    usual = {"task": task, "metric": "loss", "data": {"files": "train.csv"}}
+    plays = (Play(configured(tmp_path, {}, model=name, **usual)) for name in ("some/model", "other/model"))
+    sweeps = [history_of(play.run(lambda trial: training([0.5])), play.folder.id) for play in plays]
+    assert (comparison.obstacles(sweeps) == []) == compares
+
+
+def test_a_tie_names_all_its_sweeps_and_an_unfinished_one_has_no_winner_yet(tmp_path):
+    sweeps = [history_of(swept(tmp_path, [0.1 if name == "B" else 0.2]), name) for name in "ABCD"]
+    sweeps[-1].state.status = "interrupted"
+    assert comparison.verdict(sweeps) == "A, C and D tie for the best validation quality so far."
+    assert comparison.results(sweeps)["winner"][-2:] == ["trial 001", "trial 001 so far"]
+
+
 def test_a_sweep_of_the_first_release_and_one_without_a_winner_open(tmp_path):
     empty = Play(configured(tmp_path, {})).run(lambda trial: collapse())
     page = comparison_html([stored_sweep(tmp_path, "banking")[1], empty.folder])

@@ -183,9 +183,9 @@ def test_the_view_names_no_winner_before_the_sweep_has_completed(running):
     mlflow = running.loaded.config.mlflow
     assert "viewStateShareKey" in Addresses(mlflow, "http://ui", pytest.fail).of_sweep(running.folder)
     views = stored_views(Store(mlflow.tracking_uri), running.state.experiment_id)
-    assert heading(views[running.state.run_id]) == "Running: best so far on top"
+    assert heading(views[running.state.run_id]) == "The sweep is running"
     interrupted = replace(running.state, status="interrupted")
-    assert heading(saved_view(interrupted, "x/1", 0)) == "★ Leader: trial 002"
+    assert heading(saved_view(interrupted, "x/1", 0)) == "★ Best so far: trial 002"
 
 
 def test_the_view_names_keys_as_the_runs_do_and_has_an_axis_for_those_that_every_trial_has(play):

@@ -41,7 +41,8 @@ def scatter(sweeps: dict[int, SweepHistory], placed: Placed, x: dict[str, Any], 
         shown = points[:MAX_BEST] + thinned(points[MAX_BEST:], MAX_OTHERS)
         winner = sweeps[place].state.winner()
         own = _by_outcome(shown) + _seeds(shown)
-        own += [_winner(trial, at) for trial, at in shown if winner and trial.id == winner.id]
+        title = "winner" if sweeps[place].state.status == "completed" else "best so far"
+        own += [_winner(trial, at, title) for trial, at in shown if winner and trial.id == winner.id]
         is_comparison = len(sweeps) > 1 or place > 0
         traces += _in_colour(own, sweeps[place].label, colour_of(place)) if is_comparison else own
     scores = [
@@ -131,9 +132,9 @@ def _seeds(points: list[tuple[Trial, float]]) -> list[Trace]:
     return [trace] if finalists else []
 
 
-def _winner(trial: Trial, x: float) -> Trace:
+def _winner(trial: Trial, x: float, title: str) -> Trace:
     return {
-        "name": "winner",
+        "name": title,
         "x": [x],
         "y": [trial.score],
         "text": [_hover(trial)],
