@@ -135,6 +135,7 @@ _KINDS = {
 _ADDED_FIELDS: Any = (
     ("fingerprint_format", 1),
     ("evidence", {}),
+    ("written", {}),
     ("reads", {}),
     ("was_split", False),
     ("was_rescued", False),
