@@ -70,4 +70,5 @@ class ForecastScheduler(Scheduler):
 
 
 def _covers(curve: _Curve, epochs: float) -> bool:
-    return curve.epochs[-1] >= epochs or curve.fraction_done >= 1
+    """Says whether the curve has a score for this point. A reused trial may lack the early ones."""
+    return curve.epochs[0] <= epochs and (curve.epochs[-1] >= epochs or curve.fraction_done >= 1)

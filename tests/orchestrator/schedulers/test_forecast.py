@@ -82,6 +82,15 @@ def test_scores_from_before_a_shrink_stop_no_one(tmp_path):
     assert epochs_trained(tmp_path, shrunk, curve([0.2] * 5)) == [4, 4]
 
 
+def test_a_leader_without_early_scores_stops_no_one_before_its_first():
+    scheduler = ForecastScheduler(SchedulerConfig(grace_epochs=0.5))
+    stops = []
+    for trial, epochs, score in [("a", 1, 0.8), ("b", 0.25, 0.1), ("b", 0.5, 0.1), ("b", 1, 0.1)]:
+        scheduler.on_progress(trial, epochs / 2, math.nan)
+        stops.append(scheduler.should_stop(trial, epochs, score))
+    assert stops == [False, False, False, True]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_best_score_so_far_is_never_stopped_and_the_metrics_scale_changes_nothing(seed):
     def stops(scale, shift):

@@ -11,7 +11,7 @@ from orchestrator.search.samplers.bayes.unit_cube import Axis, UnitCube
 from orchestrator.search.samplers.observations import Evidence
 
 # These are in standard deviations of the scores.
-GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 2.0, 1.5, 1.0, 1.0
+GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 1.5, 1.5, 1.0, 1.0
 # These are shares of a key's range.
 GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.18, 0.4
 # Adam's default stands in where nothing is known of the model.
@@ -38,8 +38,10 @@ class Peak:
         gaps = places - self.place if axis.is_ordered else 1.0 * (places != self.place)
         return numpy.nan_to_num(1 / (1 + (gaps / self.width) ** 2), nan=0.5) - 0.5
 
-    def quantiles(self, shares: numpy.ndarray) -> numpy.ndarray:
+    def quantiles(self, shares: numpy.ndarray, axis: Axis) -> numpy.ndarray:
         """Maps even shares to places that gather around the peak. A half gives the peak itself."""
+        if not axis.is_ordered:
+            return numpy.where(abs(shares - 0.5) < 0.25, self.place, (shares * 2 + 0.5) % 1)
         reach = numpy.where(shares < 0.5, self.place, 1 - self.place) / self.width
         return self.place + self.width * numpy.tan((2 * shares - 1) * numpy.arctan(reach))
 
@@ -70,15 +72,12 @@ class Prior:
         return Points(places, EARLIER_WEIGHT * means / len(self._earlier))
 
     def gathered(self, shares: numpy.ndarray) -> numpy.ndarray:
-        """Moves evenly spread points towards each key's last peak."""
-        places = shares.copy()
+        """Moves evenly spread points towards the peaks. A key's two peaks take turns, the guess first."""
+        places, moved = shares.copy(), set()
         for at, axis, peak in self._peaks:
-            if axis.is_ordered:
-                places[:, at] = peak.quantiles(shares[:, at])
-            else:
-                places[:, at] = numpy.where(
-                    abs(shares[:, at] - 0.5) < 0.25, peak.place, shares[:, at] * 2 % 1
-                )
+            rows = slice(None, None, 2 if at in moved else 1)
+            places[rows, at] = peak.quantiles(shares[rows, at], axis)
+            moved.add(at)
         return places
 
     def _with_peaks(self, places: numpy.ndarray) -> Points:
