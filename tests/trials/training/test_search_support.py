@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from transformers import EarlyStoppingCallback
 
 from tests.trials.training.support import ROWS, Pairs, gap, make_spec, parts, run
 from trials.records import Evaluated, Measured, Timed
@@ -19,6 +20,22 @@ def test_every_batch_size_is_compared_at_the_same_points(tmp_path, batch_size):
     fields = {"evaluate_every_epoch": True, "evaluate_at_epochs": (0.25, 0.5, 1.5)}
     trial = run(make_spec(tmp_path, build, {"batch_size": batch_size}, **fields))
     assert [each.compare_at for each in trial.of(Evaluated)] == [6, 11, ROWS, 33, 2 * ROWS]
+
+
+def test_an_evaluation_inside_an_epoch_changes_no_training(tmp_path):
+    def patient(settings):
+        flat = {"compute_metrics": lambda _: {"flat": 1}, "callbacks": [EarlyStoppingCallback(2)]}
+        return build(settings) | flat
+
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0}}
+    training = plateau | {"num_train_epochs": 9, "eval_strategy": "epoch"}
+    fields = {"metric": "flat", "goal": "maximize", "evaluate_every_epoch": True}
+    plain, added = (
+        run(make_spec(tmp_path / str(len(points)), patient, training, evaluate_at_epochs=points, **fields))
+        for points in ((), (0.5,))
+    )
+    assert (plain.last.examples_seen, added.last.examples_seen) == (3 * ROWS, 3 * ROWS)
+    assert (len(added.scores), gap(plain, added)) == (4, 0)
 
 
 def test_pausing_after_each_epoch_changes_nothing(tmp_path):

@@ -83,6 +83,8 @@ class Reporter(TrainerCallback):
         self._losses = LossMonitor(has_scaler=trainer.accelerator.scaler is not None)
         self._evaluated_step: int | None = None
         self.added_step: int | None = None  # Only the sweep has asked for the evaluation at this step.
+        # Outside scripts, early stopping and plateau schedules count on the evaluation after an epoch.
+        self._counts_epoch_ends = not is_script(spec.task)
         has_strategy = trainer.args.eval_strategy != "no" or "eval_strategy" in spec.settings["training"]
         self._evaluates_every_epoch = spec.evaluate_every_epoch or (is_script(spec.task) and not has_strategy)
         self._reported_sizes: tuple[int | None, int] | None = None
@@ -225,7 +227,8 @@ class Reporter(TrainerCallback):
         self.examples_seen += self._rows_in_step
         if self._rung_just_passed() is not None:
             ends_epoch = control.should_training_stop or float(state.epoch).is_integer()
-            if not (control.should_evaluate or (ends_epoch and args.eval_strategy == "epoch")):
+            counts = ends_epoch and (args.eval_strategy == "epoch" or self._counts_epoch_ends)
+            if not (control.should_evaluate or counts):
                 self.added_step = state.global_step
             control.should_evaluate = True
         control.should_log |= control.should_evaluate
@@ -240,7 +243,7 @@ class Reporter(TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         is_due = control.should_evaluate or control.should_training_stop or self._evaluates_every_epoch
-        if is_due and not control.should_evaluate:
+        if is_due and not (control.should_evaluate or self._counts_epoch_ends):
             self.added_step = state.global_step
         control.should_evaluate = is_due and self._evaluated_step != state.global_step
         control.should_log |= control.should_evaluate

@@ -13,7 +13,7 @@ from trials.training.saving.weights import save_custom_model, save_weights
 
 
 class ReportingMixin:
-    """Feeds the reporter. It is the Trainer's first base, so it sees what a custom `evaluate` returns."""
+    """Feeds the reporter. It precedes the Trainer's class, so it sees what a custom `evaluate` returns."""
 
     reporter: Reporter | None = None
     sampled_predictions: Sequence[float] = ()  # They come from the last evaluation.

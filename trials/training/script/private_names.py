@@ -27,18 +27,3 @@ def left_by_fire() -> list[str]:
     calls = (each for each in frames if each.f_globals.get("__name__") == "fire.core")
     call = next((each for each in calls if each.f_code.co_name == "_CallAndUpdateTrace"), None)
     return [] if call is None else call.f_locals.get("remaining_args", [])
-
-
-class AddedEvaluationMixin:
-    """Keeps an evaluation that the plain run lacks from moving the best score, or a plateau schedule."""
-
-    is_evaluation_added: Any
-
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
-        evaluate = super()._evaluate  # type: ignore[misc]
-        if skip_scheduler or self.is_evaluation_added:
-            return evaluate(trial, ignore_keys_for_eval, skip_scheduler=True)
-        return evaluate(trial, ignore_keys_for_eval)
-
-    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
-        return not self.is_evaluation_added and super()._determine_best_metric(*args, **kwargs)  # type: ignore[misc]

@@ -1,19 +1,17 @@
 """Makes each Trainer that a script constructs a trial's, whatever its class and however it was imported."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from transformers import EarlyStoppingCallback, Trainer
+from transformers import Trainer
 
 from trials.batching import AutoBatchMixin
 from trials.batching.patching import replaced
 from trials.batching.private_transformers import checkpoint_folder
 from trials.spec import TrialSpec
 from trials.training.callbacks.reporting_mixin import ReportingMixin
-from trials.training.random_data import draws_undone
-from trials.training.script.private_names import AddedEvaluationMixin
 from trials.training.script.trainer_setup import TrainerSetup
 from trials.training.setup.trainer import batching_options, trial_class
 
@@ -36,13 +34,10 @@ class Host(Protocol):
 _hosts: list[Host] = []  # A Trainer does not hold its host, since `datasets.map` may pickle it.
 
 
-class ScriptMixin(AddedEvaluationMixin):
+class ScriptMixin:
     """Comes first among the bases, so it gets the script's calls before any override of the script's."""
 
     args: Any
-    state: Any
-    callback_handler: Any
-    reporter: Any
     follows_stock = True
     built_batch_size: int
 
@@ -60,11 +55,6 @@ class ScriptMixin(AddedEvaluationMixin):
         self.built_batch_size = self.args.per_device_train_batch_size
         host.setup.on_built(self)
 
-    @property
-    def is_evaluation_added(self) -> bool:
-        """Says whether only the sweep has asked for this step's evaluation."""
-        return self.reporter is not None and self.reporter.added_step == self.state.global_step
-
     def create_accelerator_and_postprocess(self) -> None:
         """Trainer's constructor calls this first, so even arguments that a subclass makes come by here."""
         _hosts[-1].setup.arguments.complete(self.args)
@@ -77,8 +67,7 @@ class ScriptMixin(AddedEvaluationMixin):
         return _hosts[-1].on_train(self, dict(zip(names, args, strict=False)) | kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._unnoticed() if self.is_evaluation_added else nullcontext():
-            return _hosts[-1].on_evaluate(self, super().evaluate, args, kwargs)  # type: ignore[misc]
+        return _hosts[-1].on_evaluate(self, super().evaluate, args, kwargs)  # type: ignore[misc]
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         return _hosts[-1].on_evaluate(self, super().predict, args, kwargs)  # type: ignore[misc]
@@ -91,14 +80,6 @@ class ScriptMixin(AddedEvaluationMixin):
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
         _hosts[-1].notify("the script's push_to_hub is skipped")
-
-    @contextmanager
-    def _unnoticed(self) -> Iterator[None]:
-        """Keeps an evaluation from changing later masks and augmentations, and from using up patience."""
-        handler = self.callback_handler
-        others = [each for each in handler.callbacks if not isinstance(each, EarlyStoppingCallback)]
-        with draws_undone(self), replaced(handler, "callbacks", others):
-            yield
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from trials.spec import TRAINER_OUTPUT, TrialSpec
 from trials.training.callbacks.pbt import PbtMixin
 from trials.training.callbacks.reporting_mixin import ReportingMixin
 from trials.training.callbacks.run_metadata import device_name
+from trials.training.private_evaluation import AddedEvaluationMixin
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.arguments import merge_arguments
 from trials.training.setup.components import TrainerComponents
@@ -46,7 +47,7 @@ def build_trainer(
 
 
 def trial_class(trainer_class: type, spec: TrialSpec) -> Any:
-    bases: list[type] = [ReportingMixin, ResumePositionMixin]
+    bases: list[type] = [AddedEvaluationMixin, ReportingMixin, ResumePositionMixin]
     if spec.splits is None:
         bases.append(IgnoredSettingsMixin)
     if spec.is_mutated:
