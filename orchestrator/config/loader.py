@@ -58,6 +58,7 @@ class LoadedConfig:
     catalog: Catalog = field(repr=False)
     links: Links  # `config.parameters` lacks these, as it holds only what is sampled.
     is_auto: bool  # The parameters began as the task's usual space.
+    _names_scheduler: bool = field(repr=False)
     _source_map: SourceMap = field(repr=False)
     _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
     _written: dict[str, Any] | None = field(
@@ -72,7 +73,7 @@ class LoadedConfig:
     def with_earlier_default(self) -> "LoadedConfig":
         """Returns the config with `asha` where it leaves the scheduler open, as the first release had it."""
         scheduler = self.config.scheduler
-        if scheduler.type != "forecast" or self._source_map.lines.keys() & {"scheduler", "scheduler.type"}:
+        if scheduler.type != "forecast" or self._names_scheduler:
             return self
         update = {"scheduler": scheduler.model_copy(update={"type": "asha"})}
         return replace(self, config=self.config.model_copy(update=update))
@@ -184,6 +185,7 @@ def load_config(
         checker.catalog,
         found.links,
         overridden.is_auto,
+        any(isinstance(find(tree, key), Scalar) for key in ("scheduler", "scheduler.type")),
         errors.source_map,
         found.custom_values,
         None if is_dict else written,

@@ -84,8 +84,11 @@ class CustomRetrainer(Retrainer):
     def _is_unchanged(self, last: RetrainRun | None, attempt: str | None) -> bool:
         if last is None or self._data is None:
             return False
-        named = attempt_fingerprint(self._loaded.resolved(), self._inputs.fingerprints(), FINGERPRINT_FORMAT)
-        return attempt == digest([named, self._data, reads.as_they_are(reads.files_read(last.folder))])
+        inputs, files = self._inputs.fingerprints(), reads.as_they_are(reads.files_read(last.folder))
+        return attempt in [
+            digest([attempt_fingerprint(loaded.resolved(), inputs, FINGERPRINT_FORMAT), self._data, files])
+            for loaded in (self._loaded, self._loaded.with_earlier_default())
+        ]
 
     def _check_champion(self, champion: Version) -> None:
         self._terminal.say("Checking that the champion still fits the script")

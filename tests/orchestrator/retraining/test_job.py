@@ -317,6 +317,12 @@ def test_a_custom_trainer_is_skipped_only_if_all_that_it_reads_is_known_to_be_th
     assert [custom.retrain(*CUSTOM) for _ in range(2)] == [("kept", 1)] * 2
 
 
+def test_a_custom_trainers_attempt_under_the_earlier_default_scheduler_still_matches(custom):
+    swept = [*CUSTOM, "parameters.training.learning_rate={min: 1e-5, max: 1e-3}", "search.max_trials=1"]
+    assert custom.retrain(*swept, "scheduler=asha") == ("promoted", 1)
+    assert custom.retrain(*swept) == ("skipped", 1)
+
+
 def test_what_would_waste_a_custom_trainers_sweep_is_found_before_it(custom):
     custom.retrain(*CUSTOM)
     with pytest.raises(InputError, match=r"retrain\.require_significance: .* no interval"):

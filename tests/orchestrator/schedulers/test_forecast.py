@@ -135,6 +135,9 @@ def test_it_is_the_default_only_where_nothing_asks_for_asha(tmp_path, config, ex
     ("config", "differences"),
     [
         ({}, []),
+        ({"scheduler": None}, []),
+        ({"scheduler": {}}, []),
+        ({"scheduler": {"type": None}}, []),
         ({"scheduler": "forecast"}, ["scheduler.type: was asha, is now forecast"]),
         ({"scheduler": {"type": "forecast"}}, ["scheduler.type: was asha, is now forecast"]),
     ],
