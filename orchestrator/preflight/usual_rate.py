@@ -32,8 +32,11 @@ def usual_rate(loaded: LoadedConfig, inputs: Inputs) -> float | None:
 
 def rate_for(model_config: Any, has_lora: bool) -> float | None:
     """Returns None if the model's config does not give its width and depth."""
-    config = model_config.get_text_config()
-    width, depth = getattr(config, "hidden_size", None), getattr(config, "num_hidden_layers", None)
+    try:
+        config = model_config.get_text_config()
+        width, depth = config.hidden_size, config.num_hidden_layers
+    except Exception:  # It may have two text models, uneven layers or remote code. A hint fails no sweep.
+        return None
     if not (isinstance(width, int) and isinstance(depth, int) and width * depth):
         return None
     rate = max(TINY_RATE * (12 * depth * width**2 / TINY_WEIGHTS) ** POWER, MIN_RATE)

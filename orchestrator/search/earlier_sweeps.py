@@ -23,16 +23,20 @@ MAX_TRIALS_KEPT = 60
 MIN_TRIALS = 2
 
 
-def earlier_scores(loaded: LoadedConfig, inputs: dict[str, str]) -> dict[str, SweepScores]:
+def earlier_scores(
+    loaded: LoadedConfig, inputs: dict[str, str], scripts_data: str | None = None
+) -> dict[str, SweepScores]:
     """Returns the scores of the newest sweeps that compare, by their ids.
 
     A sweep that repeats an earlier one knows only what that one knew, so that one seed gives one sweep.
+    `scripts_data` is the fingerprint that `retrain` takes of data that the config does not name.
     """
     config, space = loaded.resolved(), loaded.config.parameters
     folders = SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name)
     starts = dict(_starts(folders[:MAX_SWEEPS_OPENED]))
     for start in starts.values():
-        if _identity(start.config, start.inputs) == _identity(config, inputs):
+        has_same_data = start.evidence.get("scripts_data") == scripts_data
+        if has_same_data and _identity(start.config, start.inputs) == _identity(config, inputs):
             return start.evidence.get("earlier", {})
     found: dict[str, SweepScores] = {}
     for folder, start in starts.items():

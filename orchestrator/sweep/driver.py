@@ -160,10 +160,10 @@ def _run(
 
 
 def _evidence(loaded: LoadedConfig, inputs: Inputs, terminal: Terminal) -> dict[str, Any]:
-    if earlier := earlier_scores(loaded, inputs.fingerprints()):
+    if earlier := earlier_scores(loaded, inputs.fingerprints(), inputs.scripts_data):
         count = sum(map(len, earlier.values()))
         terminal.say(f"The search learns from {count} trials of {', '.join(earlier)}.")
-    return asdict(Evidence(usual_rate(loaded, inputs), earlier))
+    return asdict(Evidence(usual_rate(loaded, inputs), earlier, inputs.scripts_data))
 
 
 def _run_trials(

@@ -44,13 +44,13 @@ def collapse():
 
 
 class Play:
-    def __init__(self, loaded, folder=None, inputs=None):
+    def __init__(self, loaded, folder=None, inputs=None, evidence=None):
         self.folder = folder or SweepFolder.create(loaded.config.output_dir, loaded.config.name)
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
         self.loaded = loaded = as_begun(loaded, self.state)
         first = first_settings(loaded.config, self.state)
-        evidence = self.state.evidence or {"earlier": earlier_scores(loaded, inputs or {})}
+        evidence = self.state.evidence or evidence or {"earlier": earlier_scores(loaded, inputs or {})}
         started = SweepStarted(
             loaded.resolved(), inputs or {}, first, 400, evidence=evidence, written=loaded.written_forms()
         )

@@ -20,6 +20,7 @@ class Evidence:
 
     learning_rate: float | None = None  # that is usual for the task and the model
     earlier: dict[str, SweepScores] = field(default_factory=dict)  # by sweep, newest first
+    scripts_data: str | None = None  # This fingerprint tells a later sweep whether it is a repeat.
 
 
 @dataclass(eq=False)

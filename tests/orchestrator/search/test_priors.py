@@ -58,6 +58,12 @@ def test_the_usual_rate_falls_with_the_models_size_and_rises_with_lora():
     assert rate_for(transformers.PretrainedConfig(), False) is None
 
 
+def test_a_model_with_no_one_width_has_no_usual_rate():
+    parts = transformers.PretrainedConfig(text_encoder={}, decoder={})
+    uneven = transformers.BertConfig(num_hidden_layers=2, per_layer_config={0: {"hidden_size": 64}})
+    assert (rate_for(parts, False), rate_for(uneven, False)) == (None, None)
+
+
 @pytest.mark.parametrize("guess", [1e-6, 1e-2])
 def test_a_guess_that_is_a_hundred_times_off_is_overcome(tmp_path, guess):
     def best(seed):
@@ -122,6 +128,13 @@ def test_the_same_sweep_again_is_the_same_sweep_whatever_ran_between(tmp_path):
     days = ["monday", "monday", "tuesday", "monday", "tuesday"]
     rates = [tried(sweep(tmp_path, {RATE: RATES}, peaked_at(1e-5), day)) for day in days]
     assert rates[0] == rates[1] == rates[3] != rates[2] == rates[4]
+
+
+def test_a_retraining_learns_when_only_the_data_that_a_script_fetches_has_changed(tmp_path):
+    loaded = configured(tmp_path, {RATE: RATES}, search={"max_trials": 3})
+    first = Play(loaded, evidence={"scripts_data": "monday"}).run(peaked_at(1e-5))
+    assert earlier_scores(loaded, {}, "monday") == {}
+    assert list(earlier_scores(loaded, {}, "tuesday")) == [first.folder.id]
 
 
 def test_a_resume_knows_what_its_start_knew_although_the_earlier_sweep_is_gone(tmp_path):
