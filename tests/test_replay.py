@@ -65,6 +65,25 @@ def test_every_epoch_is_paid_for_and_a_trial_that_diverges_cannot_win(tmp_path, 
     assert (sweep.spent, sweep.winner().validation_score, sweep.epochs_to(0.5)) == (30, 0.3, math.inf)
 
 
+def test_the_speedup_is_of_the_true_median(tmp_path):
+    baseline = Baseline(table_of(tmp_path, HEADER + ROWS), 1, seeds=2)
+
+    def right_and_wrong(table, seed, at_once):
+        search = SearchConfig(max_trials=1)
+        return Search(search, guess=(1e-3, 1e-5)[seed]).sweep(table, seed, at_once)
+
+    figures = baseline.compare(right_and_wrong)
+    assert (figures.reached, figures.speedup) == (0.5, 0)
+
+
+def test_rows_that_end_at_a_divergence_do_not_give_it_away(tmp_path):
+    def spent(last_rows):
+        rows = "0.0001,0.5,1,0.3,0\n0.0001,1,1,0.4,0\n0.001,0.5,1,0.5,0\n0.001,1,1,0.6,0\n0.001,8,1,0.7,0\n"
+        return Search().sweep(table_of(tmp_path, HEADER + rows + last_rows), 0, 1).run().spent
+
+    assert spent("0.0001,2,nan,nan,nan\n") == spent("0.0001,2,nan,nan,nan\n0.0001,8,nan,nan,nan\n")
+
+
 @pytest.mark.parametrize("search", [Search(), BASELINE], ids=["default", "baseline"])
 def test_a_replay_decides_as_the_controller_does(tmp_path, search):
     table = Table(CURVES / "banking77.csv")
@@ -111,6 +130,7 @@ def test_the_command_prints_one_object_and_the_default_beats_the_baseline(monkey
     [
         ("", "Save it as CSV"),
         (HEADER.replace(",", ";") + ROWS, "t.csv:1: it has no epoch"),
+        (f",{HEADER}0,0.1,1,1,0,0\n1,0.1,2,1,0,0\n", "t.csv:1: a column before epoch has no name"),
         (HEADER, "no row has a validation_score"),
         (HEADER + ROWS + "0.1,1,1,high,0\n", "t.csv:8: validation_score is 'high'"),
         (HEADER + ROWS + "0.1,,1,0,0\n", "t.csv:8: epoch is ''"),

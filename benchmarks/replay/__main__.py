@@ -19,7 +19,7 @@ def summary(runs: list[Figures]) -> dict[str, Any]:
     gaps = [each.test_gap for each in runs if each.test_gap is not None]
     return {
         "speedup": geometric_mean([each.speedup for each in runs]),
-        "test_gap": statistics.fmean(gaps) if gaps else None,
+        "test_gap": statistics.fmean(gaps) if len(gaps) == len(runs) else None,
         "baseline_speedup": geometric_mean([each.baseline_speedup for each in runs]),
         "runs": [asdict(each) for each in runs],
     }

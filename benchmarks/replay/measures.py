@@ -98,8 +98,8 @@ class Baseline:
         )
 
     def _speedup(self, sweeps: list[Sweep]) -> float:
-        """Returns 0 if most of the sweeps never reach the goal."""
-        return self.epochs / statistics.median_low(each.epochs_to(self.goal) for each in sweeps)
+        """Returns 0 if half of the sweeps never reach the goal."""
+        return self.epochs / statistics.median(each.epochs_to(self.goal) for each in sweeps)
 
 
 def geometric_mean(values: list[float]) -> float:
@@ -108,7 +108,8 @@ def geometric_mean(values: list[float]) -> float:
 
 def _test_scores(sweeps: list[Sweep], spent: float) -> numpy.ndarray:
     winners = (each.winner(spent) for each in sweeps)
-    return numpy.array([-math.inf if each is None else each.test_score for each in winners])
+    scores = numpy.array([math.nan if each is None else each.test_score for each in winners])
+    return numpy.where(numpy.isnan(scores), -math.inf, scores)
 
 
 def _median_gap(ours: numpy.ndarray, theirs: numpy.ndarray) -> tuple[float | None, float | None]:

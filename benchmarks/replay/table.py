@@ -49,6 +49,11 @@ class Table:
             self.curves.append([Point(*row) for row in rows[MEASURES].to_numpy().tolist()])
         if all(any(math.isnan(each.validation_score) for each in curve) for curve in self.curves):
             raise InputError(f"{path}: every setting diverges, so no search can win. Add some that train")
+        longest = frame["epoch"].max()
+        for curve in self.curves:
+            # Where the rows end with a divergence, the trial's length must not tell the scheduler of it.
+            if [each for each in curve if math.isnan(each.validation_score)] == [curve[-1]]:
+                curve.append(replace(curve[-1], epoch=longest))
         self._cube = UnitCube(self.space)
         self._points = self._cube.encode(self.settings)
 
@@ -95,6 +100,8 @@ def _read(path: Path) -> pandas.DataFrame:
     frame = frame.set_axis(frame.index + 2).fillna("").map(str.strip)
     frame = frame[(frame != "").any(axis=1)]
     for name in frame.columns[: frame.columns.get_loc("epoch")]:
+        if name.startswith("Unnamed: ") and frame[name].nunique() > 1:  # pandas writes its row numbers so.
+            raise InputError(f"{path}:1: a column before epoch has no name. Name it, or delete it")
         numbers = pandas.to_numeric(frame[name], errors="coerce")
         texts = frame[name][~numpy.isfinite(numbers)]
         if texts.empty:
