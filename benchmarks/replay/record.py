@@ -76,7 +76,7 @@ _TABLES: dict[str, dict[str, Any]] = {
 }
 # A table whose name ends so is of the other half of the data.
 EARLIER = ".earlier"
-NAMES = [*_TABLES, f"banking77{EARLIER}", f"mts_dialog{EARLIER}"]
+NAMES = [*_TABLES, *(name + EARLIER for name in ("banking77", "wnut17", "mts_dialog", "banking77_lora"))]
 
 
 def grid_config(name: str) -> dict[str, Any]:

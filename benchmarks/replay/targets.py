@@ -48,14 +48,20 @@ def _cell(runs: list[Figures], figure: str) -> str:
 
 
 def _gaps(runs: list[Figures]) -> str:
-    return " / ".join(f"{each.test_gap or 0:+.3f} ± {each.test_gap_noise or 0:.3f}" for each in runs)
+    return " / ".join(
+        "unknown"
+        if None in (each.test_gap, each.test_gap_noise)
+        else f"{each.test_gap:+.3f} ± {each.test_gap_noise:.3f}"
+        for each in runs
+    )
 
 
 def _mean_row(label: str, tables: list[dict[str, list[Figures]]], columns: list[tuple[str, str]]) -> str:
     cells = []
     for condition, figure in columns:
         values = [getattr(each, figure) for table in tables for each in table[condition]]
-        cells.append(f"**{geometric_mean(values):.1f}**" if values else "-")
+        # The baseline reaches its own median in only half of its sweeps, so a table may give it 0.
+        cells.append(f"**{geometric_mean(values):.1f}**" if values and figure != "baseline_speedup" else "")
     return f"| **{label}** | {' | '.join(cells)} | |"
 
 
