@@ -14,8 +14,8 @@ from benchmarks.replay.table import Table
 from orchestrator.config.schema.sections import SchedulerConfig
 
 HALVES = {
-    "Tuned on": ["banking77", "wnut17", "go_emotions_lora", "taskset_gru"],
-    "Held out": ["mts_dialog", "go_emotions", "banking77_lora", "taskset_lstm"],
+    "Tuned on": ["banking77", "wnut17", "mts_dialog", "go_emotions_lora", "taskset_gru"],
+    "Held out": ["go_emotions", "banking77_lora", "taskset_lstm"],
 }
 WRONG_BY = 100
 

@@ -11,6 +11,7 @@ from orchestrator.schedulers.base import Scheduler
 
 # Curves flatten with the logarithm of the epochs. A trial is taken to go on this much faster than that.
 OPTIMISM = 1.5
+FLAT_SHARE = 0.3  # of its training, for which a trial's score may stay where it began
 MAX_POINTS_INSIDE_EPOCHS = 20
 
 
@@ -57,7 +58,10 @@ class ForecastScheduler(Scheduler):
         if own.best[-1] >= numpy.interp(epochs, leader.epochs, leader.best):
             return False
         # Early scores are mostly noise, and may stay flat while the model learns.
-        is_early = epochs <= 1 or (own.best[-1] == own.best[0] and own.fraction_done <= 0.5)
+        is_flat = own.best[-1] == own.best[0]
+        if is_flat and own.fraction_done < FLAT_SHARE:
+            return False
+        is_early = epochs <= 1 or (is_flat and own.fraction_done <= 0.5)
         if is_early and own.train_loss < numpy.interp(epochs, leader.epochs, leader.losses):
             return False
         return own.forecast() < leader.best[-1]

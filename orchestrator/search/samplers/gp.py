@@ -49,8 +49,7 @@ class GpSampler(TpeSampler):
         if not (scores or self._prior.has_earlier_sweeps or retry):
             return cube.decode(self._spread_place(tried))
         if (len(trials) + 1) % EXPLORE_EVERY == 0:
-            places = cube.snapped(rng.random((EXPLORE_CANDIDATES, len(cube.axes))))
-            return cube.decode(places[self._squared_gaps(places, tried).argmax()])
+            return cube.decode(self._far_place(trials, tried, rng))
         with _THREADS.limit(limits=1):
             running = [each not in scores for each in trials]
             return cube.decode(self._best_place(scores, tried, tried[running], rng))
@@ -73,8 +72,17 @@ class GpSampler(TpeSampler):
         points = prior.at(numpy.vstack([places, near]))
         if not len(tried):
             return points.places[process.mean(points).argmax()]
-        novelty = -numpy.expm1(-self._squared_gaps(points.places, tried) / self._spacing(len(tried)) ** 2)
+        novelty = numpy.expm1(-self._squared_gaps(points.places, tried) / self._spacing(len(tried)) ** 2) ** 2
         return points.places[(novelty * process.expected_improvement(points, prior.at(running))).argmax()]
+
+    def _far_place(
+        self, trials: Sequence[Observation], tried: numpy.ndarray, rng: numpy.random.Generator
+    ) -> numpy.ndarray:
+        """Returns a place far from all trials, but if possible none whose nearest trial had no result."""
+        places = self._cube.snapped(rng.random((EXPLORE_CANDIDATES, len(self.space))))
+        squares = self._cube.squared_distances(places, tried).sum(-1)
+        may_train = [not trials[nearest].has_no_result for nearest in squares.argmin(-1)]
+        return places[numpy.lexsort((squares.min(-1), may_train))[-1]]
 
     def _spread_place(self, tried: numpy.ndarray) -> numpy.ndarray:
         """Returns the next point of a Sobol sequence that begins at the priors' peaks."""

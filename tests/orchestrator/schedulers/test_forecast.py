@@ -32,9 +32,11 @@ def epochs_trained(folder, *curves):
 @pytest.mark.parametrize(
     ("scores", "epochs"),
     [
-        pytest.param([0.1, 0.12, 0.9, 0.9, 0.9], 1, id="flat and far behind"),
+        pytest.param([0.1, 0.12, 0.9, 0.9, 0.9], 1, id="slow and far behind"),
         pytest.param([0.1, 0.3, 0.55, 0.72, 0.8], 4, id="behind, but rising fast enough"),
         pytest.param([0.6, 0.71, 0.71, 0.71, 0.71], 2, id="ahead at first, and then level"),
+        pytest.param([0.2, 0.2, 0.5, 0.7, 0.8], 4, id="at chance for an epoch"),
+        pytest.param([0.2] * 5, 2, id="at chance for good"),
         pytest.param(LEADER, 4, id="tied"),
     ],
 )
@@ -46,7 +48,7 @@ def test_a_lower_training_loss_carries_a_trial_over_a_flat_start(tmp_path):
     chance = curve([0.007] * 5, [2.7, 2.6, 2.4, 2.3, 2.2])
     late = [0, 0, 0, 0.2, 0.3]
     assert epochs_trained(tmp_path, chance, curve(late, [1, 0.3, 0.25, 0.2, 0.1])) == [4, 4]
-    assert epochs_trained(tmp_path, chance, curve(late, [3] * 5)) == [4, 1]
+    assert epochs_trained(tmp_path, chance, curve([0, 0, 0, 0, 0.3], [3] * 5)) == [4, 2]
 
 
 def test_a_longer_trial_is_forecast_to_its_own_end(tmp_path):

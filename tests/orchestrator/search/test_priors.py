@@ -47,6 +47,11 @@ def test_without_a_guess_the_first_rate_is_the_usual_one_but_inside_the_range(ke
     assert sampler.sample([], 0, 0) == {key: first}
 
 
+def test_a_script_that_sweeps_a_lora_rank_begins_at_a_higher_rate_and_rank():
+    space = {"script.args.lr": Range(1e-4, 1e-1, log=True), "script.args.lora_r": Choice([2, 4, 8, 16, 32])}
+    assert GpSampler(space, 0).sample([], 0, 0) == {"script.args.lr": 3e-3, "script.args.lora_r": 16}
+
+
 def test_the_usual_rate_falls_with_the_models_size_and_rises_with_lora():
     def rate(width, depth, has_lora=False):
         return rate_for(transformers.BertConfig(hidden_size=width, num_hidden_layers=depth), has_lora)

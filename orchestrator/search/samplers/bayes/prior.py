@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy
 
 from orchestrator.config.schema.script_names import trainer_name
-from orchestrator.config.schema.search_space import Choice, Range, Space
+from orchestrator.config.schema.search_space import Choice, Space
 from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, Points, normalized
 from orchestrator.search.samplers.bayes.unit_cube import Axis, UnitCube
 from orchestrator.search.samplers.observations import Evidence
@@ -14,16 +14,16 @@ from orchestrator.search.samplers.observations import Evidence
 GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 1.5, 1.5, 1.0, 1.0
 # These are shares of a key's range.
 GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.18, 0.4
-# Adam's default stands in where nothing is known of the model.
-UNKNOWN_MODELS_RATE = 1e-3
+# Adam's default stands in where nothing is known of the model. Adapters take more.
+UNKNOWN_MODELS_RATE, UNKNOWN_LORA_RATE = 1e-3, 3e-3
 # Whoever wrote the range expects the best rate inside it, and not at its edge.
 RATE_MARGIN, UNKNOWN_MODELS_MARGIN = 0.1, 0.3
 # The score turns on the rate far more than on any other key, so its axis counts as this much longer.
 RATE_AXIS_LENGTH = 3
 # In a fixed number of epochs, more steps, less regularization and larger adapters tend to win.
 _LOW = "batch_size per_device_train_batch_size weight_decay l1 l2 adam_epsilon epsilon"
-_HIGH = "model.lora.rank lora_rank lora_r"
-USUAL_PLACES = dict.fromkeys(_LOW.split(), 0.1) | dict.fromkeys(_HIGH.split(), 0.75)
+_RANKS = "model.lora.rank lora_rank lora_r"
+USUAL_PLACES = dict.fromkeys(_LOW.split(), 0.1) | dict.fromkeys(_RANKS.split(), 0.75)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Prior:
         self._peaks = [
             (at, axis, peak)
             for at, (key, axis) in enumerate(cube.axes.items())
-            for peak in _peaks(key, cube.space[key], axis, evidence)
+            for peak in _peaks(key, cube, evidence)
         ]
         self._earlier = []
         for sweep in evidence.earlier.values():
@@ -89,13 +89,16 @@ def axis_lengths(space: Space) -> list[float]:
     return [RATE_AXIS_LENGTH if _name(key) == "learning_rate" else 1 for key in space]
 
 
-def _peaks(key: str, space: Choice | Range, axis: Axis, evidence: Evidence) -> list[Peak]:
+def _peaks(key: str, cube: UnitCube, evidence: Evidence) -> list[Peak]:
     """Returns the usual place and then the guess. The usual one stays, in case the guess is wrong."""
+    space, axis = cube.space[key], cube.axes[key]
     guesses = space.guess if isinstance(space, Choice) else [space.guess] * (space.guess is not None)
     guessed = [Peak(axis.encode(guess), GUESS_WIDTH, GUESS_WEIGHT) for guess in guesses]
     name = _name(key)
     if name == "learning_rate" and axis.is_ordered:
-        place = axis.encode(evidence.learning_rate or UNKNOWN_MODELS_RATE)
+        has_lora = any(_name(each) in _RANKS.split() for each in cube.space)
+        unknown = UNKNOWN_LORA_RATE if has_lora else UNKNOWN_MODELS_RATE
+        place = axis.encode(evidence.learning_rate or unknown)
         margin = RATE_MARGIN if evidence.learning_rate else UNKNOWN_MODELS_MARGIN
         weight = RATE_WEIGHT / 2 if guessed else RATE_WEIGHT
         return [Peak(min(max(place, margin), 1 - margin), RATE_WIDTH, weight), *guessed]
