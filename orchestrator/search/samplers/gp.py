@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import numpy
+from scipy.special import expit
 from scipy.stats import qmc
 from threadpoolctl import ThreadpoolController
 
 from orchestrator.config.schema.search_space import Params, Space
-from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, normalized
+from orchestrator.search.samplers.bayes.gaussian_process import GaussianProcess, Points, normalized
 from orchestrator.search.samplers.bayes.prior import Prior, axis_lengths
 from orchestrator.search.samplers.bayes.unit_cube import UnitCube
 from orchestrator.search.samplers.observations import Evidence, Observation, final_scores
@@ -21,6 +22,7 @@ STEP_SIZES = (0.03, 0.1, 0.3)  # from the best trial, as shares of each range
 SPACING = 0.5
 # One trial in this many goes far from all others, so that a wrong prior or a flat start traps no search.
 EXPLORE_EVERY, EXPLORE_CANDIDATES = 5, 8
+CHANCE_SLOPE = 4  # A place like one that failed then has a chance of 2%.
 _SOBOL_BITS = 30
 _THREADS = ThreadpoolController()  # It keeps a fit to one core, as the others are the trials'.
 
@@ -48,9 +50,11 @@ class GpSampler(TpeSampler):
         tried = cube.encode([each.params for each in trials])
         if not (scores or self._prior.has_earlier_sweeps or retry):
             return cube.decode(self._spread_place(tried))
-        if (len(trials) + 1) % EXPLORE_EVERY == 0:
-            return cube.decode(self._far_place(trials, tried, rng))
         with _THREADS.limit(limits=1):
+            if (len(trials) + 1) % EXPLORE_EVERY == 0:
+                places = cube.snapped(rng.random((EXPLORE_CANDIDATES, len(cube.axes))))
+                gaps = self._squared_gaps(places, tried)
+                return cube.decode(places[(gaps * self._chances(scores, places, rng)).argmax()])
             running = [each not in scores for each in trials]
             return cube.decode(self._best_place(scores, tried, tried[running], rng))
 
@@ -73,16 +77,19 @@ class GpSampler(TpeSampler):
         if not len(tried):
             return points.places[process.mean(points).argmax()]
         novelty = numpy.expm1(-self._squared_gaps(points.places, tried) / self._spacing(len(tried)) ** 2) ** 2
-        return points.places[(novelty * process.expected_improvement(points, prior.at(running))).argmax()]
+        gains = process.expected_improvement(points, prior.at(running))
+        return points.places[(novelty * gains * self._chances(scores, points.places, rng)).argmax()]
 
-    def _far_place(
-        self, trials: Sequence[Observation], tried: numpy.ndarray, rng: numpy.random.Generator
+    def _chances(
+        self, scores: dict[Observation, float | None], places: numpy.ndarray, rng: numpy.random.Generator
     ) -> numpy.ndarray:
-        """Returns a place far from all trials, but if possible none whose nearest trial had no result."""
-        places = self._cube.snapped(rng.random((EXPLORE_CANDIDATES, len(self.space))))
-        squares = self._cube.squared_distances(places, tried).sum(-1)
-        may_train = [not trials[nearest].has_no_result for nearest in squares.argmin(-1)]
-        return places[numpy.lexsort((squares.min(-1), may_train))[-1]]
+        """Returns how likely each place is to give a result. Ranks alone leave failures too tempting."""
+        if None not in scores.values():
+            return numpy.ones(len(places))
+        seen = self._cube.encode([each.params for each in scores])
+        signs = numpy.array([-1.0 if score is None else 1.0 for score in scores.values()])
+        process = GaussianProcess(self._cube, Points(seen, seen[:, :0]), signs, rng)
+        return expit(CHANCE_SLOPE * process.mean(Points(places, places[:, :0])))
 
     def _spread_place(self, tried: numpy.ndarray) -> numpy.ndarray:
         """Returns the next point of a Sobol sequence that begins at the priors' peaks."""
