@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import glob
 import json
+import multiprocessing.util
 import os
 import random
 import runpy
@@ -335,6 +336,7 @@ def test_jobs_at_once_do_not_share_files_and_later_jobs_reuse_their_paths(tmp_pa
 
 def test_a_sealed_script_is_stopped_before_it_reaches_outside(project, tmp_path):
     mark = tmp_path / "mark"
+    multiprocessing.util.get_temp_dir()  # The job inherits this folder.
     with socket.create_server(("127.0.0.1", 0)) as server, project.sandbox() as sandbox:
         effects = [
             mark.touch,

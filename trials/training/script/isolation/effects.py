@@ -46,6 +46,9 @@ _USE_THE_NETWORK = {
     "http.client.send",
     "smtplib.send",
 }
+# A data loader's workers hand their batches over through a socket in this folder of multiprocessing's,
+# which may be older than the job.
+_WORKERS_FOLDER = "/pymp-"
 # These write without Python's `open`, to the path that is their second argument.
 _NATIVE_WRITERS = {
     "pandas.core.frame": ("DataFrame", "to_parquet"),
@@ -151,8 +154,7 @@ class Effects:
             if self.is_sealed():
                 raise Barred("starts a program")
             self._before_program(str(arguments[:2]))
-        # A data loader's workers hand their batches over through a socket in multiprocessing's folder.
-        elif event in _USE_THE_NETWORK and self.is_sealed() and "/pymp-" not in str(arguments[1]):
+        elif event in _USE_THE_NETWORK and self.is_sealed() and _WORKERS_FOLDER not in str(arguments[1]):
             raise Barred("uses the network")
 
     def _is_plain(self, given: Any) -> bool:
@@ -226,7 +228,8 @@ class Effects:
         redirects = self._redirects
         if redirects.place(path) or path in redirects.shadowed:
             raise _cannot_redirect(redirects.shadowed.get(path, path))
-        if self.is_sealed() and not (self._overlay.holds(path) or redirects.is_exempt(path)):
+        is_allowed = self._overlay.holds(path) or redirects.is_exempt(path) or _WORKERS_FOLDER in str(path)
+        if self.is_sealed() and not is_allowed:
             raise Barred(f"writes to {path}")
 
 
