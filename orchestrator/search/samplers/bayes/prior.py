@@ -14,6 +14,7 @@ from orchestrator.search.samplers.observations import Evidence
 GUESS_WEIGHT, RATE_WEIGHT, USUAL_WEIGHT, EARLIER_WEIGHT = 1.5, 1.5, 1.0, 1.0
 # These are shares of a key's range.
 GUESS_WIDTH, RATE_WIDTH, USUAL_WIDTH = 0.15, 0.18, 0.4
+FAR_OUTSIDE = 10  # A trial this many ranges away teaches nothing, and greater distances could overflow.
 # Adam's default stands in where nothing is known of the model. Adapters take more.
 UNKNOWN_MODELS_RATE, UNKNOWN_LORA_RATE = 1e-3, 3e-3
 # Whoever wrote the range expects the best rate inside it, and not at its edge.
@@ -56,7 +57,7 @@ class Prior:
         ]
         self._earlier = []
         for sweep in evidence.earlier.values():
-            seen = self._with_peaks(cube.encode([params for params, _ in sweep]))
+            seen = self._with_peaks(_within_reach(cube.encode([params for params, _ in sweep])))
             scores = [score for _, score in sweep]
             self._earlier.append(GaussianProcess(cube, seen, normalized(scores), rng))
 
@@ -87,6 +88,12 @@ class Prior:
 
 def axis_lengths(space: Space) -> list[float]:
     return [RATE_AXIS_LENGTH if _name(key) == "learning_rate" else 1 for key in space]
+
+
+def _within_reach(places: numpy.ndarray) -> numpy.ndarray:
+    """Moves a key that lay wholly outside today's range to its edge, so that the other keys still teach."""
+    inside = places.clip(0, 1)
+    return numpy.where((places == inside).any(0), places.clip(-FAR_OUTSIDE, 1 + FAR_OUTSIDE), inside)
 
 
 def _peaks(key: str, cube: UnitCube, evidence: Evidence) -> list[Peak]:
