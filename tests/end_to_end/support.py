@@ -20,6 +20,9 @@ from tests import preloaded
 
 REPOSITORY = Path(__file__).parents[2]
 WAIT_TIMEOUT = 400
+# The tests' workers take turns in the range, so no port is given out twice.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = iter(range(20_000 + _WORKER, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
 # Ray starts no idle workers and gathers no metrics, and other tests cannot starve its workers of CPU.
 LEAN_RAY = {
     "RAY_enable_worker_prestart": "0",
@@ -44,8 +47,11 @@ def wait_for(condition, what):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        return unused.getsockname()[1]
+    """Returns a port below those that the kernel hands out, as Ray could get one of those in the meantime."""
+    for port in _OWN_PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("This worker has used all its ports.")
 
 
 def is_listening(port):
