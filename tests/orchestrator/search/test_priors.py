@@ -124,22 +124,16 @@ def test_an_earlier_sweep_teaches_after_a_key_is_added_and_a_range_is_moved(tmp_
     assert tried(play)[0] == pytest.approx(1e-5, rel=0.5)
 
 
-@pytest.mark.parametrize("clips", [[0.0], [10.0], [1e200], [math.inf], [10.0, 100.0], [0.0, 100.0]])
+WHOLLY_OUTSIDE = [[0.0], [10.0], [1e200], [math.inf], [10.0, 100.0], [0.0, 100.0]]
+PARTLY_OUTSIDE = [[1.0, 1e9], [1.0, 1e200], [1.0, math.inf]]
+
+
+@pytest.mark.parametrize("clips", [*WHOLLY_OUTSIDE, *PARTLY_OUTSIDE])
 @pytest.mark.parametrize("log", [False, True])
 def test_an_earlier_sweep_teaches_the_rate_although_another_key_lay_outside_its_range(clips, log):
     sampler = GpSampler({RATE: Range(1e-6, 1e-1, log=True), "clip": Range(0.5, 2.0, log=log)}, seed=0)
     scores = [
         ({RATE: 10.0**-power, "clip": clip}, -abs(power - 5)) for power in range(1, 7) for clip in clips
-    ]
-    sampler.learn_from(Evidence(earlier={"monday": scores}))
-    assert sampler.sample([], 0, 0)[RATE] == pytest.approx(1e-5, rel=0.5)
-
-
-@pytest.mark.parametrize("far", [1e9, 1e200, math.inf])
-def test_earlier_trials_far_outside_the_space_spoil_no_others(far):
-    sampler = GpSampler({RATE: Range(1e-6, 1e-1, log=True), "clip": Range(0.5, 2.0)}, seed=0)
-    scores = [
-        ({RATE: 10.0**-power, "clip": clip}, -abs(power - 5)) for power in range(1, 7) for clip in (1.0, far)
     ]
     sampler.learn_from(Evidence(earlier={"monday": scores}))
     assert sampler.sample([], 0, 0)[RATE] == pytest.approx(1e-5, rel=0.5)
