@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config.schema.catalog import ROOT, Catalog, Setting
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.registries import SAMPLERS
-from orchestrator.config.schema.sections import SHORT_FORMS, as_plain_data, is_short_form
+from orchestrator.config.schema.sections import SHORT_FORMS, is_short_form
 from orchestrator.config.schema.training_arguments import optimizer_names
 from trials.tasks import TASK_NAMES
 

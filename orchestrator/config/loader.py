@@ -14,8 +14,9 @@ from orchestrator.config.parsing.scalars import Scalar, shown
 from orchestrator.config.parsing.yaml_tree import parse, read_text
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.links import Links, with_linked_values, with_stand_ins
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.search_space import Params, Space
-from orchestrator.config.schema.sections import RetrainConfig, SweepConfig, as_plain_data
+from orchestrator.config.schema.sections import RetrainConfig, SweepConfig
 from orchestrator.config.schema.settings_tree import fixed_settings, settings_tree
 from orchestrator.config.uris import (
     is_script_secret,

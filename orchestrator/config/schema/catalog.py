@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from orchestrator.config.dotted_keys import is_within, join
 from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.script_names import script_refusal, trainer_name
 from orchestrator.config.schema.training_arguments import affects_only_results, refusal, training_fields
 from trials.data.conversations.layouts import column_roles
@@ -111,7 +112,7 @@ class Catalog:
         is_filled_in = key in self.options or (parent.section and setting.name in parent.section.model_fields)
         if setting.key != key or not is_filled_in or setting.field.is_required():
             return False
-        return sections.as_plain_data(setting.field.get_default(call_default_factory=True)) == value
+        return as_plain_data(setting.field.get_default(call_default_factory=True)) == value
 
     def find(self, key: str) -> Setting:
         setting = ROOT

@@ -6,7 +6,8 @@ from typing import Any
 
 from orchestrator.config.dotted_keys import find, put
 from orchestrator.config.schema.catalog import Catalog
-from orchestrator.config.schema.sections import SweepConfig, as_plain_data
+from orchestrator.config.schema.plain_data import as_plain_data
+from orchestrator.config.schema.sections import SweepConfig
 
 
 def fixed_settings(config: SweepConfig, catalog: Catalog) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema.catalog import ROOT, Catalog
 from orchestrator.config.schema.links import Link, with_stand_ins
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.search_space import Choice, Space
-from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, TrainingConfig, as_plain_data
+from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, TrainingConfig
 from orchestrator.config.schema.settings_tree import settings_tree
 from orchestrator.config.validation import defaults
 from orchestrator.config.validation.links import check_changing_sources, complete_links, read_links

@@ -13,8 +13,9 @@ from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar, as_node, as_yaml_value, shown
 from orchestrator.config.schema.catalog import Setting
 from orchestrator.config.schema.links import Link, Links, followers
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.search_space import Choice, Range, Space, count, extremes, is_number
-from orchestrator.config.schema.sections import SweepConfig, as_plain_data
+from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.config.schema.training_arguments import MUTABLE, takes_steps_or_fraction
 from orchestrator.config.uris import is_script_secret, without_secrets
 from orchestrator.config.validation.parameters import LINK_KEYS, swept_setting

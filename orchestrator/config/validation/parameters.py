@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from orchestrator.config.dotted_keys import MAX_DEPTH, enclosing_keys, find
 from orchestrator.config.parsing.scalars import Scalar, as_node, as_yaml_value, shown
 from orchestrator.config.schema.catalog import FREE_FORM, Catalog, Setting
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.script_names import to_the_script
 from orchestrator.config.schema.search_space import (
     Choice,
@@ -25,7 +26,7 @@ from orchestrator.config.schema.search_space import (
     index_of,
     is_number,
 )
-from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS, as_plain_data
+from orchestrator.config.schema.sections import SWEEPABLE_SECTIONS
 from orchestrator.config.validation.type_checker import Checker
 from trials.errors import suggestion
 

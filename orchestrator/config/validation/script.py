@@ -8,9 +8,10 @@ from typing import Any
 from orchestrator.config.dotted_keys import find, flatten, is_within, put
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import Choice, Space, count
-from orchestrator.config.schema.sections import SweepConfig, as_plain_data
+from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.config.schema.training_arguments import refusal
 from orchestrator.config.uris import is_script_secret
 from trials.script_values import FLAG, script_values

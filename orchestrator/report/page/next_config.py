@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.config.parsing.env_vars import escape
+from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.script_names import trainer_name
 from orchestrator.config.schema.search_space import (
     MAX_TRIALS,
@@ -22,7 +23,7 @@ from orchestrator.config.schema.search_space import (
     grid_size,
     holds,
 )
-from orchestrator.config.schema.sections import MAX_SEED, as_plain_data
+from orchestrator.config.schema.sections import MAX_SEED
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.report.formatting import short_list
 from orchestrator.report.page.charts.importance import identity
