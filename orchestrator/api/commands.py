@@ -1,7 +1,6 @@
 """Holds what a command and the Python API both do. It imports little, since `--help` loads it.
 
-All but `sweeps_of` and `find_sweep` change the process for good, so the API calls them only in a process of
-its own.
+These change the process for good, so the API calls them only in a process of its own.
 """
 
 import gc
@@ -18,11 +17,9 @@ from trials.worker import private_cuda
 
 if TYPE_CHECKING:
     from orchestrator.config.loader import ConfigSource, LoadedConfig
-    from orchestrator.ledger.sweep_dir import SweepFolder
     from orchestrator.report.terminal import Terminal
     from orchestrator.sweep.function_task import FunctionTask
 
-MAX_LISTED_IDS = 10
 _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -122,27 +119,3 @@ def exit_status(summary: dict[str, Any], signals: Signals) -> int:
     if summary["status"] == "interrupted":
         return 128 + signals.received if signals.received else Status.FAILURE
     return Status.NO_MODEL if summary["best"] is None else 0
-
-
-def sweeps_of(loaded: "LoadedConfig") -> list["SweepFolder"]:
-    """Returns the config's sweeps, newest first. Those that cannot be read are among them."""
-    from orchestrator.ledger.sweep_dir import SweepFolder
-
-    paths = (loaded.config.output_dir / loaded.config.name).glob("*")
-    return list(filter(SweepFolder.has_records, map(SweepFolder, sorted(paths, reverse=True))))
-
-
-def find_sweep(loaded: "LoadedConfig", sweep_id: str | None = None) -> "SweepFolder":
-    """Returns the config's latest sweep, or the one with this id, which may leave out the config's name.
-
-    The id is only compared with those of the config's sweeps, and never made into a path.
-    """
-    output_dir, name = loaded.config.output_dir, loaded.config.name
-    if not (folders := sweeps_of(loaded)):
-        raise InputError(f"{loaded.path}: there is no sweep in {output_dir / name} yet. Run `sweep` first")
-    for folder in folders:
-        if sweep_id in (None, folder.id, folder.path.name):
-            return folder
-    latest = ", ".join(each.id for each in folders[:MAX_LISTED_IDS])
-    latest += f". `history` lists all {len(folders)}" if len(folders) > MAX_LISTED_IDS else ""
-    raise InputError(f"{loaded.path}: there is no sweep {sweep_id!r} in {output_dir}. The latest: {latest}")

@@ -6,9 +6,10 @@ from typing import Any
 
 from orchestrator.api.arguments import Arguments, Config, read_arguments
 from orchestrator.api.child import Request
-from orchestrator.api.commands import Status, find_sweep
+from orchestrator.api.commands import Status
 from orchestrator.api.display import callers_display
 from orchestrator.api.errors import ConfigError, SweepError
+from orchestrator.api.lookup import find_sweep
 from orchestrator.api.pickling.tasks import function_task
 from orchestrator.api.process import SweepProcess
 from orchestrator.api.result import Sweep, read_sweep

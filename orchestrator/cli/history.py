@@ -1,6 +1,6 @@
 """Defines `history`, the command that lists a config's sweeps."""
 
-from orchestrator.api.commands import sweeps_of
+from orchestrator.api.lookup import sweeps_of
 from orchestrator.cli.common import AsJson, Config, Overrides, command, open_config, show
 
 

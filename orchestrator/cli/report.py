@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Annotated
 
-from orchestrator.api.commands import find_sweep, sweeps_of
+from orchestrator.api.lookup import find_sweep, sweeps_of
 from orchestrator.cli.common import Config, Overrides, SweepId, command, open_config, option
 from orchestrator.signals import Interrupted
 from trials.errors import InputError, SettingError
@@ -48,7 +48,7 @@ def ui(config: Config, overrides: Overrides = None, sweep_id: SweepId = None, po
         from orchestrator.report.formatting import is_server
         from orchestrator.tracking import ui as mlflow_ui
         from orchestrator.tracking.addresses import Addresses, CannotShow
-        from orchestrator.tracking.connection import artifact_root
+        from orchestrator.tracking.database import artifact_root
 
         mlflow, output_dir = loaded.config.mlflow, loaded.config.output_dir
         folder = next(iter(sweeps_of(loaded)), None) if sweep_id is None else find_sweep(loaded, sweep_id)

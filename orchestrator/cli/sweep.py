@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.api.commands import exit_status, find_sweep, swept
+from orchestrator.api.commands import exit_status, swept
+from orchestrator.api.lookup import find_sweep
 from orchestrator.cli.common import AsJson, Config, Overrides, Status, SweepId, command, open_config, show
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the config's latest unfinished sweep.")]

@@ -59,6 +59,7 @@ class LoadedConfig:
     catalog: Catalog = field(repr=False)
     links: Links  # `config.parameters` lacks these, as it holds only what is sampled.
     is_auto: bool  # The parameters began as the task's usual space.
+    overrides: tuple[str, ...] = field(repr=False)
     _names_scheduler: bool = field(repr=False)
     _source_map: SourceMap = field(repr=False)
     _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
@@ -186,6 +187,7 @@ def load_config(
         checker.catalog,
         found.links,
         overridden.is_auto,
+        tuple(overrides),
         any(isinstance(find(tree, key), Scalar) for key in ("scheduler", "scheduler.type")),
         errors.source_map,
         found.custom_values,

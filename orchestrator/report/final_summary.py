@@ -1,13 +1,12 @@
 """Formats the lines that end a sweep, and that `status` prints."""
 
 import math
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.config.uris import without_secrets
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report import formatting
+from orchestrator.report.command_lines import command_line
 from orchestrator.report.formatting import Summary, duration, experiment_url, is_server, number, short_params
 from orchestrator.report.view_address import address_without_view
 from trials.spec import LOG
@@ -15,7 +14,6 @@ from trials.spec import LOG
 MAX_ROWS = 20
 LEGEND = "batch: examples per optimizer step. settled: rows per micro-batch that fit on one device."
 RESCUED = "rescued: too few rows fit without activation checkpointing, so memory.rescue turned it on."
-PROGRAM = "python -m orchestrator"
 MOSTLY_EMPTY = 1 / 3  # of a GPU's memory
 
 
@@ -33,13 +31,6 @@ def closing_lines(
 def headline(summary: Summary) -> list[str]:
     reason = [f"Reason: {summary['reason']}"] if summary["reason"] else []
     return [f"Sweep {summary['name']} {summary['status']}: {formatting.outcome_counts(summary)}.", *reason]
-
-
-def _flags_to_find_it(overrides: Sequence[str]) -> Iterator[str]:
-    """Yields only the overrides that `report` and `ui` read, since any other may hold a secret."""
-    for key, _, value in (each.partition("=") for each in overrides):
-        if key.strip().partition(".")[0] in ("name", "output_dir", "mlflow"):
-            yield from ("--set", f"{key}={without_secrets(value, key)}")
 
 
 def _cost(summary: Summary) -> list[tuple[str, str]]:
@@ -61,7 +52,6 @@ def pointers(
     """Returns the winner and where to look next, each with a label."""
     folder = SweepFolder(Path(summary["directory"]))
     which = [] if folder.is_latest() else ["--sweep", folder.id]
-    arguments = shlex.join([str(config), *_flags_to_find_it(overrides), *which])
     best, is_over = summary["best"], summary["status"] in ("completed", "failed")
     if best is None:
         lines = [("Best", "no trial gave a usable model" if is_over else "none so far")]
@@ -78,8 +68,8 @@ def pointers(
     lines += _cost(summary)
     lines += [
         ("Folder", summary["directory"]),
-        ("Report", f"{PROGRAM} report {arguments}"),
-        ("MLflow", _server_address(summary) or f"{PROGRAM} ui {arguments}"),
+        ("Report", command_line("report", config, overrides, *which)),
+        ("MLflow", _server_address(summary) or command_line("ui", config, overrides, *which)),
     ]
     if summary["status"] == "interrupted":
         limit = ". That takes the latest sweep that can go on, and this one has later ones" if which else ""

@@ -92,7 +92,7 @@ def _run(
     mlflow = services.store(config.mlflow.tracking_uri)
     is_dict = not loaded.path.exists()  # It gets a file, for `report`, `ui` and `sync` to take.
     config_file = folder.config if is_dict else loaded.path
-    writer = Writer(config.mlflow, folder, ledger, terminal.warn, config_file, mlflow)
+    writer = Writer(config.mlflow, folder, ledger, terminal.warn, config_file, mlflow, loaded.overrides)
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
     with closing(store), ExitStack() as stack:
         store.open()

@@ -27,7 +27,9 @@ def sync_sweeps(loaded: LoadedConfig, warn: Callable[[str], None]) -> bool:
                 continue
             if stored != now:
                 ledger.append(MlflowMoved(now))
-            writer = Writer(loaded.config.mlflow, folder, ledger, warn, loaded.path)
+            writer = Writer(
+                loaded.config.mlflow, folder, ledger, warn, loaded.path, overrides=loaded.overrides
+            )
             writer.connect()
             if not writer.finish():
                 return False

@@ -1,19 +1,15 @@
 """Opens an MLflow store quietly, without outside calls, and with its password kept out of messages."""
 
-import functools
 import logging
 import os
-import sqlite3
-import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from filelock import FileLock
-
-from orchestrator.config.uris import database_file, redact_text, redact_uri
+from orchestrator.config.uris import redact_text, redact_uri
+from orchestrator.tracking.database import artifact_root, prepare_database
 from trials.errors import SettingError
 
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
@@ -45,8 +41,7 @@ def open_client(uri: str) -> Any:
     import_mlflow()
     from mlflow import MlflowClient
 
-    if (database := database_file(uri)) is not None and not database.exists():
-        _create_database(database)
+    prepare_database(uri)
     uri = _with_credentials_moved(uri)
     return MlflowClient(uri, registry_uri=uri)
 
@@ -90,40 +85,6 @@ def moving_weights(client: Any) -> Iterator[None]:
         for name in wanted:
             del os.environ[name]
         os.environ.update(before)
-
-
-@functools.cache
-def blank_database() -> sqlite3.Connection:
-    """Returns a new store. It is migrated in memory, since on a disk each step would wait for a sync."""
-    import_mlflow()
-    from mlflow import MlflowClient
-
-    name = "file::memory:?cache=shared"
-    database, uri = sqlite3.connect(name, uri=True, check_same_thread=False), f"sqlite:///{name}&uri=true"
-    MlflowClient(uri, registry_uri=uri).search_experiments()
-    return database
-
-
-def _create_database(path: Path) -> None:
-    """Writes a temporary file, since concurrent or killed writers would leave a database unusable."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with closing(sqlite3.connect(temporary)) as copy:
-            blank_database().backup(copy)
-        with FileLock(path.with_name(f".{path.name}.lock")):
-            if not path.exists():
-                temporary.rename(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def artifact_root(uri: str, output_dir: Path) -> str | None:
-    """Returns where a database's artifacts go, in place of the current directory. A server has its own."""
-    if not uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
-        return None
-    database = database_file(uri)
-    return ((database.parent if database else output_dir) / "mlflow-artifacts").as_uri()
 
 
 def unusable_store(error: Exception, uri: str) -> SettingError:

@@ -11,7 +11,8 @@ from multiprocessing.connection import Connection
 from typing import Any, cast
 
 from orchestrator.config.uris import database_file
-from orchestrator.tracking.connection import blank_database, import_mlflow
+from orchestrator.tracking.connection import import_mlflow
+from orchestrator.tracking.database import blank_database
 from orchestrator.tracking.store import Store, StoreError
 
 _DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-import shlex
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from orchestrator.config.schema.sections import MlflowConfig
 from orchestrator.config.uris import database_file
 from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.sweep_dir import SweepFolder
+from orchestrator.report.command_lines import command_line
 from orchestrator.tracking.connection import described, unusable_store
 from orchestrator.tracking.run_updates import PARENT, RunUpdateBuilder
 from orchestrator.tracking.runs import Runs
@@ -37,8 +37,9 @@ class Writer:
         warn: Warn,
         config_path: Path,
         store: Store | None = None,
+        overrides: Sequence[str] = (),
     ):
-        self._sync_command = shlex.join(["python", "-m", "orchestrator", "sync", str(config_path)])
+        self._sync_command = command_line("sync", config_path, overrides)
         self._uri = mlflow.tracking_uri
         self._folder = folder
         self._warn = warn

@@ -229,6 +229,9 @@ class ResourcesConfig(Section):
 class RecoveryConfig(Section):
     checkpoint_seconds: float = declare(300.0, "The training time between checkpoints.", ge=0)
     max_restarts: int = declare(3, "How often a trial is restarted after losing its process.", ge=0)
+    stall_seconds: float = declare(
+        1800.0, "A job that makes no progress for this long is restarted. 0 waits for ever.", _NOTHING, ge=0
+    )
 
 
 class RayConfig(Section):
@@ -291,6 +294,7 @@ class SweepConfig(Section):
     )
     keep_models: int = declare(3, "How many of the best trials keep their weights.", _NOTHING, ge=1)
     tensorboard: bool = declare(False, "Also write TensorBoard logs.", _RETRAINING)
+    notify: list[str] = declare(list, "Apprise URLs that are told how each job ends.", _NOTHING, repr=False)
     retrain: RetrainConfig = _section(
         RetrainConfig, "When `retrain` promotes a model, and under what name.", _RETRAINING
     )

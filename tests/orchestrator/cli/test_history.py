@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator import ConfigError, load_sweep
-from orchestrator.api.commands import find_sweep, sweeps_of
+from orchestrator.api.lookup import find_sweep, sweeps_of
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.sweep_list import sweep_row
 from tests.orchestrator.cli.one_process import run_all
