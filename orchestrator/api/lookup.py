@@ -15,20 +15,23 @@ def sweeps_of(loaded: "LoadedConfig") -> list["SweepFolder"]:
     """Returns the config's sweeps, newest first. Those that cannot be read are among them."""
     from orchestrator.ledger.sweep_dir import SweepFolder
 
-    paths = (loaded.config.output_dir / loaded.config.name).glob("*")
-    return list(filter(SweepFolder.has_records, map(SweepFolder, sorted(paths, reverse=True))))
+    return SweepFolder.listed(loaded.config.output_dir, loaded.config.name)
 
 
 def find_sweep(loaded: "LoadedConfig", sweep_id: str | None = None) -> "SweepFolder":
     """Returns the config's latest sweep, or the one with this id, which may leave out the config's name.
 
-    The id is only compared with those of the config's sweeps, and never made into a path.
+    The id is only compared with those of the sweeps and of their copies, and never made into a path.
     """
+    from orchestrator.ledger.sweep_dir import SweepFolder
+
     output_dir, name = loaded.config.output_dir, loaded.config.name
     if not (folders := sweeps_of(loaded)):
         raise InputError(f"{loaded.path}: there is no sweep in {output_dir / name} yet. Run `sweep` first")
-    for folder in folders:
-        if sweep_id in (None, folder.id, folder.path.name):
+    if sweep_id is None:
+        return folders[0]
+    for folder in SweepFolder.all_in(output_dir / name):
+        if sweep_id in (folder.id, folder.path.name):
             return folder
     latest = ", ".join(each.id for each in folders[:MAX_LISTED_IDS])
     latest += f". `history` lists all {len(folders)}" if len(folders) > MAX_LISTED_IDS else ""

@@ -22,6 +22,7 @@ def report(
 ) -> None:
     """Write the latest sweep's report, or that of the sweeps named, as one HTML file that works offline."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
+        from orchestrator.ledger.listing import newest_first
         from orchestrator.ledger.reader import current_state
         from orchestrator.report.page.document import FILE_NAME, comparison_html, report_html
 
@@ -30,7 +31,7 @@ def report(
             name, text = FILE_NAME, report_html(current_state(folders[0]), folders[0])
         else:
             name, text = COMPARISON, comparison_html(folders)
-        path = (output or max(folder.path for folder in folders) / name).absolute()
+        path = (output or newest_first([each.path for each in folders])[0].path / name).absolute()
         try:
             if not path.parent.exists():
                 path.parent.mkdir(parents=True)

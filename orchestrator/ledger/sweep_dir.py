@@ -2,17 +2,19 @@
 
 import itertools
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from orchestrator.ledger import listing
 from trials.spec import MODEL
 
 # `status` takes the lock for an instant to see whether it is free.
 LOCK_WAIT_SECONDS = 1
+LOCK, MAKERS_LOCK = "lock", ".maker.lock"
 
 
 class Locked(Exception):
@@ -30,10 +32,12 @@ def take_lock(path: Path, refusal: str, wait: float = 0) -> AbstractContextManag
 @dataclass(frozen=True)
 class SweepFolder:
     path: Path
+    # It is held while this object lives, and tells a folder that is being set up from a killed job's.
+    _makers_lock: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
     def create(cls, output_dir: Path, name: str) -> "SweepFolder":
-        stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
+        stamp = datetime.now(UTC).strftime(listing.STAMP)
         for number in itertools.count(1):
             path = output_dir / name / (stamp if number == 1 else f"{stamp}-{number:03}")
             try:
@@ -41,13 +45,23 @@ class SweepFolder:
             except FileExistsError:
                 continue
             break
-        return cls(path)
+        return cls(path, take_lock(path / MAKERS_LOCK, f"{path} is being removed", LOCK_WAIT_SECONDS))
+
+    @classmethod
+    def all_in(cls, parent: Path) -> list["SweepFolder"]:
+        """Returns every folder in which a sweep has run, in no order, with the user's copies."""
+        return list(filter(cls.has_records, map(cls, parent.glob("*/"))))
+
+    @classmethod
+    def listed(cls, output_dir: Path, name: str) -> list["SweepFolder"]:
+        """Returns each sweep once, newest first. Those that cannot be read are among them."""
+        entries = listing.newest_first([each.path for each in cls.all_in(output_dir / name)])
+        return [cls(each.path) for each in entries]
 
     @classmethod
     def newest_first(cls, output_dir: Path, name: str) -> list["SweepFolder"]:
-        ledgers = (output_dir / name).glob("*/ledger.jsonl")
-        folders = sorted((each.parent for each in ledgers if _has_a_line(each)), reverse=True)
-        return [cls(path) for path in folders]
+        """Returns the listed sweeps that have a ledger."""
+        return list(filter(cls.has_begun, cls.listed(output_dir, name)))
 
     @property
     def id(self) -> str:
@@ -59,7 +73,7 @@ class SweepFolder:
 
     @property
     def ledger(self) -> Path:
-        return self.path / "ledger.jsonl"
+        return self.path / listing.LEDGER
 
     @property
     def summary(self) -> Path:
@@ -90,8 +104,10 @@ class SweepFolder:
             return True
 
     def is_latest(self) -> bool:
-        later = (each for each in self.path.parent.glob("*/") if each.name > self.path.name)
-        return not any(SweepFolder(each).has_records() for each in later)
+        return self.listed(self.path.parent.parent, self.path.parent.name)[:1] in ([], [self])
+
+    def has_given_name(self) -> bool:
+        return listing.Entry.read(self.path).has_given_name
 
     def trial(self, trial_id: str) -> Path:
         return self.path / "trials" / trial_id
@@ -100,7 +116,7 @@ class SweepFolder:
         return self.trial(trial_id) / MODEL
 
     def locked(self, wait: float = LOCK_WAIT_SECONDS) -> AbstractContextManager[Any]:
-        return take_lock(self.path / "lock", f"another process is running the sweep in {self.path}", wait)
+        return take_lock(self.path / LOCK, f"another process is running the sweep in {self.path}", wait)
 
     def is_in_use(self) -> bool:
         try:

@@ -67,9 +67,12 @@ def newest_runs(output_dir: Path, name: str, subject: str) -> Iterator[RetrainRu
 
 
 def clear_weights(runs: Iterable[RetrainRun], storage: str | None, warn: Callable[[str], None]) -> None:
-    """Deletes the weights of these runs' sweeps. Registered models are copies in MLflow, and stay."""
+    """Deletes the weights of these runs' sweeps. Registered models are copies in MLflow, and stay.
+
+    So do the weights in a folder that the user has named.
+    """
     for run in runs:
-        if run.is_cleared or run.folder.is_in_use():
+        if run.is_cleared or not run.folder.has_given_name() or run.folder.is_in_use():
             continue
         try:
             trial_ids = list(read_state(run.folder.ledger).trials)

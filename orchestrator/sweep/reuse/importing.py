@@ -79,7 +79,8 @@ class Reuse:
             except Mismatch as error:
                 if earlier.trial.repeat_of is None:  # A rerun differs in its seed, which is no news.
                     self._reasons.setdefault(earlier.origin, str(error))
-        return sorted(found.values(), key=lambda pair: (pair[1].folder.id, int(pair[1].trial.id)))
+        age = {each.folder: place for place, each in enumerate(self._earlier)}
+        return sorted(found.values(), key=lambda pair: (-age[pair[1].folder], int(pair[1].trial.id)))
 
     def _would_go_on(self, matches: list[EarlierTrial]) -> set[EarlierTrial]:
         """Judges each stopped trial as if it ran again today, after those that went to their end.

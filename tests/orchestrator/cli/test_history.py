@@ -25,6 +25,9 @@ def sweeps(tmp_path_factory):
     loaded = configured(folder, {"x": [0.4, 0.6]})
     root = loaded.config.output_dir / "x"
     released = shutil.copytree(next(STORED.glob("format-1/banking/*")), root / "20200101-000000")
+    first, *rest = (released / "ledger.jsonl").read_text().splitlines(keepends=True)
+    first = json.dumps(json.loads(first) | {"time": 1577836801.0})  # The ledger's time orders the sweeps.
+    (released / "ledger.jsonl").write_text("".join([first, "\n", *rest]))
     for name, text in {"20200102-000000": "not JSON\n", "20200103-000000": '{"half": "a line'}.items():
         (root / name).mkdir()
         (root / name / "ledger.jsonl").write_text(text)

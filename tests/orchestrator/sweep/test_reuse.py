@@ -355,7 +355,8 @@ def test_released_and_damaged_ledgers_stop_nothing(sweep):
     old = sweep({"model.x": [0.5]}).run()
     lines = old.folder.ledger.read_text().splitlines(keepends=True)
     released = next(STORED.glob("format-1/**/ledger.jsonl")).read_text()
-    for name, text in {"1": "junk\n", "2": lines[0] + lines[3], "3": released}.items():
+    start = json.dumps(json.loads(lines[0]) | {"time": 1.0}) + "\n"  # With the same line, it would be a copy.
+    for name, text in {"1": "junk\n", "2": start + lines[3], "3": released}.items():
         old.folder.path.with_name(name).mkdir()
         (old.folder.path.with_name(name) / "ledger.jsonl").write_text(text)
     new = sweep({"model.x": [0.5]})
