@@ -1,19 +1,35 @@
 """Creates an SQLite store, and says where a database's artifacts go."""
 
 import functools
+import re
 import sqlite3
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from orchestrator.config.uris import database_file
+from orchestrator.tracking.database.relocation import ARTIFACTS, relocate
 
 
 def prepare_database(uri: str) -> None:
     if (database := database_file(uri)) is not None and not database.exists():
         _create_database(database)
+    tidy_database(uri)
+
+
+def tidy_database(uri: str) -> None:
+    """Clears what a killed creation has left, and follows a move. It creates nothing and needs no MLflow."""
+    if (database := database_file(uri)) is None or not database.is_file():
+        return
+    # Once the database exists, no process begins a draft, and none needs the lock.
+    leftover = re.compile(rf"\.{re.escape(database.name)}\.(lock|[0-9a-f]{{32}}(-journal)?)")
+    with suppress(OSError):  # The folder may be read-only.
+        for path in database.parent.glob(".*"):
+            if leftover.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+    relocate(database)
 
 
 @functools.cache
@@ -34,11 +50,12 @@ def _create_database(path: Path) -> None:
     """Writes a temporary file, since concurrent or killed writers would leave a database unusable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    blank = blank_database()
     try:
-        with closing(sqlite3.connect(temporary)) as copy:
-            blank_database().backup(copy)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
+                with closing(sqlite3.connect(temporary)) as copy:
+                    blank.backup(copy)
                 temporary.rename(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -49,4 +66,4 @@ def artifact_root(uri: str, output_dir: Path) -> str | None:
     if not uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
         return None
     database = database_file(uri)
-    return ((database.parent if database else output_dir) / "mlflow-artifacts").as_uri()
+    return ((database.parent if database else output_dir) / ARTIFACTS).as_uri()
