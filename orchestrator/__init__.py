@@ -16,6 +16,9 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for one tha
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from orchestrator.own_packages import import_trials
+
+        import_trials()
         from orchestrator.api import errors, functions, result
 
         return (vars(functions) | vars(errors) | vars(result))[name]

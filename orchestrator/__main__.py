@@ -1,7 +1,9 @@
+from orchestrator.own_packages import put_own_first
 from orchestrator.teardown import run_and_exit
 
 
 def _main() -> None:
+    put_own_first()
     from orchestrator.cli.app import app
 
     app(prog_name="python -m orchestrator")

@@ -3,6 +3,7 @@
 import importlib
 import sys
 import sysconfig
+from pathlib import Path
 from typing import Any
 
 from trials.errors import InputError, suggestion
@@ -20,6 +21,10 @@ def import_object(reference: str, folder: str) -> Any:
     module_name, _, name = reference.rpartition(":" if ":" in reference else ".")
     if not module_name or not name:
         raise InputError(f"{reference!r} is not an import path. Write it as module:name")
+    package, own = module_name.partition(".")[0], Path(__file__).resolve().parents[1]
+    if package in ("trials", "orchestrator") and Path(folder).resolve() != own:
+        for path in filter(Path.exists, (Path(folder, f"{package}.py"), Path(folder, package))):
+            raise InputError(f"a sweep needs the name {package} for its own package. Rename {path}")
     if folder not in sys.path:
         sys.path.insert(0, folder)
     try:

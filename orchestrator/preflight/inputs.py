@@ -16,6 +16,7 @@ from orchestrator.config.paths import absolute_path
 from orchestrator.config.schema.search_space import MAX_TRIALS, corners, extremes
 from orchestrator.config.uris import database_file
 from orchestrator.preflight import checks, script_inputs
+from orchestrator.preflight.name_clashes import refuse_name_clashes
 from orchestrator.preflight.snapshot import Snapshot
 from orchestrator.preflight.sources import Sources
 from orchestrator.preflight.user_code import git_commit, import_roots, script_import_roots
@@ -61,6 +62,7 @@ class Inputs:
         `base_model` is the fingerprint of a sweep that is resumed, whose Hub commits then stay.
         """
         loaded, task, swept = self._loaded, self._loaded.config.task, self._loaded.swept
+        refuse_name_clashes(loaded)
         data = [splits.fingerprint for params in self.samples if (splits := self.splits(params))]
         source_keys = [f"data.{each.name}" for each in fields(DataSource)]
         self._sources.freeze(any(is_within(key, outer) for key in swept for outer in source_keys))

@@ -11,10 +11,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from itertools import islice
 from pathlib import Path
 
+from orchestrator.own_packages import NAMES
 from trials.importing import is_installed
 
 MAX_FILES_READ = 300  # for their imports
-_OWN_PACKAGES = {"trials", "orchestrator"}
 
 
 def import_roots(module_names: Iterable[str]) -> list[Path]:
@@ -31,15 +31,27 @@ def import_roots(module_names: Iterable[str]) -> list[Path]:
 
 def script_import_roots(script: Path) -> list[Path]:
     """Returns the folders that a script and its modules would import from. It runs none of them."""
+    return _follow_imports(script)[0]
+
+
+def script_imports(script: Path) -> list[tuple[Path, str]]:
+    """Returns each module that a script and its own modules import, with the file that does."""
+    return _follow_imports(script)[1]
+
+
+def _follow_imports(script: Path) -> tuple[list[Path], list[tuple[Path, str]]]:
     folders = list(dict.fromkeys([script.parent, script.resolve().parent]))
     above: list[Path] = []
-    files, seen = [script], set(_OWN_PACKAGES)
+    imports: list[tuple[Path, str]] = []
+    files, seen = [script], set(NAMES)
     for file in islice(files, MAX_FILES_READ):  # It grows by the modules that are found.
         with suppress(OSError, SyntaxError, ValueError, RecursionError):
             source = file.read_bytes()
             if b"sys.path" in source:  # The usual line adds the project's folder, or its src.
                 above += [each for outer in file.parents[1:3] for each in (outer, outer / "src")]
-            for name in sorted(set(_imported_names(source)) - seen):
+            modules = list(_imported_names(source))
+            imports += [(file, module) for module in modules]
+            for name in sorted({module.partition(".")[0] for module in modules} - seen):
                 seen.add(name)
                 spec = _find(name, folders) or _find_installed(name) or _find(name, above)
                 if spec is None:
@@ -49,15 +61,15 @@ def script_import_roots(script: Path) -> list[Path]:
                 if place.is_absolute() and not is_installed(str(place)):
                     folders += [] if place.parent in folders else [place.parent]
                     files += islice(place.rglob("*.py"), MAX_FILES_READ) if is_package else [place]
-    return folders
+    return folders, imports
 
 
 def _imported_names(source: bytes) -> Iterator[str]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (each.name.partition(".")[0] for each in node.names)
+            yield from (each.name for each in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+            yield node.module
 
 
 def _find(name: str, folders: list[Path]) -> ModuleSpec | None:
