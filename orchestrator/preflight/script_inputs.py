@@ -27,20 +27,21 @@ Script = Mapping[str, Any]
 
 
 def input_paths(scripts: Iterable[Script], folder: Path, holders: Collection[Path]) -> list[str]:
-    """Returns the absolute paths and globs of the inputs, in an order that the config's does not change.
+    """Returns the absolute paths and globs of the inputs, in an order that only their own texts decide.
 
     A folder that holds one of `holders`, such as the sweep's own output, is no input.
     """
     held = [each.resolve() for each in (*holders, folder, Path(tempfile.gettempdir()))]
     held.append(absolute_path("~", folder).resolve())
-    found = set()
-    for name, text in {pair for script in scripts for pair in _texts(script)}:
+    found = []
+    pairs = {(os.path.normpath(text), name, text) for script in scripts for name, text in _texts(script)}
+    for _, name, text in sorted(pairs):
         is_written = names_an_output(name) or _SCRATCH_NAME.search(name) or _LOG_NAME.search(name)
         if not (is_written or is_script_secret(name, text)):
             with suppress(OSError, ValueError):  # A prompt may be too long for a path.
                 if _is_input(path := absolute_path(text, folder), held):
-                    found.add(str(path))
-    return sorted(found)
+                    found.append(str(path))
+    return list(dict.fromkeys(found))
 
 
 def output_folders(scripts: Iterable[Script], folder: Path) -> list[Path]:
