@@ -17,7 +17,7 @@ def map_script_values(change: Change, script: Mapping[str, Any]) -> dict[str, An
     An item of a command line has the name before its `=`, or that of the flag before it, or an empty one.
     """
     return {
-        section: list(_in_command_line(change, each)) if isinstance(each, list) else _within(change, "", each)
+        section: list(in_command_line(change, each)) if isinstance(each, list) else _within(change, "", each)
         for section, each in script.items()
     }
 
@@ -39,7 +39,7 @@ def _within(change: Change, name: str, value: Any) -> Any:
     return [_within(change, name, item) for item in value] if isinstance(value, list) else change(name, value)
 
 
-def _in_command_line(change: Change, items: list[str]) -> Iterator[str]:
+def in_command_line(change: Change, items: list[str]) -> Iterator[str]:
     name = ""
     for item in items:
         if flag := FLAG.fullmatch(item):

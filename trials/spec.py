@@ -7,6 +7,8 @@ from enum import Flag, auto
 from pathlib import Path
 from typing import Any, Literal
 
+from trials.masking import known
+from trials.masking.settings import masked
 from trials.storage import Storage
 
 Goal = Literal["maximize", "minimize"]
@@ -112,7 +114,7 @@ class Settings(Mapping[str, Any]):
         return len(self._tree)
 
     def __repr__(self) -> str:
-        return f"Settings({self._tree!r})"
+        return f"Settings({masked(self._tree, known.current())!r})"
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,8 @@ class TrialSpec:
     storage: Storage = field(default_factory=Storage)
     snapshot: str | None = None  # the folder of the sweep's snapshot, if it has code or local inputs
     hub_commits: dict[str, str] = field(default_factory=dict)  # that earlier trials loaded, by name@revision
+    hub_token: str | None = field(default=None, repr=False)  # the head node's
+    secrets: known.Secrets = field(default_factory=known.Secrets, repr=False, compare=False)  # to mask
 
     @property
     def model_dir(self) -> Path:

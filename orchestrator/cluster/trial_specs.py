@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from huggingface_hub import constants, get_token
+
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.file_staging import FileStager
 from orchestrator.cluster.resources import Tier
@@ -11,6 +13,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.state import Trial
 from orchestrator.preflight.inputs import Inputs, at_commit
 from orchestrator.schedulers import make_scheduler
+from trials.masking.known import Secrets
 from trials.spec import Settings, TrialSpec
 
 
@@ -33,9 +36,10 @@ class TrialSpecBuilder:
             self.loaded.memory(), limit_bytes=tier.limit_bytes, max_micro_batch=trial.max_micro_batch
         )
         scheduler = make_scheduler(config.scheduler)
+        settings = self._settings(trial)
         return TrialSpec(
             task=config.task,
-            settings=self._settings(trial),
+            settings=settings,
             splits=splits,
             metric=config.metric.name,
             goal=config.metric.goal,
@@ -55,7 +59,14 @@ class TrialSpecBuilder:
             storage=self.store.storage,
             snapshot=self.snapshot,
             hub_commits=dict(self.hub_commits),
+            hub_token=None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token(),
+            secrets=self._secrets_in(settings),
         )
+
+    def _secrets_in(self, settings: Settings) -> Secrets:
+        """Picks the secrets that a worker gets anyway. The head node's others stay there."""
+        secrets, sent = self.loaded.secrets, repr([dict(settings), self.store.storage])
+        return Secrets((text for text in secrets.texts if text in sent), secrets.public)
 
     def _settings(self, trial: Trial) -> Settings:
         settings = self.loaded.settings(trial.params)

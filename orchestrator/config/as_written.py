@@ -9,7 +9,8 @@ from orchestrator.config.dotted_keys import map_values
 from orchestrator.config.parsing.env_vars import literal_parts
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema.sections import SHORT_FORMS
-from orchestrator.config.uris import redact_text
+from orchestrator.config.uris import without_secrets
+from trials.masking.names import MASK
 
 # By a key of the resolved config, its value there and the user's text. The text is None if there was none.
 Written = dict[str, tuple[Any, str | None]]
@@ -53,13 +54,24 @@ def as_written(config: dict[str, Any], written: Written) -> dict[str, Any]:
     return restored
 
 
+def with_masked_values(written: Written, config: dict[str, Any]) -> Written:
+    """Follows a config that has been masked further. A text that would give its secret away is left out."""
+    values, kept = _leaves(config) if written else {}, dict(written)
+    for key, (value, text) in written.items():
+        if (now := values.get(key, value)) != value:
+            kept[key] = now, text
+            if text is not None and not _can_stand_for(text, now, key):
+                del kept[key]
+    return kept
+
+
 def _can_stand_for(text: str, value: Any, key: str) -> bool:
     parts = literal_parts(text)
     if not isinstance(value, str):  # Ranges move, and in a list the text would need quotes.
         return parts != [text] and "[" not in key and not key.startswith("parameters.")
-    if "***" in value:  # The secret must lie wholly in the variables, and not in a default.
+    if MASK in value:  # The secret must lie wholly in the variables, and not in a default.
         return ":-" not in text and all(part in value for part in parts)
-    return (parts != [text] or bool(_PATH.match(value))) and redact_text(text) == text
+    return (parts != [text] or bool(_PATH.match(value))) and without_secrets(text) == text
 
 
 def _leaves(tree: dict[str, Any]) -> dict[str, Any]:

@@ -18,24 +18,19 @@ from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.search_space import Params, Space
 from orchestrator.config.schema.sections import RetrainConfig, SweepConfig
 from orchestrator.config.schema.settings_tree import fixed_settings, settings_tree
-from orchestrator.config.uris import (
-    is_script_secret,
-    redact_text,
-    redact_uri,
-    without_script_secrets,
-    without_secrets,
-)
+from orchestrator.config.secrets import SweptSecrets, mask_swept, unmasked_params, written_secrets
 from orchestrator.config.validation.builder import assemble, make_checker
 from orchestrator.config.validation.overrides import Overridden, apply_overrides
 from orchestrator.config.validation.script import keep_items_as_written
 from trials.errors import InputError
-from trials.script_values import script_values
+from trials.masking import known
+from trials.masking.known import Secrets
+from trials.masking.settings import masked
 from trials.snapshot import in_users_terms
 from trials.spec import DataSource, HubSource, MemorySpec, Settings
 from trials.units import parse_bytes
 
 _LOCATION_KEYS = ("name", "output_dir", "mlflow", "retrain")
-_MIN_SECRET_LENGTH = 6  # A shorter one would be found in ordinary words and numbers.
 _WANDB_KEYS = {"program", "command", "method", "early_terminate", "run_cap"}
 _SCALING_POWERS = {"none": 0, "linear": 1, "sqrt": 0.5}
 
@@ -60,6 +55,8 @@ class LoadedConfig:
     links: Links  # `config.parameters` lacks these, as it holds only what is sampled.
     is_auto: bool  # The parameters began as the task's usual space.
     overrides: tuple[str, ...] = field(repr=False)
+    secrets: Secrets = field(repr=False, compare=False)  # those of the environment too
+    _swept_secrets: SweptSecrets = field(repr=False)
     _names_scheduler: bool = field(repr=False)
     _source_map: SourceMap = field(repr=False)
     _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
@@ -86,17 +83,11 @@ class LoadedConfig:
         return InputError(self._source_map.describe(key, message, written_at=swept[0] if swept else key))
 
     def redact(self, text: str) -> str:
-        """Hides the secrets in a trial's message, which may quote its script's command line.
+        """Masks the secrets of the config and the environment in a message.
 
-        The script's private paths, which are gone when the user reads it, become the user's own.
+        A script's private paths, which are gone when the user reads it, become the user's own.
         """
-        if self.catalog.script:
-            text = in_users_terms(text)
-            script = self._tree({})["script"]
-            secrets = {str(value) for name, value in script_values(script) if is_script_secret(name, value)}
-            for secret in sorted(secrets, key=len, reverse=True):
-                text = text.replace(secret, "***") if len(secret) >= _MIN_SECRET_LENGTH else text
-        return redact_text(text)
+        return self.secrets.mask(in_users_terms(text) if self.catalog.script else text)
 
     def with_links(self, params: Mapping[str, Any]) -> Params:
         """Returns the params and the linked keys' values, which are worked out anew."""
@@ -131,26 +122,21 @@ class LoadedConfig:
         )
 
     def resolved(self) -> dict[str, Any]:
-        """Returns plain data that loads as the same sweep, but for passwords, which are hidden."""
+        """Returns plain data that loads as the same sweep, but for its secrets, which are masked."""
         tree = as_plain_data(self.config) | fixed_settings(self.config, self.catalog)
-        pinned = self._custom_values
-        if self.catalog.script:
-            by_name = {key.split(".", 2)[-1]: value for key, value in pinned.items()}
-            pinned = dict(
-                zip(pinned, without_script_secrets({"args": by_name})["args"].values(), strict=True)
-            )
+        pinned = masked(self._custom_values, self.secrets)
         tree["parameters"] |= {key: {"values": [value]} for key, value in pinned.items()}
         tree["parameters"] |= as_plain_data(self.links)
-        tree["mlflow"]["tracking_uri"] = redact_uri(self.config.mlflow.tracking_uri)
         names = [name for name in SweepConfig.model_fields if name != "script" or self.catalog.script]
-        return escape(without_secrets({name: tree[name] for name in names}))
+        return escape(masked({name: tree[name] for name in names}, self.secrets))
 
     def written_forms(self) -> Written:
         """Returns the variables and the relative paths that `resolved` has replaced."""
         return written_forms(self._written, self.resolved()) if self._written else {}
 
     def _tree(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        return settings_tree(self.config, self.catalog, {**self._custom_values, **params})
+        values = self._custom_values | unmasked_params(params, self._swept_secrets)
+        return settings_tree(self.config, self.catalog, values)
 
 
 def load_config(
@@ -159,11 +145,12 @@ def load_config(
     """Reads and checks a config. Raises InputError, with one line for each error.
 
     `locations_only` reads just where the results are kept. That is quick, and needs neither the data nor
-    the variables that name it.
+    the variables that name it. From here on, this process masks the config's secrets in what it writes.
     """
     path = source.path if isinstance(source, PythonConfig) else source
     tree, errors = _read_tree(source)
     overridden = apply_overrides(tree, overrides, errors)
+    known.use(secrets := written_secrets(tree, overridden.custom_values, errors))
     if locations_only:
         overridden = Overridden({}, set(), is_auto=False)
         tree = {key: tree[key] for key in _LOCATION_KEYS if key in tree}
@@ -180,14 +167,18 @@ def load_config(
     checker = make_checker(tree, folder, errors)
     found = assemble(tree, replace(overridden, custom_values=pinned), path.stem, checker)
     errors.raise_any()
+    config, swept_secrets = mask_swept(found.config, secrets, errors)
+    errors.raise_any()
     return LoadedConfig(
         folder / path.name,
-        found.config,
+        config,
         errors.warnings,
         checker.catalog,
         found.links,
         overridden.is_auto,
         tuple(overrides),
+        secrets,
+        swept_secrets,
         any(isinstance(find(tree, key), Scalar) for key in ("scheduler", "scheduler.type")),
         errors.source_map,
         found.custom_values,

@@ -1,73 +1,35 @@
-"""Checks MLflow tracking URIs, and hides the secrets that URIs and settings may hold."""
+"""Checks MLflow tracking URIs, and masks the secrets of the loaded config in URIs, texts and settings."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.dotted_keys import map_values
 from orchestrator.config.paths import absolute_path
-from trials.script_values import map_script_values
+from trials.masking import known
+from trials.masking.names import KNOWN_KEY, secrecy
+from trials.masking.settings import masked
 
 _SQLITE = "sqlite:///"
-# It matches up to the last @, because people leave @, / and # in a password unescaped.
-_PASSWORD = re.compile(r"^((?:[^/@]*://)?+[^:/]*:).*@", re.DOTALL)
-_SECRET_OPTION = re.compile(r"((?:password|passwd|pwd|token|secret)(?:=|%3D))[^&;]*", re.IGNORECASE)
-_SECRET_KEY = re.compile(
-    r"(^|[._])(password|secret|api_key)$|(^|\.|hf_|auth_|access_|api_)token$", re.IGNORECASE
-)
-# A script's names are anyone's. Hiding too much would keep a changed `pad_token` or `text_key` from
-# `--resume`, so a name that may be such a one counts only with a value that looks like a key.
-_SECRET_NAME = re.compile(
-    r"(^|[._-])(password|passwd|passphrase|secret|credentials|(api|access|secret|private|account)[_-]?key)"
-    r"([_-]id)?$|(^|\.|(hf|hub|auth|access|api|session|bearer|github|wandb)[_-])token$",
-    re.IGNORECASE,
-)
-_TOKEN_VARIABLE = re.compile(r"(?!(.*_)?(PAD|EOS|BOS|UNK|SEP|CLS|MASK|START|END|STOP)_TOKEN)[A-Z0-9_]+_TOKEN")
-_MAYBE_SECRET_NAME = re.compile(r"(token|key|pass|auth)$", re.IGNORECASE)
-_RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=.-]*?[A-Za-z0-9]{16}[\w+/=.-]*")
-_KNOWN_KEY = re.compile(r"(hf_|gh[pos]_)[A-Za-z0-9]{30,}|sk-[\w-]{30,}")
-_MAX_KEY_LENGTH = 4096
-_URI = re.compile(r"[\w+]+://\S+")
 _SERVICE = re.compile(r"[a-z][a-z0-9+._-]*://.+|databricks(-uc)?|arn:.+", re.IGNORECASE)
 
 
 def redact_uri(uri: str) -> str:
-    """Returns the URI with `***` in place of its password."""
-    return _SECRET_OPTION.sub(r"\1***", _PASSWORD.sub(r"\1***@", uri))
+    """Returns the URI with `***` in place of its password and its tokens."""
+    return without_secrets(uri, "uri")
 
 
 def redact_text(text: str) -> str:
-    return _URI.sub(lambda uri: redact_uri(uri[0]), text)
+    return known.current().mask(text)
 
 
 def is_script_secret(name: str, value: Any) -> bool:
-    """Says whether a script's argument or variable holds a password, a token or a key."""
-    if value in (None, "", "***") or str(value).lower() in ("true", "false"):
-        return False
-    if _SECRET_NAME.search(name):
-        return True
-    if not isinstance(value, str) or len(value) > _MAX_KEY_LENGTH:
-        return False
-    looks_like_one = _MAYBE_SECRET_NAME.search(name) and _RANDOM_TEXT.fullmatch(value)
-    is_token = _TOKEN_VARIABLE.fullmatch(name) and not value.startswith(("<", "["))  # as a tokenizer's do
-    return bool(looks_like_one or is_token or _KNOWN_KEY.fullmatch(value))
-
-
-def without_script_secrets(script: dict[str, Any]) -> dict[str, Any]:
-    return map_script_values(lambda name, value: "***" if is_script_secret(name, value) else value, script)
+    """Says whether a script's argument or variable holds a password, a token or a key, and nothing else."""
+    return bool(secrecy(name, value) or (isinstance(value, str) and KNOWN_KEY.fullmatch(value)))
 
 
 def without_secrets(settings: Any, key: str = "") -> Any:
-    """Returns settings that may be stored and shown: no passwords in URIs, and no values such as `token`."""
-
-    def redact(value: Any, key: str) -> Any:
-        return (
-            value if not isinstance(value, str) else "***" if _SECRET_KEY.search(key) else redact_text(value)
-        )
-
-    if not key and isinstance(script := settings.get("script"), dict) and script.keys() >= {"args", "env"}:
-        settings = settings | {"script": without_script_secrets(script)}
-    return map_values(redact, settings, key)
+    """Returns settings, or the value of `key`, as they may be stored and shown."""
+    return masked(settings, known.current(), key)
 
 
 def sqlite_uri(database: Path) -> str:

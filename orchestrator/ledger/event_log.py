@@ -16,8 +16,11 @@ from orchestrator.ledger.events import (
     from_line,
     to_line,
 )
+from orchestrator.ledger.masking import masked_event
 from orchestrator.ledger.state import SweepState
 from trials.errors import InputError
+from trials.masking import known
+from trials.masking.settings import find_secrets
 from trials.storage import StorageFailed, temporary_path
 
 FORMAT = 1
@@ -40,6 +43,7 @@ class Ledger:
 
     def append(self, event: Event) -> None:
         with self._lock:
+            event = masked_event(event, known.current())
             line = to_line(event) if self._size else to_line(event, format=FORMAT)
             self._write(line.encode(), sync=isinstance(event, _SYNCED))
             event = from_line(line)  # as a resume will see it
@@ -49,6 +53,7 @@ class Ledger:
 
     def begin(self, first: Sequence[Event]) -> None:
         """Writes an empty ledger's first events, so that a kill leaves all of them or none."""
+        first = [masked_event(event, known.current()) for event in first]
         lines = [to_line(first[0], format=FORMAT), *map(to_line, first[1:])]
         draft = temporary_path(self.path)
         self.close()
@@ -77,10 +82,14 @@ class Ledger:
 
 
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
-    """Yields each whole event from a byte offset on, with the offset after it."""
+    """Yields each whole event from a byte offset on, with the offset after it.
+
+    The events are masked, since an earlier release knew fewer secrets.
+    """
     if not path.exists():
         return
     created: set[str] | None = None if offset else set()
+    secrets = known.current()
     with path.open("rb") as file:
         file.seek(offset)
         for number, line in enumerate(file, start=1):
@@ -90,12 +99,15 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                 if offset == 0 and (format := json.loads(line)["format"]) > FORMAT:
                     raise InputError(f"{path} has format {format}, from a newer release. Upgrade to open it")
                 event = from_line(line)
+                if isinstance(event, SweepStarted):
+                    secrets |= find_secrets(event.config)
+                event = masked_event(event, secrets)
                 if created is not None and isinstance(event, TrialEvent):
                     if isinstance(event, TrialCreated):
                         created.add(event.trial)
                     elif event.trial not in created:
                         raise KeyError(event.trial)
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, AttributeError):
                 raise _damaged(path, number) from None
             offset += len(line)
             yield event, offset

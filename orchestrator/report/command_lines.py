@@ -17,4 +17,4 @@ def _flags_to_find_it(overrides: Sequence[str]) -> Iterator[str]:
     """Yields only the overrides that say where a sweep is, since any other may hold a secret."""
     for key, _, value in (each.partition("=") for each in overrides):
         if key.strip().partition(".")[0] in ("name", "output_dir", "mlflow"):
-            yield from ("--set", f"{key}={without_secrets(value, key)}")
+            yield from ("--set", f"{key}={without_secrets(value, key.strip())}")

@@ -6,14 +6,18 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
 
+from orchestrator.config.uris import redact_text
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import Event
 from orchestrator.report.formatting import printable, trial_limit
 from orchestrator.report.progress import EventLines, live_table
+from trials.masking import known
+from trials.masking.log import MaskedLog
 
 
 class Terminal:
@@ -22,6 +26,8 @@ class Terminal:
         self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         self._err = os.fdopen(os.dup(2), "w", errors="backslashreplace")
         os.dup2(2, 1)  # A stray print must not spoil the JSON.
+        if not isinstance(sys.stderr, _MaskedStream):
+            sys.stdout, sys.stderr = _MaskedStream(sys.stdout), _MaskedStream(sys.stderr)
         self._console = Console(
             file=self._err,
             force_terminal=False if is_plain else None,
@@ -38,6 +44,7 @@ class Terminal:
             print(printable(text), file=self._out, flush=True)
 
     def say(self, text: str) -> None:
+        text = redact_text(text)
         # A closed pipe or a lost terminal is no reason to give up hours of training.
         with contextlib.suppress(OSError):
             if self._console.is_terminal:
@@ -51,12 +58,11 @@ class Terminal:
     @contextlib.contextmanager
     def redirected_to(self, path: Path) -> Iterator[None]:
         """Redirects descriptors 1 and 2 to a file, since Ray also writes from C++ and other processes."""
-        with path.open("a") as log:
-            _point_output_at(log.fileno())
+        log = MaskedLog(path, known.current())
         try:
             yield
         finally:
-            _point_output_at(self._err.fileno())
+            log.close(self._err.fileno())
 
     @contextlib.contextmanager
     def following(self, ledger: Ledger, sweep_id: str, address: str | None) -> Iterator[None]:
@@ -83,9 +89,15 @@ class Terminal:
             yield
 
 
-def _point_output_at(descriptor: int) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
+class _MaskedStream:
+    """Masks what Python code prints, such as a warning or the traceback of an uncaught error."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redact_text(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -2,6 +2,7 @@
 
 import shutil
 
+from trials.masking.files import mask_files
 from trials.prediction.model_info import SCORE_FILE
 from trials.records import Ended, Rejected
 from trials.spec import ADAPTER, TrialSpec
@@ -45,4 +46,5 @@ def merge_saved(spec: TrialSpec) -> None:
         save_weights(model, temporary, as_published=True)
         made["processing_class"].save_pretrained(temporary)
         shutil.copy(spec.model_dir / SCORE_FILE, temporary)
+        mask_files(temporary)
         spec.storage.publish(temporary, spec.model_dir)

@@ -9,6 +9,7 @@ from trials.batching import BatchCollapsed, CannotSplit
 from trials.batching.memory import oom
 from trials.batching.memory.share import SHARE
 from trials.errors import InputError
+from trials.masking import known
 from trials.records import Ended
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed
@@ -31,7 +32,8 @@ def outcome_of_error(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
         return Ended("failed", str(error))
     if isinstance(error, StorageFailed):
         return Ended("failed", str(error), "storage")
-    text = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_ERROR_LENGTH]
+    # It is masked first, since half a secret would not be found.
+    text = " ".join(known.current().mask(f"{type(error).__name__}: {error}").split())[:MAX_ERROR_LENGTH]
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Ended("failed", f"the disk is full: {text}", "storage")
     kind = oom.classify(error)

@@ -9,17 +9,24 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from trials.masking import known
+from trials.masking.log import MaskedLog
+from trials.masking.messages import masked_messages
+from trials.masking.settings import environment_secrets, find_secrets, known_values
 from trials.records import Ended, Record, is_awaited
-from trials.spec import Assignment
+from trials.spec import Assignment, TrialSpec
 from trials.storage import StorageFailed
 from trials.training.script.isolation.environment import library_variables
 from trials.worker import input_staging, private_cuda
 from trials.worker.commands import Commands
+
+_HUB_TOKEN = "HF_TOKEN"
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,9 @@ def serve(connection: Connection, interrupt_pipe: Connection, environment: Mappi
             if obstacle:
                 return
         os.environ.update(launch.assignment.environment)
-        connection.send(_run(launch.assignment, launch.note, connection, interrupt_pipe))
+        _take_secrets(launch.assignment.spec)
+        ended = _run(launch.assignment, launch.note, connection, interrupt_pipe)
+        connection.send(masked_messages(ended, known.current()))
         if launch.assignment.rank_info is not None:
             connection.recv()  # Wait, so that no other rank loses its connection.
 
@@ -55,7 +64,9 @@ def _run(assignment: Assignment, note: str, connection: Connection, interrupt_pi
     from trials.worker.frozen.guard import Guard
 
     def send(record: Record) -> None:
-        record = guard.checked(record)
+        record = masked_messages(guard.checked(record), known.current())
+        if isinstance(record, Ended):
+            log.flush()  # The head node may read it at once.
         try:
             connection.send(record)
             if is_awaited(record):
@@ -68,13 +79,13 @@ def _run(assignment: Assignment, note: str, connection: Connection, interrupt_pi
     head, rank = assignment.spec.storage, assignment.rank_info.rank if assignment.rank_info else 0
     spec = input_staging.relocated(assignment.spec, rank)
     log_file = spec.log_file.with_stem(f"rank-{rank}") if rank else spec.log_file
-    node = platform.node()
+    node, output = platform.node(), contextlib.ExitStack()
     try:
         try:
             if not input_staging.sees(head):
                 return Ended("failed", f"the node {node} cannot see the sweep's storage", "storage")
             spec.storage.receive(log_file)
-            _write_output_to(log_file)
+            log = output.enter_context(_output_to(log_file))
             if note:
                 print(note)
             guard = Guard(input_staging.with_inputs(spec, head), input_staging.node_folder(head))
@@ -87,7 +98,11 @@ def _run(assignment: Assignment, note: str, connection: Connection, interrupt_pi
             return Ended("failed", f"the node {node} cannot use its files: {error}", "storage")
         ended = _run_job(replace(assignment, spec=spec), send, interrupt_pipe)
         return guard.failure() or ended
+    except Exception:
+        traceback.print_exc()  # The log is closed before the process reports it.
+        raise
     finally:
+        output.close()
         if spec.storage.bucket is not None:
             with contextlib.suppress(OSError):
                 for path in filter(Path.exists, (log_file, spec.tensorboard_dir)):
@@ -126,8 +141,21 @@ def _die_with_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _write_output_to(path: Path) -> None:
+def _take_secrets(spec: TrialSpec) -> None:
+    """Gives the job the head node's Hub token, and finds all that it must mask."""
+    given = spec.secrets | find_secrets([dict(spec.settings), spec.storage.bucket])
+    given |= environment_secrets(os.environ) | known_values(filter(None, [spec.hub_token]))
+    known.use(known.current() | given)  # A fork of the driver knows the driver's too.
+    if spec.hub_token and _HUB_TOKEN not in library_variables(spec):
+        os.environ[_HUB_TOKEN] = spec.hub_token
+
+
+@contextlib.contextmanager
+def _output_to(path: Path) -> Iterator[MaskedLog]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    sys.stdout = sys.stderr = log = path.open("a", buffering=1, encoding="utf-8")
-    for descriptor in (1, 2):
-        os.dup2(log.fileno(), descriptor)
+    log = MaskedLog(path, known.current())
+    sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+    try:
+        yield log
+    finally:
+        log.close(os.open(os.devnull, os.O_WRONLY))

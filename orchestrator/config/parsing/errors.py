@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from orchestrator.config.dotted_keys import enclosing_keys, is_within
-from orchestrator.config.uris import redact_uri
+from orchestrator.config.uris import redact_text, redact_uri
 from trials.errors import InputError
 
 _COMMAND_LINE = 0
@@ -37,7 +37,7 @@ class SourceMap:
         line = self.line(written_at or key)
         place = f"{self.file}:{line}: " if self.has_lines else f"{self.file}: "
         place = f"{self.file}: {self.overrides_label} " if line == _COMMAND_LINE else place
-        text = place + re.sub(r"\[\d+\]", "", redact_uri(key)) + f": {message}"
+        text = place + re.sub(r"\[\d+\]", "", redact_uri(key)) + f": {redact_text(message)}"
         return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

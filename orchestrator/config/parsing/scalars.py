@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.dotted_keys import map_values
-from orchestrator.config.uris import redact_uri
+from orchestrator.config.uris import redact_text, redact_uri
 
 BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
@@ -38,7 +38,7 @@ class Scalar:
 def shown(node: Any) -> str:
     """Returns a value as a message names it."""
     if isinstance(node, Scalar):
-        text = redact_uri(node.text)
+        text = redact_text(redact_uri(node.text))
         text = text if len(text) <= _MAX_SHOWN_LENGTH else f"{text[:_MAX_SHOWN_LENGTH]}..."
         return text if _FLOAT.fullmatch(text) else repr(text)
     return "no value" if node is None else "a list" if isinstance(node, list) else "a mapping"

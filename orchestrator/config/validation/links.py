@@ -17,7 +17,7 @@ from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.search_space import Choice, Range, Space, count, extremes, is_number
 from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.config.schema.training_arguments import MUTABLE, takes_steps_or_fraction
-from orchestrator.config.uris import is_script_secret, without_secrets
+from orchestrator.config.uris import without_secrets
 from orchestrator.config.validation.parameters import LINK_KEYS, swept_setting
 from orchestrator.config.validation.type_checker import Checker
 
@@ -173,8 +173,6 @@ def _checked(setting: Setting, value: Any, source: str, source_value: Any, check
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    if is_within(key, "script") and is_script_secret(key.split(".", 2)[-1], value):
-        return True
     return bool(without_secrets(value, key) != value)
 
 

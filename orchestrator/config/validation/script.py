@@ -122,7 +122,7 @@ def _check_swept(parameters: Space, errors: ConfigErrors) -> None:
             errors.add(place, f"every trial would be the same, as {refusal(field)}")
         elif is_within(key, "data.files"):
             errors.add(place, "these files are only frozen. Sweep the argument or variable that names them")
-        elif is_within(key, "script") and isinstance(space, Choice):
+        elif is_within(key, "script") and isinstance(space, Choice) and len(space.values) > 1:
             values = script_values({"args": {key.split(".", 2)[2]: space.values}})
             if any(is_script_secret(*each) for each in values):
                 errors.add(place, "this looks like a secret, and swept values are recorded. Set it in script")

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from trials.batching.private_transformers import checkpoint_folder
+from trials.masking.files import mask_text_file
 from trials.snapshot import with_original_paths
 from trials.spec import LOG_HISTORY, TrialSpec
 from trials.storage import write_atomically
@@ -28,6 +29,7 @@ class LogHistory(TrainerCallback):
         file = Path(self._spec.directory, LOG_HISTORY)
         with suppress(OSError):  # The model's own write reports a full disk.
             write_atomically(file, json.dumps({"format": 1, "logs": state.log_history}, default=repr))
+            mask_text_file(file)
             self._spec.storage.send(file)
 
     on_train_end = on_evaluate

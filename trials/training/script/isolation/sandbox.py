@@ -16,6 +16,7 @@ import datasets
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
+from trials.masking.files import mask_files
 from trials.snapshot import MIRROR, with_original_paths
 from trials.spec import OUTPUT, TrialSpec
 from trials.storage import StorageFailed, temporary_path
@@ -208,6 +209,7 @@ class Sandbox:
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, kept)
             if temporary_path(folder).exists():
+                mask_files(temporary_path(folder))
                 storage.publish(temporary_path(folder), folder)
         except OSError as error:
             raise StorageFailed(f"cannot keep the script's files in {folder}: {error}") from error

@@ -1,0 +1,138 @@
+"""Plays sweeps with secrets in their configs, and searches all that they store and show."""
+
+import json
+import random
+
+import pytest
+
+from orchestrator.config.loader import load_config
+from orchestrator.ledger.event_log import read_events, read_state
+from orchestrator.ledger.summary import write_summary
+from orchestrator.report.command_lines import command_line
+from orchestrator.report.page.document import report_html
+from orchestrator.report.page.next_config import next_config
+from orchestrator.sweep.resume import differences
+from orchestrator.tracking.run_updates import RunUpdateBuilder
+from tests.orchestrator.support import Play, configured, training
+from tests.trials.masking.support import Planter
+from trials.errors import InputError
+from trials.records import Caveat, Ended, Notice
+
+
+def sent_to_mlflow(folder):
+    updates = RunUpdateBuilder()
+    for event, _ in read_events(folder.ledger):
+        updates.take(event)
+    return repr(updates.pending)
+
+
+def failing(message):
+    def records_of(trial):
+        if trial.id == "002":
+            return [Ended("failed", message, advice=message)]
+        return [Notice(message), Caveat(message), *training([0.5])]
+
+    return records_of
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_planted_secret_is_stored_or_shown(tmp_path, monkeypatch, seed):
+    planter = Planter(random.Random(seed))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", planter.plain())
+    path = configured(
+        tmp_path,
+        {"x": [1, 2], "source": [f"db://ada:{planter.plain()}@one", f"db://ada:{planter.plain()}@two"]},
+        model=planter.settings(8) | {"note": "with ${AWS_SECRET_ACCESS_KEY}"},
+        notify=[f"slack://T01/{planter.plain()}/#runs"],
+        search={"method": "grid"},
+    ).path
+    name, value = planter.named()
+    overrides = [f"model.{name}={json.dumps(value)}", f"mlflow.tracking_uri=http://a:{planter.plain()}@host"]
+    loaded = load_config(path, overrides)
+    play = Play(loaded).run(failing(f"ValueError: {planter.quoted()} in {dict(loaded.settings({}))}"))
+    write_summary(play.state, play.folder)
+
+    assert "***" in play.state.trials["002"].reason and play.state.winner()
+    assert not planter.leaks(loaded.config.output_dir)
+    shown = [sent_to_mlflow(play.folder), next_config(play.state).yaml, command_line("ui", path, overrides)]
+    shown += [repr(loaded.settings({})), report_html(play.state, play.folder) if seed < 3 else ""]
+    assert not planter.found_in(" ".join(shown))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"training": {"batch_size": "${DB_PASSWORD}"}},
+        {"training": {"batch_size": "x" * 55 + "${DB_PASSWORD}"}},
+        {"model": {"api_key": "letmein99"}, "search": {"method": "letmein99"}},
+        {"notify": "slack://T01/letmein99"},
+        {"model": {"api_key": "letmein99"}, "parameters": {"a": ["letmein99", "letmein99"]}},
+    ],
+)
+def test_a_configs_error_quotes_no_secret(tmp_path, monkeypatch, config):
+    monkeypatch.setenv("DB_PASSWORD", "letmein99" if "training" in config else "other")
+    with pytest.raises(InputError, match=r"\*\*\*") as raised:
+        configured(tmp_path, **{"parameters": {}} | config)
+    assert "letm" not in str(raised.value)
+
+
+def test_a_swept_secret_reaches_its_trial_also_after_it_has_changed(tmp_path):
+    def with_password(password):
+        uris = [f"db://ada:{password}@one", f"db://ada:{password}@two"]
+        parameters = {"source": uris, "x": {"values": [1], "when": {"source": uris[1:]}}}
+        return configured(tmp_path, parameters, search={"start_with": [{"source": uris[1], "x": 1}]})
+
+    play = Play(with_password("letmein99")).run(lambda trial: training([0.5]), max_records=2)
+    loaded = with_password("rotated77")
+    assert not differences(play.state, loaded.resolved(), {})
+    trials = play.resumed(loaded).run(lambda trial: training([0.5])).state.trials.values()
+    assert [each.params for each in trials] == [
+        {"source": "db://ada:***@two", "x": 1},
+        {"source": "db://ada:***@one"},
+    ]
+    given = [loaded.settings(each.params)["source"] for each in trials]
+    assert given == ["db://ada:rotated77@two", "db://ada:rotated77@one"]
+
+
+def test_swept_values_that_differ_only_in_a_secret_are_refused(tmp_path):
+    for space in ({"api_key": ["one", "two"]}, {"db": ["db://ada:one@host", "db://ada:two@host"]}):
+        with pytest.raises(
+            InputError, match=r"x.yaml:\d+: parameters.\w+: these values differ only in a secret"
+        ):
+            configured(tmp_path, space)
+    pooling = configured(tmp_path, {"model.token": ["first", "last"]})
+    assert pooling.resolved()["parameters"]["model.token"]["values"] == ["first", "last"]
+
+
+def test_a_short_password_changes_no_number(tmp_path):
+    loaded = configured(tmp_path, {"x": [1234]}, model={"password": 1234, "width": 1234})
+    play = Play(loaded).run(lambda trial: training([0.1234], batch_size=1234))
+    state = read_state(play.folder.ledger)
+    (trial,) = state.trials.values()
+    assert (trial.params, trial.score, trial.batch_size) == ({"x": 1234}, 0.1234, 1234)
+    assert (state.config["model"]["password"], state.config["model"]["width"]) == ("***", 1234)
+
+
+def test_a_sweep_that_was_stored_with_its_secrets_is_shown_masked_and_resumes(tmp_path, monkeypatch):
+    def with_secret(secret):
+        model = {
+            "github_token": secret,
+            "data": f"https://host/x?sig={secret}",
+            "apikey": f"${{KEY:-{secret}}}",
+        }
+        return configured(tmp_path, {"x": [1, 2, 3], "db": [f"db://ada:{secret}@host"]}, model=model)
+
+    monkeypatch.delenv("KEY", raising=False)
+    play = Play(with_secret("letmein99")).run(failing("refused letmein99"), max_records=10)
+    play.ledger.close()
+    stored = play.folder.ledger.read_text().replace("***", "letmein99")
+    written = json.dumps({"model.apikey": ["letmein99", "${KEY:-letmein99}"]})[1:-1]
+    play.folder.ledger.write_text(stored.replace('"written": {', f'"written": {{{written}, '))
+
+    loaded = with_secret("rotated77")
+    state = read_state(play.folder.ledger)
+    assert state.trials["002"].reason.startswith("refused ***")
+    assert "letmein99" not in f"{state} {sent_to_mlflow(play.folder)} {report_html(state, play.folder)}"
+    assert not differences(state, loaded.resolved(), {})
+    resumed = Play(loaded, play.folder).run(failing(""))
+    assert sorted(each.params["x"] for each in resumed.state.trials.values()) == [1, 2, 3]
