@@ -21,7 +21,8 @@ from orchestrator.ledger.event_log import Ledger
 from orchestrator.report.terminal import Terminal
 from orchestrator.sweep.function_task import FunctionTask
 
-NEXT_STEP = "go on with resume=True"
+RESUME = "resume=True"
+NEXT_STEP = f"go on with {RESUME}"
 POLL_SECONDS = 0.5
 
 
@@ -64,7 +65,7 @@ def main() -> None:
         with (
             running(NEXT_STEP) as signals,
             swept(
-                request.source, request.overrides, request.resume, terminal, signals, request.function
+                request.source, request.overrides, request.resume, terminal, signals, request.function, RESUME
             ) as summary,
         ):
             status = exit_status(summary, signals)

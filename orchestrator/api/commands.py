@@ -17,6 +17,7 @@ from trials.worker import private_cuda
 
 if TYPE_CHECKING:
     from orchestrator.config.loader import ConfigSource, LoadedConfig
+    from orchestrator.ledger.sweep_dir import SweepFolder
     from orchestrator.report.terminal import Terminal
     from orchestrator.sweep.function_task import FunctionTask
 
@@ -99,11 +100,18 @@ def swept(
     terminal: "Terminal",
     signals: Signals,
     function: "FunctionTask | None" = None,
+    resume_option: str = "--resume",
 ) -> Iterator[dict[str, Any]]:
     """Runs or resumes a sweep. The block gets its summary without waiting for its services to end."""
+    from orchestrator.notifying.notifier import notifying
     from orchestrator.sweep.services import started
 
-    with started(source, overrides) as services, open_config(source, overrides) as loaded:
+    with (
+        notifying("Sweep", source, overrides, terminal, signals) as notifier,
+        started(source, overrides) as services,
+        open_config(source, overrides) as loaded,
+    ):
+        notifier.on_loaded(loaded)
         services.start_fork_server()
         with uncollected():
             from orchestrator.sweep.driver import run_sweep
@@ -112,7 +120,19 @@ def swept(
         resumed = sweep_to_resume(loaded) if resume else None
         if resume and resumed is None:
             terminal.say("There is no sweep to resume, so a new one starts.")
-        yield run_sweep(loaded, terminal, signals, resumed, services=services, function=function)
+        is_news = notifier.is_on and not (resumed and _has_ended(resumed, loaded))
+        summary = run_sweep(loaded, terminal, signals, resumed, services=services, function=function)
+        if is_news:
+            notifier.on_summary(summary, resume_option)
+        yield summary
+
+
+def _has_ended(folder: "SweepFolder", loaded: "LoadedConfig") -> bool:
+    from orchestrator.ledger.event_log import read_state
+    from orchestrator.sweep.resume import is_extended
+
+    state = read_state(folder.ledger)
+    return state.status in ("completed", "failed") and not is_extended(state, loaded.config.search)
 
 
 def exit_status(summary: dict[str, Any], signals: Signals) -> int:

@@ -17,7 +17,14 @@ def retrain(
     config: Config, overrides: Overrides = None, force: Force = False, as_json: AsJson = False
 ) -> None:
     """Sweep, compare the winner with the champion, and promote it if it is better."""
-    with command(next_step="run it again") as (terminal, signals), open_config(config, overrides) as loaded:
+    from orchestrator.notifying.notifier import notifying
+
+    with (
+        command(next_step="run it again") as (terminal, signals),
+        notifying("Retraining", config, overrides or (), terminal, signals) as notifier,
+        open_config(config, overrides) as loaded,
+    ):
+        notifier.on_loaded(loaded)
         from orchestrator.retraining.job import Retrainer, with_held_out_data
         from orchestrator.retraining.lock import locked_registry, model_name
         from trials.worker import fork_server
@@ -34,6 +41,7 @@ def retrain(
             locked_registry(name, rules.alias, uri, loaded.config.output_dir) as registry,
         ):
             result, failure = job(loaded, registry, terminal, signals).run(force)
+            notifier.on_decision(result.as_data(), registry.subject, failure)
         show(terminal, _lines(result, registry.subject), result.as_data(), as_json)
     if failure == "interrupted" and signals.received:
         raise typer.Exit(128 + signals.received)
@@ -43,10 +51,14 @@ def retrain(
 
 def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Move the alias back to the previous champion."""
+    from orchestrator.notifying.notifier import notifying
+
     with (
-        command("run it again") as (terminal, _),
+        command("run it again") as (terminal, signals),
+        notifying("Rollback", config, overrides or (), terminal, signals) as notifier,
         open_config(config, overrides, locations_only=True) as loaded,
     ):
+        notifier.on_loaded(loaded)
         from orchestrator.config.uris import database_file
         from orchestrator.retraining.lock import locked_registry, model_name
         from orchestrator.retraining.rollback import roll_back
@@ -58,6 +70,7 @@ def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = Fals
             raise SettingError("mlflow.tracking_uri", problem)
         with locked_registry(name, rules.alias, mlflow.tracking_uri, output_dir) as registry:
             result = roll_back(registry, mlflow.experiment, output_dir)
+            notifier.on_decision(result.as_data(), registry.subject)
         show(terminal, _lines(result, registry.subject), result.as_data(), as_json)
 
 

@@ -89,6 +89,8 @@ def _forms(setting: Setting) -> list[dict[str, Any]]:
         rules = product(setting.field.metadata, _BOUNDS)
         bounds = {_BOUNDS[name]: getattr(rule, name) for rule, name in rules if hasattr(rule, name)}
         forms += [{"type": "integer" if int in kinds else "number", **bounds}, _QUOTED_NUMBER]
+    if setting.key == "notify":  # An entry may be empty.
+        return [{"type": "string"}, {"type": "array", "items": {"type": ["string", "null"]}}]
     if str in kinds or Path in kinds:
         forms.append(_TEXT)
     if setting.arguments_of(list):

@@ -50,6 +50,7 @@ CONFIG = {
     "search": {"max_trials": 2},
     "resources": {"max_concurrent": 1},
     "output_dir": Path("head/project/sweeps"),
+    "notify": [sys.argv[3]],
 }
 
 

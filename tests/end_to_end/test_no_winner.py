@@ -1,6 +1,7 @@
 """Runs sweeps whose trials all complete, and whose results must still not be trusted."""
 
 from tests.end_to_end.support import Records
+from tests.orchestrator.notifying.support import TOKEN, opened_inbox
 
 FORGETFUL = """
 import scripted
@@ -19,7 +20,18 @@ BRIEF = {"batch_size": 16, "max_steps": 3, "learning_rate": 0.1}
 def test_a_model_that_does_not_give_its_score_is_no_winner(project):
     project.write_scripted({}, task="forgetful:build", training=BRIEF)
     (project.folder / "forgetful.py").write_text(FORGETFUL)
-    run = project.start("sweep", "--json").ends_with(3)
+    with opened_inbox() as inbox:
+        notify = ("--set", f'notify=["{inbox.at("down")}", "{inbox.url}"]')
+        run = project.start("sweep", "--json", *notify).ends_with(3)
+        assert "The latest sweep has ended" in project.start("sweep", "--resume", *notify).ends_with(3).err
+        project.start("status", *notify).ends_with(0)
+        project.start("sweep", "--set", "data.files.train=tonight.csv", *notify).ends_with(2)
+    ended, refused = inbox.messages
+    assert (ended["type"], ended["title"]) == ("failure", "Sweep x failed: 1 failed")
+    assert "Reason: trial 001 is no winner" in ended["message"]
+    assert (refused["type"], refused["title"]) == ("failure", "Sweep x failed")
+    assert "tonight.csv" in refused["message"]
+    assert "warning: notify: URL 1 (json://) did not take the message" in run.err and TOKEN not in run.err
     assert "Reason: trial 001 is no winner: its saved model gives a validation recall@10 of" in run.err
     assert (run.summary["status"], run.summary["best"]) == ("failed", None)
     assert {each.info.status for each in Records(run.summary).all} == {"FAILED"}

@@ -12,6 +12,7 @@ import pytest
 
 import orchestrator
 from tests.end_to_end.support import LEAN_RAY, wait_for
+from tests.orchestrator.notifying.support import opened_inbox
 from tests.orchestrator.tracking.support import add_empty_store
 
 LIBRARY = """
@@ -33,7 +34,13 @@ def parts(on_step):
 
 
 @pytest.fixture(scope="module")
-def seen(shared_project, tmp_path_factory):
+def inbox():
+    with opened_inbox() as inbox:
+        yield inbox
+
+
+@pytest.fixture(scope="module")
+def seen(shared_project, inbox, tmp_path_factory):
     project, seen = shared_project, SimpleNamespace()
     (project.root / "library").mkdir()
     (project.root / "library" / "library.py").write_text(LIBRARY)
@@ -42,7 +49,7 @@ def seen(shared_project, tmp_path_factory):
     is_held = (project.signs / "held").exists
 
     def start(mode, seed):
-        command = [sys.executable, "-P", caller, mode, project.signs]
+        command = [sys.executable, "-P", caller, mode, project.signs, inbox.url]
         return project.start_program(command, cold=True, PYTHONHASHSEED=seed, **LEAN_RAY)
 
     seen.first = first = start("interrupted", "1")
@@ -77,6 +84,14 @@ def test_a_thread_of_another_process_resumes_to_the_undisturbed_result(seen):
     assert "trial 002: it goes on from its checkpoint" in seen.second.err
     undisturbed, resumed = found["scores"]
     assert len(undisturbed) == 8 and resumed == undisturbed
+
+
+def test_the_interruption_and_the_end_are_each_told_once(seen, inbox):
+    interrupted, ended = inbox.messages
+    assert (interrupted["type"], ended["type"]) == ("warning", "success")
+    assert "Resume: run the sweep again with resume=True" in interrupted["message"]
+    assert ended["title"] == "Sweep build completed: 2 completed"
+    assert f"MLflow: python -m orchestrator ui {seen.running.directory}/config.yaml" in ended["message"]
 
 
 def test_the_function_is_the_same_code_and_may_read_a_key_on_another_path(seen):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.orchestrator.notifying.support import opened_inbox
 from tests.orchestrator.tracking.support import add_empty_store
 
 WORDS = range(24)
@@ -18,7 +19,13 @@ def write_table(database, name, words, label=lambda word: word % 2):
         connection.executemany(f"INSERT INTO {name} VALUES (?, ?)", [(each, label(each)) for each in words])
 
 
-def test_promoted_skipped_kept_and_rolled_back(project, tmp_path, tmp_path_factory):
+@pytest.fixture
+def inbox():
+    with opened_inbox() as inbox:
+        yield inbox
+
+
+def test_promoted_skipped_kept_and_rolled_back(project, inbox, tmp_path, tmp_path_factory):
     import mlflow
     import torch
     from transformers import AutoModelForSequenceClassification
@@ -28,9 +35,8 @@ def test_promoted_skipped_kept_and_rolled_back(project, tmp_path, tmp_path_facto
     add_empty_store(project.folder, tmp_path_factory)
     shutil.copy(Path(__file__).with_name("plain_script.py"), project.folder / "train.py")
     script = {"args": {"database": f"file:{database}?mode=ro"}}
-    project.write(
-        task="train.py", script=script, parameters={}, metric={"name": "accuracy", "goal": "maximize"}
-    )
+    metric = {"name": "accuracy", "goal": "maximize"}
+    project.write(task="train.py", script=script, parameters={}, metric=metric, notify=[inbox.url])
     for name, words in {"train": WORDS[:8], "validation": WORDS, "test": WORDS}.items():
         write_table(database, name, words)
 
@@ -75,3 +81,10 @@ def test_promoted_skipped_kept_and_rolled_back(project, tmp_path, tmp_path_facto
     database.unlink()
     rolled_back = project.start("rollback", "--json").ends_with(0).summary
     assert (rolled_back["decision"], rolled_back["version"]) == ("rolled_back", 1)
+    assert [(each["type"], each["title"]) for each in inbox.messages] == [
+        ("success", "Retraining x promoted"),
+        ("info", "Retraining x skipped"),
+        ("info", "Retraining x kept"),
+        ("success", "Retraining x promoted"),
+        ("warning", "Rollback x rolled back"),
+    ]

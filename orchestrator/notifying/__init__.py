@@ -1,0 +1,1 @@
+"""Tells people how a job has ended, through Apprise."""
