@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trials.errors import InputError
+from trials.hidden_gpus import hide_gpus
 from trials.prediction.model_info import InferenceOptions, fingerprint, model_files
 
 
@@ -72,6 +73,8 @@ class RemotePredictor:
         """Loads the model on first use, because Ray reports a constructor's error as an actor's death."""
         import ray
 
+        if not ray.get_gpu_ids():
+            hide_gpus()
         spec, name = self.spec, f"{ray.get_runtime_context().get_node_id()}/{os.getpid()}"
         with contextlib.suppress(OSError):
             if fingerprint(model_files(spec.folder)) == spec.fingerprint:

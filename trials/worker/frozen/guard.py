@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 import trials
+from trials.hidden_gpus import hide_gpus
 from trials.records import Ended, Evaluated, Record, Rejected, Scored, Started, Tested, is_awaited
 from trials.spec import TrialSpec
 from trials.tasks import is_script
@@ -19,6 +20,8 @@ class Guard:
     def __init__(self, spec: TrialSpec, node_folder: Path) -> None:
         """Changes this process for good, so it is only for a job's own. The job runs on `self.spec`."""
         self.spec = spec
+        if not spec.gpus:
+            hide_gpus()
         self._commits = pin_commits(spec.hub_commits)
         self._files: FileGuard | None = None
         self._reported: set[str] = set()
