@@ -5,14 +5,15 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import trials
 from orchestrator.cluster import private_ray
@@ -20,17 +21,33 @@ from orchestrator.cluster.embedded.node import EmbeddedNode
 from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.cluster.resources import Node
 from trials.errors import SettingError
+from trials.worker import node_checks
 
 CONNECT_SECONDS = 3
+ANSWER_SECONDS = 2  # The sweep waits meanwhile. A later answer counts from then on.
 
 
 @dataclass(frozen=True)
 class Cluster:
     address: str | None  # None when embedded
     on_demand: list[Node]  # what an autoscaler may add
+    _gpu_questions: dict[str, Any] = field(default_factory=dict)  # by the node's id
 
     def nodes(self) -> dict[str, Node]:
         return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+    def gpu_kinds(self, node_ids: Collection[str]) -> set[str] | None:
+        """Returns the kinds of GPU on these nodes, or None until all have told. Each is asked once."""
+        questions, task = self._gpu_questions, ray.remote(num_cpus=0, max_retries=0)(node_checks.gpu_kinds)
+        new = [each for each in node_ids if each not in questions]
+        for each in new:
+            on_it = NodeAffinitySchedulingStrategy(each, soft=False)
+            questions[each] = task.options(scheduling_strategy=on_it).remote()
+        try:
+            answers = ray.get([questions[each] for each in node_ids], timeout=ANSWER_SECONDS if new else 0.01)
+        except ray.exceptions.RayError:
+            return None
+        return None if None in answers else set().union(*answers)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ class MemoryLookup:
     def __init__(self, output_dir: Path, has_one_kind_of_device: Callable[[int], bool]) -> None:
         self.cache = MemoryCache(output_dir)
         self._has_one_kind_of_device = has_one_kind_of_device  # takes a tier
+        self._workers = 1
         self._keys: dict[str, str] = {}
         self._verdicts = LossVerdicts()
         self._losses: dict[str, tuple[str, dict[str, Any]]] = {}  # by trial: the task and the settings
@@ -32,7 +33,9 @@ class MemoryLookup:
         if collapse is None or trial.optimizer_steps or not self._has_one_kind_of_device(trial.tier):
             self._keys[trial.id] = key
             self._losses[trial.id] = loss = spec.task, dict(settings)
-            memory = replace(spec.memory, known=self.cache.known(key), verdict=self._verdicts.known(*loss))
+            self._workers = spec.workers
+            known = self.cache.known(key) if self._measures_one_device(trial) else {}
+            memory = replace(spec.memory, known=known, verdict=self._verdicts.known(*loss))
             return replace(spec, memory=memory)
         batch_size = spec.settings.get("training.batch_size", collapse.batch_size)
         progress = Progress(0, 0, 0, collapse.settled, 0, "unverified")
@@ -43,7 +46,8 @@ class MemoryLookup:
         key = self._keys[trial.id]
         for record in records:
             if isinstance(record, Measured):
-                self.cache.add_measurements(key, record.device, record.findings)
+                if self._measures_one_device(trial):
+                    self.cache.add_measurements(key, record.device, record.findings)
                 if record.verdict is not None:
                     self._verdicts.add(*self._losses[trial.id], record.verdict)
             elif isinstance(record, Started):
@@ -60,3 +64,7 @@ class MemoryLookup:
                     collapse = Collapse(self._batch_sizes.get(trial.id), last.settled_batch_size, ended)
                     self.cache.add_collapse(key, trial.tier, collapse)
         return [record for record in records if not isinstance(record, Measured)]
+
+    def _measures_one_device(self, trial: Trial) -> bool:
+        """Several workers report the least that any of them fits, under the first one's device name."""
+        return self._workers == 1 or self._has_one_kind_of_device(trial.tier)

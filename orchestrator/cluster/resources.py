@@ -1,7 +1,7 @@
 """Works out what each trial requests of the cluster, and how many such requests its nodes can meet."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.config.schema.sections import ResourcesConfig
@@ -13,6 +13,7 @@ Node = Mapping[str, float]  # Ray's resources
 # Ray marks a node's type of GPU with one unit of a resource, of which each request takes a small share.
 ACCELERATOR_SHARE = 0.001
 ROUNDING = 1e-6
+SIMILAR_RAM = 0.95  # Ray counts what was free at a node's start, which differs a little between equal nodes.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,27 @@ def resolve_tiers(resources: ResourcesConfig, limit_bytes: int | None, nodes: Se
 
 def trials_at_once(tier: Tier, workers: int, nodes: Sequence[Node]) -> int:
     return sum(map(tier.workers_on, nodes)) // workers
+
+
+def has_one_kind_of_device(
+    tier: Tier,
+    nodes: Mapping[str, Node],
+    on_demand: Sequence[Node],
+    gpu_kinds: Callable[[Collection[str]], set[str] | None],
+) -> bool:
+    """Returns whether a tier's trials have the same memory wherever they land. In doubt it returns False.
+
+    Ray gives A100s of 40 and of 80 GB one name, so `gpu_kinds` asks the nodes, which it takes by their ids.
+    """
+    if not tier.gpus and tier.limit_bytes:
+        return True
+    able = {key: node for key, node in nodes.items() if tier.workers_on(node)}
+    if not able or any(map(tier.workers_on, on_demand)):  # A node that is not there yet cannot be asked.
+        return False
+    if not tier.gpus:
+        sizes = [node.get("memory", 0) for node in able.values()]
+        return min(sizes) >= SIMILAR_RAM * max(sizes)
+    return sum(node["GPU"] for node in able.values()) == 1 or len(gpu_kinds(able) or ()) == 1
 
 
 def refuse_impossible(tiers: Sequence[Tier], workers: int, nodes: Sequence[Node]) -> None:

@@ -11,7 +11,13 @@ from orchestrator.cluster.embedded.node import EmbeddedNode
 from orchestrator.cluster.file_staging import FileStager
 from orchestrator.cluster.first_reads import FirstReads
 from orchestrator.cluster.memory_lookup import MemoryLookup
-from orchestrator.cluster.resources import Node, refuse_impossible, resolve_tiers, trials_at_once
+from orchestrator.cluster.resources import (
+    Node,
+    has_one_kind_of_device,
+    refuse_impossible,
+    resolve_tiers,
+    trials_at_once,
+)
 from orchestrator.cluster.trial_specs import TrialSpecBuilder
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.state import Attempt
@@ -33,6 +39,7 @@ class ClusterSession:
         self._resources = config.resources
         nodes = cluster.nodes()
         self._nodes, self._counted_at = nodes, time.monotonic()
+        self._seen = dict(nodes)  # A collapse may have been measured on a node that is gone.
         self.tiers = resolve_tiers(config.resources, loaded.memory().limit_bytes, self._possible_nodes())
         refuse_impossible(self.tiers, config.resources.workers, self._possible_nodes())
         self.max_concurrent = config.resources.max_concurrent
@@ -59,6 +66,7 @@ class ClusterSession:
     def nodes(self, recount: bool = False) -> dict[str, Node]:
         if recount or time.monotonic() - self._counted_at > RECOUNT_SECONDS:
             self._nodes, self._counted_at = self._cluster.nodes(), time.monotonic()
+            self._seen |= self._nodes
         return self._nodes
 
     def assign(self, attempt: Attempt) -> Assignment | list[Record]:
@@ -89,9 +97,9 @@ class ClusterSession:
         return [*self._nodes.values(), *self._cluster.on_demand]
 
     def _has_one_kind_of_device(self, tier: int) -> bool:
-        able = filter(self.tiers[tier].workers_on, self._possible_nodes())
-        kinds = {frozenset(name for name in node if name.startswith("accelerator_type:")) for node in able}
-        return len(kinds) == 1 or not self.tiers[tier].gpus
+        self.nodes(recount=True)
+        cluster = self._cluster
+        return has_one_kind_of_device(self.tiers[tier], self._seen, cluster.on_demand, cluster.gpu_kinds)
 
 
 @contextmanager

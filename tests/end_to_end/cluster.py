@@ -61,7 +61,12 @@ class Cluster:
         ]
         # A device that does not exist keeps the GPU logical, on a machine with real ones too.
         environment = {"TMPDIR": str(own), "CUDA_VISIBLE_DEVICES": "99", "TRIALS_LOGICAL_GPUS": "1"}
+        environment["PATH"] = f"{self.programs(name)}:{self.environment['PATH']}"
         self._start(name, [f"--address={self.address}", *WORKERS[name]], hiding, **environment)
+
+    def programs(self, name):
+        """Returns a folder that is first on a node's PATH, if a test makes it."""
+        return self._folder / f"bin-{name}"
 
     def wait_until_up(self, name):
         log, process = self._folder / f"{name}.log", self.nodes[name]

@@ -5,12 +5,14 @@ import json
 import platform
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.end_to_end.cluster import ACTOR_TITLES, PRELOADED_MODULE, RAY, S3_ENVIRONMENT, Cluster, bucket
 from tests.end_to_end.support import Records, by, needs_isolation, wait_for
+from tests.orchestrator.notifying.support import opened_inbox
 from tests.orchestrator.tracking.support import add_empty_store
 
 pytestmark = needs_isolation
@@ -155,6 +157,53 @@ def test_a_collapsed_trial_moves_up_a_tier_and_two_workers_equal_one(project, cl
         assert together[name]["score"] == pytest.approx(alone["fine"]["score"], abs=1e-5)
         assert together[name]["examples_seen"] == alone["fine"]["examples_seen"]
     assert wait_for(lambda: not cluster.trial_processes(), "the workers to be freed")
+
+
+ASK_FOR_THE_GPUS = """
+import json
+from orchestrator.cluster import connection
+connection.ANSWER_SECONDS = 300
+with connection.connected("auto") as cluster:
+    workers = [key for key, node in cluster.nodes().items() if node.get("GPU")]
+    print(json.dumps([sorted(cluster.gpu_kinds(workers)), cluster.on_demand]))
+"""
+
+
+def test_each_node_says_which_gpus_it_has(project, cluster):
+    gpus = {"small": "NVIDIA A100, 40960 MiB", "large": "NVIDIA A100, 81920 MiB"}
+    with contextlib.ExitStack() as stack:
+        for name, gpu in gpus.items():
+            cluster.programs(name).mkdir()
+            stack.callback(shutil.rmtree, cluster.programs(name))
+            (cluster.programs(name) / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpu}, Disabled'\n")
+            (cluster.programs(name) / "nvidia-smi").chmod(0o755)
+        run = project.start_program([sys.executable, "-c", ASK_FOR_THE_GPUS]).ends_with(0)
+    assert run.summary == [list(gpus.values()), []]
+
+
+def test_retrain_scores_on_the_cluster_that_the_environment_names_and_sends_one_message(project, cluster):
+    rows = [{"text": f"word {number}", "label": "ab"[number % 2]} for number in range(60)]
+    (project.folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    # Embedded Ray has no such GPU, and in another RAY_TMPDIR the cluster is not found without its address.
+    with opened_inbox() as inbox, tempfile.TemporaryDirectory(prefix="ray") as elsewhere:
+        project.write(
+            name="retrained",
+            task="text-classification",
+            model="google/bert_uncased_L-2_H-128_A-2",
+            data={"files": "rows.jsonl", "max_length": 8},
+            training={"max_steps": 1},
+            parameters={},
+            resources={"accelerator": "A100"},
+            storage=str(project.root / "shared"),
+            notify=[inbox.url],
+        )
+        run = project.start("retrain", "--json", RAY_ADDRESS=cluster.address, RAY_TMPDIR=elsewhere)
+        result = run.ends_with(0).summary
+    assert "Scoring the challenger" in run.err
+    assert result["comparison"]["challenger"] == result["sweep"]["best"]["test_metrics"]["accuracy"]
+    [message] = inbox.messages
+    assert (message["type"], message["title"]) == ("success", "Retraining retrained promoted")
+    assert "Model: models:/retrained@champion is version 1\nBest: trial 001, accuracy" in message["message"]
 
 
 PLAIN_SCRIPT = """

@@ -1,13 +1,17 @@
-"""Holds the functions that the head node runs on each node before and after a sweep."""
+"""Holds the functions that the head node runs on each node, outside any trial."""
 
 import platform
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 from trials.storage import Storage
 from trials.worker.frozen import mirror
 from trials.worker.input_staging import INPUTS, node_folder, on_this_node, sees
+
+_LIST_GPUS = ["nvidia-smi", "--query-gpu=name,memory.total,mig.mode.current", "--format=csv,noheader"]
+_SECONDS_TO_LIST = 30
 
 
 def storage_problem(head: Storage) -> str | None:
@@ -33,6 +37,20 @@ def listing(path: Path) -> list[tuple[str, int]] | None:
         return sorted((each.name, each.stat().st_size if each in stable else 0) for each in files)
     except OSError:
         return None
+
+
+def gpu_kinds() -> set[str] | None:
+    """Returns each different name and memory among this node's GPUs, or None if that cannot be told."""
+    try:
+        listed = subprocess.run(
+            _LIST_GPUS, capture_output=True, text=True, check=True, timeout=_SECONDS_TO_LIST
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    gpus = [line.strip().rpartition(", ") for line in listed.stdout.splitlines()]
+    # MIG cuts a GPU into parts of any size, and some GPUs do not report their memory.
+    is_known = gpus and all(kind.endswith("MiB") and mig != "Enabled" for kind, _, mig in gpus)
+    return {kind for kind, _, _ in gpus} if is_known else None
 
 
 def clean(head: Storage) -> None:
