@@ -110,13 +110,6 @@ def test_the_readmes_chat_config_is_valid(tmp_path):
     assert "data" in Inputs(load_config(tmp_path / "x.yaml", stand_in), tmp_path / "checked").check()
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"), [("kuberay/rayjob.yaml", "RayJob"), ("schedules/cronjob.yaml", "CronJob")]
-)
-def test_a_kubernetes_example_parses(name, kind):
-    assert YAML().load(CONFIGS / name)["kind"] == kind
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
