@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.config.dotted_keys import is_within, map_values
+from orchestrator.config.dotted_keys import is_within, join, map_values
 from orchestrator.config.parsing.env_vars import substitute
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.schema.search_space import Choice, Params, Range, index_of
 from orchestrator.config.schema.sections import SweepConfig
+from trials.masking import known
 from trials.masking.known import Secrets
 from trials.masking.names import MASK
 from trials.masking.settings import environment_secrets, find_secrets, masked
@@ -64,12 +65,21 @@ def unmasked_params(params: Mapping[str, Any], hidden: SweptSecrets) -> Params:
     }
 
 
-def is_same_but_for_masks(key: str, stored: Any, today: Any) -> bool:
-    """Compares two masked values. An earlier release may have masked what is no secret, as in `/@me/`."""
+def with_masks_of(stored: Any, today: Any, key: str = "") -> Any:
+    """Returns today's masked config, with the stored value wherever only the masking differs.
+
+    An earlier release stored some secrets in clear, and masked what is none, as in `/@me/`.
+    """
+    if isinstance(stored, dict) and isinstance(today, dict):
+        return {name: with_masks_of(stored.get(name), each, join(key, name)) for name, each in today.items()}
+    return stored if _is_same(key, masked(stored, known.current(), key), today) else today
+
+
+def _is_same(key: str, stored: Any, today: Any) -> bool:
     if isinstance(stored, list) and isinstance(today, list) and len(stored) == len(today):
-        return all(is_same_but_for_masks(key, *pair) for pair in zip(stored, today, strict=True))
-    if not isinstance(stored, str) or MASK not in stored or today is None or stored == today:
-        return bool(stored == today)
+        return all(_is_same(key, *pair) for pair in zip(stored, today, strict=True))
+    if not isinstance(stored, str) or MASK not in stored or not isinstance(today, str) or stored == today:
+        return type(stored) is type(today) and stored == today
     if stored == MASK:  # A swept value must be found again by its mask.
         return not is_within(key, "parameters")
     # It masked a password up to the last @, and an option up to the next one.

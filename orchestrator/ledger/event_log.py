@@ -4,7 +4,9 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from orchestrator.ledger.events import (
     Event,
@@ -121,6 +123,15 @@ def read_state(path: Path) -> SweepState:
         except (LookupError, TypeError):  # It may name a trial whose own line is lost.
             raise _damaged(path, number) from None
     return state
+
+
+def config_as_stored(path: Path) -> dict[str, Any]:
+    """Returns the last start's config without further masking, which is how its release has hashed it."""
+    config: dict[str, Any] = {}
+    with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
+        for event in map(from_line, file):
+            config = event.config if isinstance(event, SweepStarted) else config
+    return config
 
 
 def _damaged(path: Path, number: int) -> InputError:

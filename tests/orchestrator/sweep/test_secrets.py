@@ -6,7 +6,9 @@ import random
 import pytest
 
 from orchestrator.config.loader import load_config
-from orchestrator.ledger.event_log import read_events, read_state
+from orchestrator.config.secrets import with_masks_of
+from orchestrator.ledger.event_log import config_as_stored, read_events, read_state
+from orchestrator.ledger.events import SweepStarted, to_line
 from orchestrator.ledger.summary import write_summary
 from orchestrator.report.command_lines import command_line
 from orchestrator.report.page.document import report_html
@@ -136,3 +138,24 @@ def test_a_sweep_that_was_stored_with_its_secrets_is_shown_masked_and_resumes(tm
     assert not differences(state, loaded.resolved(), {})
     resumed = Play(loaded, play.folder).run(failing(""))
     assert sorted(each.params["x"] for each in resumed.state.trials.values()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("stored", "today", "is_same"),
+    [
+        ({"github_token": "letmein99"}, {"github_token": "rotated77"}, True),
+        ({"args": ["--pwd", 1234, "--n", 1]}, {"args": ["--pwd", 4321, "--n", 1]}, True),
+        ({"url": "https://host:***@me/a"}, {"url": "https://host:8443/@me/a"}, True),
+        ({"url": "https://host/?max_token=***&a=1"}, {"url": "https://host/?max_token=5&a=1"}, True),
+        ({"token": "***"}, {"token": "[CLS]"}, True),
+        ({"url": "https://host:***@me/a"}, {"url": "https://host:8443/@me/b"}, False),
+        ({"url": "https://host/?sig=***"}, {"url": "https://host/?sig=abc&version=2"}, False),
+        ({"args": ["--pwd", 1234, "--n", 1]}, {"args": ["--pwd", 1234, "--n", 2]}, False),
+        ({"token": "***"}, {"token": None}, False),
+    ],
+)
+def test_a_config_that_was_masked_otherwise_is_the_same_config(tmp_path, stored, today, is_same):
+    config = configured(tmp_path, {}, model=today).resolved()
+    (path := tmp_path / "ledger").write_text(to_line(SweepStarted(config | {"model": stored}, {}, [], None)))
+    before = config_as_stored(path)
+    assert (with_masks_of(before, config) == before) is is_same
