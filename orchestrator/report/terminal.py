@@ -18,6 +18,7 @@ from orchestrator.report.formatting import printable, trial_limit
 from orchestrator.report.progress import EventLines, live_table
 from trials.masking import known
 from trials.masking.log import MaskedLog
+from trials.masking.settings import environment_secrets
 
 
 class Terminal:
@@ -26,6 +27,7 @@ class Terminal:
         self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         self._err = os.fdopen(os.dup(2), "w", errors="backslashreplace")
         os.dup2(2, 1)  # A stray print must not spoil the JSON.
+        known.use(environment_secrets(os.environ))  # A config adds its own as it is loaded.
         if not isinstance(sys.stderr, _MaskedStream):
             sys.stdout, sys.stderr = _MaskedStream(sys.stdout), _MaskedStream(sys.stderr)
         self._console = Console(

@@ -8,21 +8,25 @@ MASK = "***"
 MAX_NAME_LENGTH = 200  # Only the end of a longer name is read,
 MAX_VALUE_LENGTH = 256  # and only the start of a longer value.
 KNOWN_KEY = re.compile(
-    r"(?<![A-Za-z0-9_-])(?:(?:hf_(?:oauth_)?|gh[pousr]_)[A-Za-z0-9]{30}|github_pat_\w{30}|sk-[\w-]{30}"
-    r"|glpat-[\w-]{20}|xox[abps]-[\w-]{20}|A[KS]IA[A-Z0-9]{16})[\w-]*+"
+    r"(?<![\w-])(?:(?:hf_(?:oauth_)?|gh[pousr]_)[A-Za-z0-9]{30}|github_pat_\w{30}|glpat-[\w-]{20}"
+    r"|sk-(?=[a-z0-9-]{0,20}[A-Z]|[a-f0-9]{30})[\w-]{30}|xox[abps]-[\w-]{20}|A[KS]IA[A-Z0-9]{16})[\w-]*+"
 )
 
 # A name is read with its words run together, so that every spelling is the same.
-_PASSWORD = re.compile(r"(pass(word|wd|phrase|code)|pwd|(db|pg|user|admin|root|smtp|ftp|proxy|redis)pass)s?$")
+_PASSWORD = re.compile(
+    r"(pass(word|wd|phrase|code|key)|pwd|(db|pg|user|admin|root|smtp|ftp|proxy|redis)(pass|pw))s?$"
+)
 _CREDENTIAL = re.compile(
-    r"(secrets?|credentials?|authorization|cookies?|webhook(ur[il])?|accesskeyid|accesssignature"
+    r"(secrets?|credentials?|creds|authorization|bearer|jwt|cookies?|webhook(ur[il])?"
+    r"|accesskeyid|secretid|accesssignature"
     r"|(api|access|secret|private|account|auth|client|app|license|licence|subscription|encryption|signing"
-    r"|master|ssh|sas|wandb|openai)keys?"
+    r"|master|ssh|sas|hf|wandb|openai)keys?"
     r"|(hf|hub|huggingface|auth|access|api|session|bearer|refresh|security|secret|private|service|sas|jwt"
     r"|github|gitlab|wandb|slack|vault|tracking|databricks)tokens?)$"
 )
+_IN_A_QUERY = re.compile(r"^(sig|pass|pw)$|signature$")
 _SECRET_INSIDE = re.compile(r"passw|secret|credential|(api|access|private)key|(hf|hub|auth|access|api)token")
-_ANY_STEM = re.compile(r"pass|pwd|secret|cred|auth|cookie|webhook|sig|key|token|pat|code")
+_ANY_STEM = re.compile(r"pass|pw|secret|cred|auth|bearer|jwt|cookie|webhook|sig|key|token|pat|code")
 _SUFFIX = re.compile(r"(?i)(?<=.)(value|prod|production|dev|staging|test|read|write|header)$")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # These say something about a secret, or where it is.
@@ -61,7 +65,9 @@ def secrecy(key: str, value: object, in_query: bool = False) -> Secrecy:
     joined, own = "".join(words), "".join(last)
     if joined.endswith("pwd") and text.startswith("/"):  # It is the working folder.
         return Secrecy.NONE
-    if _PASSWORD.search(joined) or (in_query and own.endswith(("sig", "signature"))):
+    if own.endswith("token") and text.startswith(("<", "[")):  # It is a vocabulary's.
+        return Secrecy.NONE
+    if _PASSWORD.search(joined) or (in_query and _IN_A_QUERY.search(own)):
         return Secrecy.CERTAIN
     if _CREDENTIAL.search(joined):
         is_common_noun = len(last) == 1 and own.startswith(("secret", "cookie")) and "key" not in own
@@ -71,7 +77,7 @@ def secrecy(key: str, value: object, in_query: bool = False) -> Secrecy:
     is_one_word = not (is_plain(text) or re.search(r"^[/~.]|://|\s", text))
     if is_one_word and _SECRET_INSIDE.search(own) and not _ABOUT_A_SECRET.search(own):
         return Secrecy.POSSIBLE
-    is_key = own.endswith("key") and not _OF_DATA.fullmatch("".join(last[-2:]))
+    is_key = own.endswith(("key", "keys", "tokens")) and not _OF_DATA.fullmatch("".join(last[-2:]))
     if (is_key or last[-1:] == ("pat",) or (in_query and own == "code")) and looks_random(text):
         return Secrecy.POSSIBLE
     is_login = last[-1:] in (("pass",), ("auth",)) and re.search(r"[^A-Za-z_ -]", text)
@@ -99,11 +105,11 @@ def looks_random(text: str) -> bool:
 
 
 def _of_a_token(key: str, words: tuple[str, ...], text: str) -> Secrecy:
-    """Tells a credential from a token of a vocabulary, such as `[PAD]`, or its id."""
+    """Tells a credential from a token of a vocabulary, such as `eos`, or its id."""
     if looks_random(text):
         return Secrecy.CERTAIN
     is_id = text.lstrip("-").isdecimal() and len(text) < 7
-    if is_id or text.startswith(("<", "[")) or _OF_A_TOKENIZER.fullmatch("".join(words[-2:])):
+    if is_id or _OF_A_TOKENIZER.fullmatch("".join(words[-2:])):
         return Secrecy.NONE
     is_bare = words == ("token",) or key.rpartition(".")[2].isupper()
     is_long = len(text) >= 8 and not is_plain(text) and re.fullmatch(r"[!-~]*[^:\s]", text)

@@ -69,14 +69,14 @@ def _credentials(rest: str, offset: int, scheme: str) -> Iterator[Span]:
     user = _USER.match(rest)
     if not user or "@" not in rest:
         return
-    end, is_web = user.end(), scheme.lower().endswith(("http", "https"))
+    end, takes_tokens = user.end(), scheme.lower().endswith(("http", "https", "redis", "rediss"))
     at = _end_of_password(rest, end) if rest.startswith(":", end) and not _PORT.match(rest, end) else -1
     if at > end + 1:
         yield offset + end + 1, offset + at
     name = user[0] if at >= 0 else user[0].rpartition("@")[0]
     # Azure's file systems have a container's name there.
     is_token = looks_random(name) and not scheme.lower().endswith(("abfs", "abfss", "wasb", "wasbs"))
-    if name and (is_token or (is_web and at <= end + 1)):
+    if name and (is_token or (takes_tokens and at <= end + 1)):
         yield offset, offset + len(name)
 
 

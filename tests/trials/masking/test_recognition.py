@@ -19,7 +19,7 @@ NONE = Secrets()
         ("PGPASSWORD", "abc"),
         ("password", 1234),
         ("password_2", 12.5),
-        ("db_pass", "abc"),
+        *[(key, "abc") for key in ("db_pass", "db_pw", "hf_key", "jwt", "secret_id")],
         ("auth", "ada:letmein"),
         ("secrets.openai", "letmein99"),
         ("COMET_KEY", KEY),
@@ -36,7 +36,7 @@ def test_harmless_values_stay_readable():
     tree = {
         **{"max_new_tokens": 128, "eos_token": "</s>", "pad_token": "pad", "PAD_TOKEN": "pad"},
         **{"text_key": "sentence1", "tokenizer": "org/bert-base", "use_auth_token": True, "token": "[CLS]"},
-        **{"eos_token_id": 128001, "query_token": "query: ", "stop_token": "###END###", "max_token": 5},
+        **{"eos_token_id": 128001, "query_token": "query: ", "stop_token": "###END###", "api_token": "<api>"},
         **{"password": None, "secret": "", "secret_name": "hub-login", "token_file": "/run/token"},
         **{"forward_pass": "fused", "num_passes": 2, "bypass": "all", "author": "ada99", "auth": "kerberos"},
         **{"cache_key": KEY, "revision": KEY, "s3_key": f"rows/{KEY}.csv", "key": "SequenceClassifierOutput"},
@@ -51,6 +51,7 @@ def test_harmless_values_stay_readable():
             "abfss://rows2024a1b2c3@account.dfs.core.windows.net/a",
             "https://example.com/rows?max_tokens=5&key=name&mail=ada@example.com",
         ],
+        "base": "org/sk-bert-base-uncased-finetuned-slovak-news-v2",
         "repo_url": "git@github.com:org/repo@v1",
     }
     assert masked(tree, NONE) == tree
@@ -61,6 +62,7 @@ def test_harmless_values_stay_readable():
     ("text", "expected"),
     [
         ("https://TOKEN@host/x", "https://***@host/x"),
+        ("redis://letmein@host:6379", "redis://***@host:6379"),
         ("https://TOKEN:@host/x", "https://***:@host/x"),
         (f"https://{KEY}:x-oauth-basic@host", "https://***:***@host"),
         ("https://ada:pw@host/@me/", "https://ada:***@host/@me/"),
