@@ -53,3 +53,20 @@ def users_modules_are_forgotten():
             for script in Path(folder).glob("*.py"):
                 if getattr(sys.modules.get(script.stem), "__file__", None) == str(script):
                     del sys.modules[script.stem]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sqlite_only: is about the default store, so PostgreSQL leaves it out")
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    """Shortens the waits between tries of a call to MLflow, and the time after which they are given up."""
+    for name, seconds in {
+        "failures.retries.FIRST_WAIT": 0.01,
+        "failures.retries.LONGEST_WAIT": 0.05,
+        "failures.retries.PATIENCE_SECONDS": 0.5,
+        "writer.PATIENCE_SECONDS": 0.5,
+        "write_check.RETRY_SECONDS": 0.5,
+    }.items():
+        monkeypatch.setattr(f"orchestrator.tracking.{name}", seconds)

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.config import uris
-from orchestrator.tracking.connection import described, open_client
+from orchestrator.tracking.connection import with_fix
+from orchestrator.tracking.failures.causes import StoreError
+from orchestrator.tracking.models.client import REGISTRY_VARIABLE, Client, registry_uri
 from orchestrator.tracking.models.packaging import WEIGHTS
-from orchestrator.tracking.models.registry import download_model
 from trials.errors import InputError
 from trials.prediction.model_info import MODEL_SUFFIXES
+from trials.storage import StorageFailed
 
 REGISTERED = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/@]+)|/(?P<version>\d+))")
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -21,7 +23,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 @contextmanager
 def model_folder(model: str, tracking_uri: str | None) -> Iterator[Path]:
     if model.startswith("models:"):
-        with tempfile.TemporaryDirectory(prefix="predict-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="predict-", ignore_cleanup_errors=True) as scratch:
             yield _from_registry(model, tracking_uri, scratch)
     elif (path := Path(model).expanduser().absolute()).is_dir():
         yield path / WEIGHTS if (path / "MLmodel").exists() else path
@@ -57,27 +59,37 @@ def _from_registry(model: str, given_uri: str | None, scratch: str) -> Path:
     wanted = REGISTERED.fullmatch(model)
     if not wanted:
         raise InputError(f"{model}: write a registered model as models:/name@alias or models:/name/version")
-    uri = _checked_uri(model, given_uri)
+    tracking_uri, name = _checked_uri(model, given_uri), wanted["name"]
+    uri = registry_uri(tracking_uri)
+    source = "--tracking-uri" if uri == tracking_uri else REGISTRY_VARIABLE
+    _refuse_missing_database(uri, source)
     try:
-        folder = download_model(open_client(uri), Path(scratch), **wanted.groupdict()) / WEIGHTS
-    except Exception as error:
-        raise InputError(
-            f"{model}: the registry at {uris.redact_uri(uri)} did not give it ({described(error, uri)}). "
-            "Check the name and --tracking-uri"
-        ) from error
+        client = Client(tracking_uri, uri)
+        version = wanted["version"] or client.get_model_version_by_alias(name, wanted["alias"]).version
+        with client.as_default():
+            folder = client.download(name, version, Path(scratch)) / WEIGHTS
+    except StoreError as error:
+        problem = f"{model}: the registry at {uris.redact_uri(uri)} did not give it ({with_fix(error, uri)})"
+        if error.is_transient:
+            raise StorageFailed(problem) from error
+        raise InputError(f"{problem}. Check the name and {source}") from error
     if not folder.is_dir():
         raise InputError(f"{model}: it has no Hugging Face folder at {WEIGHTS}. Register it with `retrain`")
     return folder
 
 
 def _checked_uri(model: str, given: str | None) -> str:
-    uri = given or os.environ.get("MLFLOW_TRACKING_URI")
+    uri = given or os.environ.get("MLFLOW_TRACKING_URI") or registry_uri("")
     if not uri:
         raise InputError(f"{model}: which registry? Give --tracking-uri, or set MLFLOW_TRACKING_URI")
     try:
         uri = uris.tracking_uri(uri, Path.cwd())
     except ValueError as error:
         raise InputError(f"--tracking-uri: {error}") from None
-    if (database := uris.database_file(uri)) and not database.is_file():  # MLflow would make an empty one.
-        raise InputError(f"--tracking-uri: there is no database at {database}. Give the sweep's own")
+    _refuse_missing_database(uri, "--tracking-uri")
     return uri
+
+
+def _refuse_missing_database(uri: str, source: str) -> None:
+    if (database := uris.database_file(uri)) and not database.is_file():  # MLflow would make an empty one.
+        raise InputError(f"{source}: there is no database at {database}. Give the sweep's own")

@@ -12,15 +12,17 @@ from orchestrator.config.schema.sections import DataConfig
 from orchestrator.config.uris import without_secrets
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import FINGERPRINT_FORMAT, Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import CHALLENGER, CHAMPION, CannotScore, Comparison, Result, decide
+from orchestrator.retraining.load_check import CannotCheck, LoadCheck, worker_resources
 from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
 from orchestrator.sweep.services import Services
-from orchestrator.sweep.sync import sync_sweeps
+from orchestrator.sweep.sync import sync_each, sync_sweep
 from orchestrator.tracking.models.decision_log import DecisionLog
 from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad
 from orchestrator.tracking.models.registry import CannotDownload, Registry, Version
@@ -79,7 +81,7 @@ class Retrainer:
     def run(self, force: bool) -> tuple[Result, FailureKind]:
         self._inputs.check()
         self._refuse_other_kind()
-        sync_sweeps(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
+        sync_each(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
         with self._services:
             with self._preparing():
                 run = self._next_run(force)
@@ -111,6 +113,7 @@ class Retrainer:
         config, registry = self._loaded.config, self._registry
         run = next(newest_runs(config.output_dir, config.name, registry.subject), None)
         if run and not run.decision and self._can_resume(run, read_state(run.folder.ledger)):
+            registry.check_writable()
             registry.reconcile(run.folder.id)
             self._terminal.say(f"Resuming {run.folder.id}, which reached no decision.")
             return run
@@ -119,6 +122,7 @@ class Retrainer:
         number = champion.number if champion else None
         if not force and self._is_unchanged(run, self._log.last_attempt(number)):
             return Result("skipped", f"{self.UNCHANGED} are those of the last finished attempt", number)
+        registry.check_writable()
         try:
             if champion:
                 self._check_champion(champion)
@@ -158,10 +162,13 @@ class Retrainer:
         summary = run_sweep(
             self._loaded, self._terminal, self._signals, run.folder, first, self._inputs, self._services
         )
-        if summary["status"] == "interrupted":
-            reason = f"the sweep was cut short ({summary['reason']}), and the next run resumes it"
+        if summary["status"] == "interrupted" or self._signals.received:
+            cause = summary["reason"] if summary["status"] == "interrupted" else "by a signal at its end"
+            reason = f"the sweep was cut short ({cause}), and the next run resumes it"
             return Result("kept", reason, champion.number if champion else None, summary), "interrupted"
+        sync_sweep(self._loaded, run.folder, self._terminal.warn)  # It waits longer than a sweep does.
         state = read_state(run.folder.ledger)
+        summary = summarise(state, run.folder)
         failure: FailureKind = None
         is_promoted, is_over, comparison = False, True, None
         try:
@@ -205,6 +212,7 @@ class Retrainer:
                 "params": winner.params,
                 "settings": without_secrets(dict(loaded.settings(winner.params))),
                 **contest.facts,
+                "resources": worker_resources(loaded.config.resources, winner.tier),
                 "previous_version": previous,
                 "rules": loaded.resolved()["retrain"],
                 "comparison": vars(comparison),
@@ -214,8 +222,9 @@ class Retrainer:
             version = registry.register(weights, winner.run_id, folder.id, facts, contest.evaluation)
         if version.status == "pending":
             try:
-                registry.move_alias(version, away_from=champion)
-            except CannotDownload as error:
+                check = LoadCheck(loaded.config.ray.address, loaded.config.recovery)
+                registry.move_alias(version, champion, check)
+            except (CannotDownload, CannotCheck) as error:
                 raise CannotScore("new version", error) from None
             except DoesNotLoad as error:
                 registry.delete(version)

@@ -9,6 +9,7 @@ from orchestrator.config.schema.field_types import registered_name
 from orchestrator.config.schema.sections import RetrainConfig
 from orchestrator.config.uris import database_file
 from orchestrator.ledger.sweep_dir import take_lock
+from orchestrator.tracking.models.client import registry_uri
 from orchestrator.tracking.models.registry import Registry, open_registry
 from trials.errors import SettingError
 
@@ -23,7 +24,7 @@ def model_name(rules: RetrainConfig, sweep_name: str) -> str:
 @contextmanager
 def locked_registry(name: str, alias: str, tracking_uri: str, output_dir: Path) -> Iterator[Registry]:
     """Opens the registry under the model's lock."""
-    database = database_file(tracking_uri)
+    database = database_file(registry_uri(tracking_uri))
     place = database.parent if database else output_dir
     lock, scratch = place / f".retrain-{name}.lock", place / f".retrain-{name}.files"
     with take_lock(lock, f"another job is working on the model {name}, and holds {lock}"):

@@ -3,13 +3,17 @@
 from pathlib import Path
 
 from orchestrator.retraining.decision import Result
+from orchestrator.retraining.load_check import CannotCheck, LoadCheck
 from orchestrator.tracking.models.decision_log import DecisionLog
 from orchestrator.tracking.models.packaging import DoesNotLoad
 from orchestrator.tracking.models.registry import Registry
 from trials.errors import InputError, SettingError
+from trials.storage import StorageFailed
 
 
-def roll_back(registry: Registry, experiment: str, output_dir: Path) -> Result:
+def roll_back(
+    registry: Registry, experiment: str, output_dir: Path, check: LoadCheck | None = None
+) -> Result:
     subject = registry.subject
     registry.reconcile()
     champion = registry.champion()
@@ -25,7 +29,9 @@ def roll_back(registry: Registry, experiment: str, output_dir: Path) -> Result:
         raise InputError(f"{stays}: {problem}. Move the alias in MLflow")
     log = DecisionLog(registry, experiment, output_dir)
     try:
-        registry.move_alias(previous, away_from=champion)
+        registry.move_alias(previous, champion, check or LoadCheck())
+    except CannotCheck as error:
+        raise StorageFailed(f"{stays}: version {number} could not be checked ({error})") from None
     except DoesNotLoad as error:
         raise InputError(f"{stays}: version {number} does not load ({error})") from None
     registry.mark(champion, "rolled_back")

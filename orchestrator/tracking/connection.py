@@ -10,13 +10,18 @@ from urllib.parse import unquote, urlsplit
 
 from orchestrator.config.uris import redact_text, redact_uri
 from orchestrator.tracking.database import artifact_root, prepare_database
+from orchestrator.tracking.failures.causes import diagnosed
 from trials.errors import SettingError
 
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 WEIGHTS_TIMEOUT_SECONDS = 900
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_RETRIES, _WEIGHTS_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES", 3
+_DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # With retries, a call to a dead server takes four minutes.
+    # The first retry waits only for a Retry-After. With MLflow's seven, a dead server takes four minutes.
+    _RETRIES: "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     _TIMEOUT: "20",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -37,13 +42,24 @@ def import_mlflow() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def open_client(uri: str) -> Any:
+def open_client(uri: str, registry_uri: str | None = None) -> Any:
+    """Opens the tracking store, which also holds the registry unless `registry_uri` names another."""
     import_mlflow()
     from mlflow import MlflowClient
 
-    prepare_database(uri)
-    uri = _with_credentials_moved(uri)
-    return MlflowClient(uri, registry_uri=uri)
+    for each in {uri, registry_uri or uri}:
+        prepare_database(each)
+        _try_database_server(each)
+    own = _with_credentials_moved(uri)
+    return MlflowClient(own, registry_uri=own if registry_uri in (None, uri) else registry_uri)
+
+
+def _try_database_server(uri: str) -> None:
+    """MLflow would keep trying for 100 seconds, even a wrong password."""
+    if uri.startswith(_DATABASE_SERVERS):
+        import sqlalchemy
+
+        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
 
 
 def ensure_experiment(client: Any, name: str, output_dir: Path) -> Any:
@@ -68,27 +84,37 @@ def unless_error(code: str, call: Any, *arguments: Any) -> Any:
 
 
 @contextmanager
-def moving_weights(client: Any) -> Iterator[None]:
+def moving_weights() -> Iterator[None]:
     """Sets MLflow's environment for an upload or a download of a model."""
     wanted = {
         # A server replies only once it has stored the weights.
         _TIMEOUT: str(max(int(os.environ[_TIMEOUT]), WEIGHTS_TIMEOUT_SECONDS)),
-        # Logged models and a server's artifacts are looked up in the process's store, not in the client's.
-        "MLFLOW_TRACKING_URI": client.tracking_uri,
-        "MLFLOW_REGISTRY_URI": client.tracking_uri,
+        # These repeat one file, and not the whole model.
+        _RETRIES: str(max(int(os.environ[_RETRIES]), _WEIGHTS_RETRIES)),
     }
+    with environment(wanted):
+        yield
+
+
+@contextmanager
+def environment(wanted: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
     try:
         yield
     finally:
         for name in wanted:
-            del os.environ[name]
+            os.environ.pop(name, None)
         os.environ.update(before)
 
 
 def unusable_store(error: Exception, uri: str) -> SettingError:
-    return SettingError("mlflow.tracking_uri", f"cannot use {redact_uri(uri)}: {described(error, uri)}")
+    return SettingError("mlflow.tracking_uri", f"cannot use {redact_uri(uri)}: {with_fix(error, uri)}")
+
+
+def with_fix(error: Exception, uri: str) -> str:
+    fix = diagnosed(error).fix
+    return described(error, uri) + (f". {fix}" if fix else "")
 
 
 def described(error: Exception, uri: str) -> str:
@@ -106,5 +132,7 @@ def _with_credentials_moved(uri: str) -> str:
         return uri
     credentials, _, rest = uri.partition("://")[2].rpartition("@")
     user, _, password = credentials.partition(":")
-    os.environ.update(MLFLOW_TRACKING_USERNAME=unquote(user), MLFLOW_TRACKING_PASSWORD=unquote(password))
+    os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(user)
+    if password != "***":  # A printed command has this, and then takes the password from the environment.
+        os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(password)
     return f"{urlsplit(uri).scheme}://{rest}"

@@ -1,4 +1,4 @@
-"""Makes keys and run names that MLflow accepts and that people can read."""
+"""Makes keys, run names and texts that MLflow accepts and that people can read."""
 
 import re
 from collections.abc import Iterable
@@ -33,6 +33,11 @@ class Keys:
 def _legal(name: str) -> str:
     key = re.sub(r"[^\w\- :./]", "_", name.replace("@", "_at_"))[:MAX_KEY_LENGTH]
     return key if _LEGAL.fullmatch(key) else re.sub(r"[./]", "_", key) or "_"
+
+
+def storable(text: str) -> str:
+    """Replaces what PostgreSQL refuses: NUL, and the surrogates of bytes that were not UTF-8."""
+    return re.sub("[\0\ud800-\udfff]", "\ufffd", text)
 
 
 def run_name(trial_id: str, params: dict[str, Any]) -> str:

@@ -1,26 +1,34 @@
 """Applies changes to a sweep's MLflow runs. Any call may be repeated without harm."""
 
-import contextlib
 import io
 import uuid
+from pathlib import Path
 
 from ruamel.yaml import YAML
 
 from orchestrator.config.schema.sections import MlflowConfig
-from orchestrator.ledger.event_log import Ledger
+from orchestrator.config.uris import redact_uri
+from orchestrator.ledger.event_log import Ledger, read_state
 from orchestrator.ledger.events import SweepLinked, TrialLinked
 from orchestrator.ledger.summary import as_json, summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.formatting import ranking_markdown
 from orchestrator.report.page.document import FILE_NAME, report_html
 from orchestrator.tracking.connection import described
+from orchestrator.tracking.failures.causes import BUSY, StoreError, diagnosed
 from orchestrator.tracking.names import run_name
 from orchestrator.tracking.run_updates import PARENT, RunChange
 from orchestrator.tracking.saved_view import save_view, saved_view
-from orchestrator.tracking.store import Store
-from trials.errors import SettingError
+from orchestrator.tracking.store import Experiment, Run, Store
+from orchestrator.tracking.write_check import files_problem
+from trials.errors import InputError, SettingError
 
-KEY_TAG = "sweep.run_key"
+KEY_TAG, FOLDER_TAG = "sweep.run_key", "sweep.directory"
+_OF_A_GATEWAY = (BUSY, 502, 504)
+
+
+class FilesRefused(StoreError):
+    """Says that the parent run has all but its files."""
 
 
 class Runs:
@@ -30,73 +38,143 @@ class Runs:
         self._ledger = ledger
         self._store = store
         self._in_doubt = {PARENT, *ledger.state.trials}
-        self._experiment_id = ""
+        self._experiment: Experiment | None = None
+        self._owns_its_runs = False
 
-    def connect(self) -> None:
-        if self._experiment_id:
-            return
-        experiment = self._store.experiment(self._mlflow.experiment, self._folder.output_dir)
-        if experiment.is_deleted:
-            raise SettingError(
-                "mlflow.experiment",
-                f"the experiment {experiment.name} is deleted, and MLflow keeps its name. Choose another, "
-                f"or restore it with `mlflow experiments restore -x {experiment.id}`",
-            )
-        self._experiment_id = experiment.id
+    def connect(self) -> Experiment:
+        if self._experiment is None:
+            experiment = self._store.experiment(self._mlflow.experiment, self._folder.output_dir)
+            if experiment.is_deleted:
+                raise SettingError(
+                    "mlflow.experiment",
+                    f"the experiment {experiment.name} is deleted, and MLflow keeps its name. Choose "
+                    f"another, or restore it with `mlflow experiments restore -x {experiment.id}`",
+                )
+            self._experiment = experiment
+        return self._experiment
+
+    def leave_the_original(self, created_at: dict[str, int]) -> bool:
+        """Gives a copy of a sweep's folder runs of its own, and returns whether it has. They start empty."""
+        if self._owns_its_runs:
+            return False
+        parent, here = self._store.run(self._run_id(PARENT, created_at)), str(self._folder.path)
+        is_copy = parent is not None and self._has_another_owner(parent)
+        if is_copy:
+            self._folder.delivered.unlink(missing_ok=True)
+            parent_id = self._new_parent(here, created_at, is_in_doubt=True)
+            for trial in list(self._ledger.state.trials):
+                if trial in created_at:
+                    self._link_trial(trial, parent_id, here, created_at, is_in_doubt=True)
+            # This comes last, so that all of it is done again after a kill.
+            self._ledger.append(SweepLinked(self.connect().id, parent_id))
+        elif parent is not None and parent.tags.get(FOLDER_TAG) != here:
+            self._store.set_tag(parent.id, FOLDER_TAG, here)
+        self._owns_its_runs = True
+        return is_copy
+
+    def _has_another_owner(self, parent: Run) -> bool:
+        """A folder that was moved has none, nor has one that was copied together with its store."""
+        other = SweepFolder(Path(parent.tags.get(FOLDER_TAG, self._folder.path)))
+        try:
+            if other.path.samefile(self._folder.path):
+                return False
+            theirs = read_state(other.ledger)
+        except (OSError, InputError):
+            return False
+        uri = redact_uri(self._mlflow.tracking_uri)
+        return theirs.run_id == parent.id and theirs.config["mlflow"]["tracking_uri"] == uri
 
     def apply(self, run: str, change: RunChange, created_at: dict[str, int]) -> None:
+        """The files come last, so that a run closes without them. Raises FilesRefused if only they fail."""
         store, run_id = self._store, self._run_id(run, created_at)
         store.log_batch(run_id, change.metrics, change.params, change.tags)
-        if run == PARENT and change.status:
-            self._describe_sweep(run_id, has_ended=change.status != "RUNNING")
-            view = saved_view(self._ledger.state, self._folder.id, created_at[PARENT])
-            with contextlib.suppress(Exception):  # A server may allow runs but not an experiment's tag.
-                save_view(store, self._experiment_id, run_id, view)
-        if change.status:
-            store.set_status(run_id, change.status, change.time)
-            if run == PARENT and change.status != "RUNNING":
+        if not change.status:
+            return
+        state, has_ended = self._ledger.state, change.status != "RUNNING"
+        if run == PARENT and has_ended:
+            store.set_tag(run_id, "mlflow.note.content", ranking_markdown(summarise(state, self._folder)))
+        store.set_status(run_id, change.status, change.time)
+        if run == PARENT:
+            self._save_view(run_id, created_at[PARENT])
+            self._attach_files(run_id, has_ended)
+
+    def _save_view(self, run_id: str, created_at: int) -> None:
+        view = saved_view(self._ledger.state, self._folder.id, created_at)
+        try:
+            save_view(self._store, self.connect().id, run_id, view)
+        except Exception as error:  # A server may allow runs but not an experiment's tag.
+            if diagnosed(error).status in _OF_A_GATEWAY:
+                raise
+
+    def _attach_files(self, run_id: str, has_ended: bool) -> None:
+        store, state, config = self._store, self._ledger.state, io.StringIO()
+        YAML().dump(state.config, config)
+        try:
+            store.log_text(run_id, config.getvalue(), "config.yaml")
+            if has_ended:
+                store.log_text(run_id, as_json(summarise(state, self._folder)), "summary.json")
                 self._attach_report(run_id)
+        except Exception as error:
+            if (failure := diagnosed(error)).status in _OF_A_GATEWAY:
+                raise
+            self._note_no_report(run_id, error)  # This raises if MLflow itself is down.
+            problem = files_problem(failure, self.connect(), self._mlflow.tracking_uri)
+            raise FilesRefused(problem, is_transient=failure.is_transient) from error
 
     def _attach_report(self, run_id: str) -> None:
-        """Attaches the report, or a tag that says why not. If the server is down, the tag fails too."""
+        """A report that cannot be made, or is too large for the server, holds up no record."""
         try:
             self._store.log_text(run_id, report_html(self._ledger.state, self._folder), FILE_NAME)
         except Exception as error:
-            reason = described(error, self._mlflow.tracking_uri)
-            self._store.set_tag(run_id, "report", f"not attached: {reason}")
+            if diagnosed(error).is_transient:
+                raise
+            self._note_no_report(run_id, error)
         else:
             self._store.set_tag(run_id, "report", FILE_NAME)
 
-    def _describe_sweep(self, run_id: str, has_ended: bool) -> None:
-        state, text = self._ledger.state, io.StringIO()
-        YAML().dump(state.config, text)
-        self._store.log_text(run_id, text.getvalue(), "config.yaml")
-        if has_ended:
-            summary = summarise(state, self._folder)
-            self._store.set_tag(run_id, "mlflow.note.content", ranking_markdown(summary))
-            self._store.log_text(run_id, as_json(summary), "summary.json")
+    def _note_no_report(self, run_id: str, error: Exception) -> None:
+        self._store.set_tag(run_id, "report", f"not attached: {described(error, self._mlflow.tracking_uri)}")
 
     def _run_id(self, run: str, created_at: dict[str, int]) -> str:
         state = self._ledger.state
-        if run == PARENT:
-            if state.run_id is None:
-                tags = {"sweep.directory": str(self._folder.path)}
-                run_id = self._find_or_create(run, self._folder.id.replace("/", " "), tags, created_at)
-                self._ledger.append(SweepLinked(self._experiment_id, run_id))
-            return str(state.run_id)
-        trial = state.trials[run]
-        if trial.run_id is None:
-            tags = {"mlflow.parentRunId": self._run_id(PARENT, created_at), "trial_id": run}
-            run_id = self._find_or_create(run, run_name(run, trial.params), tags, created_at)
-            self._ledger.append(TrialLinked(run, run_id))
-        return str(trial.run_id)
+        owner = state if run == PARENT else state.trials[run]
+        if owner.run_id is None:
+            # A search takes longer with every run in the experiment, so it is made only where there is doubt.
+            is_in_doubt = run in self._in_doubt
+            self._in_doubt.add(run)
+            if run == PARENT:
+                run_id = self._new_parent(self._folder.id, created_at, is_in_doubt)
+                self._ledger.append(SweepLinked(self.connect().id, run_id))
+            else:
+                parent_id = self._run_id(PARENT, created_at)
+                self._link_trial(run, parent_id, self._folder.id, created_at, is_in_doubt)
+        return str(owner.run_id)
 
-    def _find_or_create(self, run: str, name: str, tags: dict[str, str], created_at: dict[str, int]) -> str:
+    def _new_parent(self, sweep: str, created_at: dict[str, int], is_in_doubt: bool) -> str:
+        name, tags = self._folder.id.replace("/", " "), {FOLDER_TAG: str(self._folder.path)}
+        return self._find_or_create(sweep, PARENT, name, tags, created_at, is_in_doubt)
+
+    def _link_trial(
+        self, trial: str, parent_id: str, sweep: str, created_at: dict[str, int], is_in_doubt: bool
+    ) -> None:
+        name = run_name(trial, self._ledger.state.trials[trial].params)
+        tags = {"mlflow.parentRunId": parent_id, "trial_id": trial}
+        run_id = self._find_or_create(sweep, trial, name, tags, created_at, is_in_doubt)
+        self._ledger.append(TrialLinked(trial, run_id))
+
+    def _find_or_create(
+        self,
+        sweep: str,
+        run: str,
+        name: str,
+        tags: dict[str, str],
+        created_at: dict[str, int],
+        is_in_doubt: bool,
+    ) -> str:
         """Returns the run's id. The run may exist if its creation timed out, or if the driver then died."""
-        key = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._folder.id}/{created_at[PARENT]}/{run}").hex
-        # A search takes longer with every run in the experiment, so it is made only where there is doubt.
-        is_in_doubt = run in self._in_doubt
-        self._in_doubt.add(run)
-        if is_in_doubt and (found := self._store.find_run(self._experiment_id, KEY_TAG, key)):
+        key = uuid.uuid5(uuid.NAMESPACE_OID, f"{sweep}/{created_at[PARENT]}/{run}").hex
+        experiment_id, time = self.connect().id, created_at[run]
+        # The time tells this trial from its namesake in a copy of the sweep, or from before a restore.
+        if is_in_doubt and (found := self._store.find_run(experiment_id, KEY_TAG, key, time)):
             return found
-        return self._store.create_run(self._experiment_id, created_at[run], tags | {KEY_TAG: key}, name)
+        return self._store.create_run(experiment_id, time, tags | {KEY_TAG: key}, name)

@@ -13,7 +13,8 @@ from typing import Any, cast
 from orchestrator.config.uris import database_file
 from orchestrator.tracking.connection import import_mlflow
 from orchestrator.tracking.database import blank_database
-from orchestrator.tracking.store import Store, StoreError
+from orchestrator.tracking.failures.causes import StoreError, diagnosed
+from orchestrator.tracking.store import Store
 
 _DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _NICENESS = 5  # The first trial waits for the driver's imports, and nothing waits for these.
@@ -74,7 +75,7 @@ class _Proxy:
         try:
             return self._process.call(method, *arguments)
         except (EOFError, OSError):  # The call may have been made, so it is the caller's to repeat.
-            raise StoreError("the process that talks to it has died") from None
+            raise StoreError("the process that talks to it has died", is_transient=True) from None
 
 
 def _serve(connection: Connection, uri: str) -> None:
@@ -99,7 +100,7 @@ def _serve(connection: Connection, uri: str) -> None:
         try:
             answer = getattr(store, method)(*arguments)
         except Exception as error:
-            answer = StoreError(str(error) or type(error).__name__, getattr(error, "error_code", None))
+            answer = diagnosed(error)
         connection.send(answer)
 
 

@@ -1,6 +1,7 @@
 """Runs the real command, and real servers, in processes that the tests own."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -166,7 +167,8 @@ class Project:
 
 
 class TrackingServer:
-    def __init__(self, folder):
+    def __init__(self, folder, database=None):
+        self.database = database or f"sqlite:///{folder}/server.db"
         self.port = free_port()
         self.uri = f"http://127.0.0.1:{self.port}"
         self._folder = folder
@@ -174,7 +176,7 @@ class TrackingServer:
 
     def start(self):
         command = [sys.executable, "-m", "mlflow", "server", "--port", str(self.port), "--workers", "1"]
-        command += ["--backend-store-uri", f"sqlite:///{self._folder}/server.db"]
+        command += ["--backend-store-uri", self.database, "--serve-artifacts"]
         quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
         environment = os.environ | quiet | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         self._run = Run(command, self._folder, environment, cold=False)
@@ -188,6 +190,27 @@ class TrackingServer:
         if self._run is not None:
             kill_tree(self._run.process)
             self._run = None
+
+
+def empty_database(uri):
+    """Takes an MLflow database back to how it was made, while its server runs."""
+    import sqlalchemy
+
+    with sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).begin() as connection:
+        for table in _tables(uri):
+            if table.name == "experiments":
+                connection.execute(table.delete().where(table.c.experiment_id != 0))
+            elif table.name not in ("alembic_version", "workspaces"):
+                connection.execute(table.delete())
+
+
+@functools.cache
+def _tables(uri):
+    import sqlalchemy
+
+    tables = sqlalchemy.MetaData()
+    tables.reflect(sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool))
+    return tables.sorted_tables[::-1]
 
 
 class Records:

@@ -3,12 +3,14 @@
 import json
 import shutil
 import warnings
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import trials
-from trials.prediction.model_info import InferenceOptions, inference_options, trained_with_kernels
+from trials.prediction.model_info import trained_with_kernels
+from trials.prediction.package_check import load_problem
 from trials.snapshot import hash_file
 
 WEIGHTS = Path("artifacts", "model")
@@ -28,11 +30,6 @@ _NEEDED = (
     "psutil",
     "jinja2",
 )
-_EXAMPLES = {
-    "text": "Does this model answer?",
-    "words": ["Does", "this", "model", "answer", "?"],
-    "prompt": [{"role": "user", "content": "Does this model answer?"}],
-}
 
 
 class DoesNotLoad(Exception):
@@ -86,18 +83,16 @@ def _save(weights: Path, target: Path, script: str, needed: tuple[str, ...], cod
         )
 
 
-def smoke_test(folder: Path, is_custom: bool = False) -> None:
+def model_loader() -> Callable[[str], Any]:
+    """Returns MLflow's loader, for a worker, whose own code does not import MLflow."""
     import mlflow.pyfunc
 
-    try:
-        if is_custom:
-            read_evaluation(folder)
-            mlflow.pyfunc.load_model(str(folder))
-            return
-        roles = inference_options(folder / WEIGHTS, InferenceOptions()).head.roles
-        row = {role.name: _EXAMPLES[role.kind] for role in roles if role.required}
-        answer = mlflow.pyfunc.load_model(str(folder)).predict([row])
-    except Exception as error:
-        raise DoesNotLoad(" ".join(str(error).split())[:300]) from error
-    if "error" in answer:
-        raise DoesNotLoad(answer["error"][0])
+    return mlflow.pyfunc.load_model
+
+
+def smoke_test(folder: Path, is_custom: bool = False) -> None:
+    """Loads a package in this process."""
+    if is_custom:
+        read_evaluation(folder)
+    if problem := load_problem(model_loader(), folder, None if is_custom else WEIGHTS):
+        raise DoesNotLoad(problem)

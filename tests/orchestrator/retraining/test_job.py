@@ -1,140 +1,28 @@
 """Runs `retrain` and `rollback` on a real registry, with a ready-made model and made-up scores."""
 
-import itertools
 import json
-import os
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import mlflow
 import pytest
-import transformers
 
 from orchestrator.config.loader import load_config
-from orchestrator.ledger.events import SweepStarted
-from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import Locked
-from orchestrator.preflight.inputs import FINGERPRINT_FORMAT
-from orchestrator.retraining import scoring
 from orchestrator.retraining.custom import cluster
-from orchestrator.retraining.custom.job import CustomRetrainer
-from orchestrator.retraining.decision import Comparison
-from orchestrator.retraining.job import Retrainer, with_held_out_data
-from orchestrator.retraining.lock import locked_registry, model_name
-from orchestrator.retraining.rollback import roll_back
-from orchestrator.signals import Signals
-from orchestrator.sweep import driver
+from orchestrator.retraining.job import with_held_out_data
+from orchestrator.retraining.lock import model_name
 from orchestrator.tracking.connection import open_client
 from tests.end_to_end.support import free_port
-from tests.orchestrator.support import Play, collapse, training
-from tests.orchestrator.tracking.support import add_empty_store, writer_of
+from tests.orchestrator.retraining.support import killed_at, registry_of, stored_weights
+from tests.orchestrator.support import collapse
 from tests.support import each_sample
-from tests.trials.tasks.support import make_rows, save_model
 from trials.errors import InputError
 from trials.records import Started
 from trials.scoring.evaluation import Evaluation, Examples
 from trials.snapshot import hash_file
 from trials.storage import StorageFailed
-
-
-class Killed(BaseException):
-    pass
-
-
-class Quiet:
-    say = warn = staticmethod(print)
-
-
-@pytest.fixture(scope="module")
-def ready_made(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ready")
-    model = save_model("bert", folder / "model")
-    transformers.AutoModelForSequenceClassification.from_pretrained(model).save_pretrained(model)
-    return add_empty_store(folder, tmp_path_factory)
-
-
-@pytest.fixture(autouse=True)
-def without_bulky_artifacts(tmp_path, monkeypatch):
-    """Leaves out the report and the copy of the code, which these tests store often and never read."""
-    code = tmp_path / "no_code" / "__init__.py"
-    code.parent.mkdir()
-    code.touch()
-    monkeypatch.setattr("orchestrator.tracking.models.packaging.trials", SimpleNamespace(__file__=code))
-    monkeypatch.setattr("orchestrator.tracking.runs.report_html", lambda state, folder: "")
-
-
-def registry_of(loaded):
-    return locked_registry("x", "champion", loaded.config.mlflow.tracking_uri, loaded.config.output_dir)
-
-
-class Project:
-    def __init__(self, folder, monkeypatch):
-        self.folder, self.sweeps, self.started_with, self.held_out = folder, 0, None, None
-        self.records, self.gain, self.damage = training([0.5]), 0.1, None
-        self.format, self.while_sweeping, self.scored_on = FINGERPRINT_FORMAT, lambda: None, None
-        self._seeds = itertools.count()
-        self.change_data()
-        config = {"task": "text-classification", "model": "./model", "data": {"files": "train.jsonl"}}
-        (folder / "x.yaml").write_text(json.dumps(config | {"parameters": {"training.seed": [7]}}))
-        monkeypatch.setattr(driver, "run_sweep", self._sweep)
-        monkeypatch.setattr(scoring, "compare_on_cluster", self._compare)
-
-    def change_data(self):
-        rows = make_rows("text-classification", 100, next(self._seeds))
-        (self.folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
-
-    def retrain(self, *overrides, force=False):
-        loaded = with_held_out_data(load_config(self.folder / "x.yaml", overrides))
-        with registry_of(loaded) as self.registry:
-            job = CustomRetrainer if loaded.catalog.custom_trainer else Retrainer
-            result, self.failure = job(loaded, self.registry, Quiet(), Signals()).run(force)
-        self.reason = result.reason
-        return result.decision, result.version
-
-    def rollback(self):
-        loaded = load_config(self.folder / "x.yaml", locations_only=True)
-        with registry_of(loaded) as registry:
-            return roll_back(registry, "x", loaded.config.output_dir).version
-
-    def versions(self):
-        found = self.registry.client.search_model_versions("name='x'")
-        return {int(each.version): each.tags["retrain.status"] for each in found}
-
-    def _sweep(self, loaded, terminal, signals, folder, start_with, inputs, services):
-        self.sweeps += not folder.ledger.exists()
-        self.started_with = start_with
-        play = Play(loaded, folder, inputs.fingerprints(self.format))
-        play.ledger.append(SweepStarted(loaded.resolved(), play.state.inputs, [], 400, self.format))
-        self.while_sweeping()
-        play.run(lambda trial: self.records)
-        shutil.copytree(self.folder / "model", folder.model("001"), dirs_exist_ok=True)
-        if self.damage:
-            (folder.model("001") / self.damage).unlink()
-        assert writer_of(play, print).finish()
-        play.ledger.close()
-        return write_summary(play.state, folder)
-
-    def _compare(self, loaded, inputs, winner, params, folders, terminal, signals):
-        self.scored_on = inputs.splits(params).fingerprint
-        self.held_out = params.get("data.test_fraction")
-        against = (0.5 - self.gain, self.gain, self.gain, self.gain) if "champion" in folders else ()
-        return Comparison("accuracy", 10, 0.5, *against)
-
-
-@pytest.fixture
-def project(tmp_path, ready_made, monkeypatch):
-    with mock.patch.dict(os.environ):  # MLflow keeps its store's address there
-        yield Project(shutil.copytree(ready_made, tmp_path / "project"), monkeypatch)
-        mlflow.set_tracking_uri(None)
-        mlflow.set_registry_uri(None)
-
-
-def killed_at(monkeypatch, project, method):
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(f"mlflow.MlflowClient.{method}", mock.Mock(side_effect=Killed))
-        project.retrain(force=True)
 
 
 def test_a_rollback_stands_until_something_changes(project):
@@ -214,18 +102,19 @@ def test_old_sweeps_lose_their_weights_but_registered_models_do_not(project):
     assert all((each / "summary.json").exists() for each in sweeps)
     assert project.rollback() == 2
     run_id = project.registry.client.get_model_version("x", "1").run_id
-    next((project.folder / "sweeps").rglob(f"{run_id}/**/model.safetensors")).unlink()
+    stored_weights(project, run_id).unlink()
     with pytest.raises(InputError, match="stays on version 2: version 1 does not load"):
         project.rollback()
 
 
+@pytest.mark.sqlite_only
 def test_two_configs_of_one_registry_share_the_lock(project):
     uri = f"mlflow.tracking_uri=sqlite:///{project.folder}/sweeps/mlflow.db"
     with registry_of(load_config(project.folder / "x.yaml")), pytest.raises(Locked):
         project.retrain("output_dir=elsewhere", uri)
 
 
-def test_a_registry_that_is_down_is_reported_without_its_password(project):
+def test_a_registry_that_is_down_is_reported_without_its_password(project, short_waits):
     with pytest.raises(StorageFailed, match="cannot use MLflow") as raised:
         project.retrain(f"mlflow.tracking_uri=http://me:hunter2@127.0.0.1:{free_port()}")
     assert "hunter2" not in str(raised.value)
@@ -270,6 +159,7 @@ def test_a_champion_that_may_have_seen_the_held_out_rows_is_pointed_out(project)
     assert "the champion may have trained on" in project.registry.champion().value("reason")
 
 
+@pytest.mark.sqlite_only
 @each_sample("registered")
 def test_versions_of_an_earlier_release_are_challenged_and_rolled_back_to(project, stored):
     client = open_client(f"sqlite:///{project.folder}/sweeps/mlflow.db")
@@ -357,6 +247,6 @@ def test_a_champion_that_may_misread_its_inputs_must_also_lose_with_its_old_scor
     assert (custom.retrain(*CUSTOM), custom.sweeps) == (("promoted", 2), 2)
     assert "may have another vocabulary" in custom.reason
     run_id = custom.registry.client.get_model_version("x", "1").run_id
-    next((custom.folder / "sweeps").rglob(f"{run_id}/**/model.safetensors")).write_text("torn")
+    stored_weights(custom, run_id).write_text("torn")
     with pytest.raises(InputError, match=r"model\.safetensors is not as it was scored"):
         custom.rollback()

@@ -85,6 +85,7 @@ def test_a_store_that_mlflow_does_not_know_is_refused(tmp_path):
         writer.connect()
 
 
+@pytest.mark.sqlite_only
 def test_a_store_that_was_migrated_in_memory_has_the_schema_of_mlflows_own(tmp_path):
     ours, theirs = tmp_path / "ours.db", tmp_path / "theirs.db"
     open_client(f"sqlite:///{ours}")

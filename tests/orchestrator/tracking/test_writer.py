@@ -59,7 +59,7 @@ def test_shrinking_twice_and_resuming_rewrites_no_param_and_keeps_the_steps_risi
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_errors_before_and_after_any_call_leave_each_record_once(loaded, monkeypatch, seed):
+def test_errors_before_and_after_any_call_leave_each_record_once(loaded, monkeypatch, short_waits, seed):
     rng = random.Random(seed)
 
     def flaky(call):
@@ -95,6 +95,21 @@ def test_odd_names_and_values_arrive_and_secrets_do_not(loaded):
     assert (logged.params["model.odd key ___"], logged.params["model.token"]) == ("<b>|x", "***")
     assert r"\<b\>\|x" in records.parent.data.tags["mlflow.note.content"]
     assert "secret" not in play.folder.ledger.read_text()
+
+
+def test_text_and_numbers_that_a_database_refuses_hold_back_no_record(loaded):
+    metrics = {"tiny": 5e-324, "huge": 1.7e308, "nan": math.nan, "a\0b": 1.0, "long" * 99: 2.0}
+    started = Started(8, 0, {"device": "a\0b", "host": "caf\udce9" * 3000})
+    failure = [started, progress(2**40, **metrics), Ended("failed", "a \0 in \udcff" + "é" * 9000)]
+    play = Play(loaded).run(lambda trial: failure if trial.id == "001" else training([0.5]))
+    assert delivered(play) == (True, [])
+    records, trials = looked_at(play)
+    run = records.of(trials[0])
+    assert run.info.status == "FAILED"
+    assert run.data.tags["device"] == "a\ufffdb" and run.data.tags["reason"].startswith("a \ufffd in \ufffdé")
+    assert [run.data.metrics[key] for key in ("tiny", "huge", "a_b")] == [5e-324, 1.7e308, 1]
+    assert math.isnan(run.data.metrics["nan"]) and records.history(trials[0], "huge")[0][0] == 2**40
+    assert records.parent.data.tags["report"] == "report.html"
 
 
 def test_any_name_gets_its_own_legal_key():

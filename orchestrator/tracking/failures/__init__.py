@@ -1,0 +1,1 @@
+"""Tells what went wrong in a call to MLflow, and repeats the call if that may pass."""
