@@ -3,8 +3,10 @@ BIN := .venv/bin
 MODEL := google/bert_uncased_L-2_H-128_A-2
 PYTEST := scripts/loopback $(BIN)/python -m pytest --numprocesses 2
 FAST_TESTS := $(addprefix tests/orchestrator/,config ledger schedulers search sweep test_imports.py) tests/trials/data
+POSTGRES_TESTS := $(patsubst %,tests/orchestrator/tracking/test_%.py,writer store_process sync) \
+	$(patsubst %,tests/orchestrator/retraining/test_%.py,job server) tests/postgres/direct.py
 
-.PHONY: install demo test test-fast lint bench
+.PHONY: install demo test test-fast test-postgres lint bench
 
 install: .venv/installed
 
@@ -27,6 +29,10 @@ test: install
 
 test-fast: install
 	$(PYTEST) --dist worksteal -m "not slow" $(FAST_TESTS)
+
+# The tests of MLflow's runs and registry again: on a server with PostgreSQL, and on the database itself.
+test-postgres: install
+	scripts/loopback $(BIN)/python -m pytest -p tests.postgres -m "not sqlite_only" $(POSTGRES_TESTS)
 
 lint: install
 	$(BIN)/ruff check .
