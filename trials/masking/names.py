@@ -67,6 +67,8 @@ def secrecy(key: str, value: object, in_query: bool = False) -> Secrecy:
         return Secrecy.NONE
     if own.endswith("token") and text.startswith(("<", "[")):  # It is a vocabulary's.
         return Secrecy.NONE
+    if not isinstance(value, str) and own.endswith("s") and not own.endswith("pass"):  # It counts them.
+        return Secrecy.NONE
     if _PASSWORD.search(joined) or (in_query and _IN_A_QUERY.search(own)):
         return Secrecy.CERTAIN
     if _CREDENTIAL.search(joined):

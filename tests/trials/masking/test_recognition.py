@@ -40,6 +40,7 @@ def test_harmless_values_stay_readable():
         **{"password": None, "secret": "", "secret_name": "hub-login", "token_file": "/run/token"},
         **{"forward_pass": "fused", "num_passes": 2, "bypass": "all", "author": "ada99", "auth": "kerberos"},
         **{"cache_key": KEY, "revision": KEY, "s3_key": f"rows/{KEY}.csv", "key": "SequenceClassifierOutput"},
+        **{"num_secrets": 5, "session_tokens": 2048},
         "label2id": {"PASSWORD": 3, "API_KEY": 4},
         "args": ["--pad_token", "pad", "--max_new_tokens=5", "--use_auth_token", "--rows", 3],
         "uris": [
