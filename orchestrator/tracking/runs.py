@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from orchestrator.config.schema.sections import MlflowConfig
 from orchestrator.config.uris import redact_uri
-from orchestrator.ledger.event_log import Ledger, read_state
+from orchestrator.ledger.event_log import Ledger, read_events, read_state
 from orchestrator.ledger.events import SweepLinked, TrialLinked
 from orchestrator.ledger.summary import as_json, summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
@@ -54,23 +54,33 @@ class Runs:
         return self._experiment
 
     def leave_the_original(self, created_at: dict[str, int]) -> bool:
-        """Gives a copy of a sweep's folder runs of its own, and returns whether it has. They start empty."""
+        """Gives a copy or a backup of a sweep runs of its own, which start empty. Returns whether it has."""
         if self._owns_its_runs:
             return False
         parent, here = self._store.run(self._run_id(PARENT, created_at)), str(self._folder.path)
-        is_copy = parent is not None and self._has_another_owner(parent)
+        is_copy = parent is not None and (
+            self._has_ended_elsewhere(parent) or self._has_another_owner(parent)
+        )
         if is_copy:
             self._folder.delivered.unlink(missing_ok=True)
-            parent_id = self._new_parent(here, created_at, is_in_doubt=True)
+            sweep = f"{here}/{self._ledger.state.run_id}"
+            parent_id = self._new_parent(sweep, created_at, is_in_doubt=True)
             for trial in list(self._ledger.state.trials):
                 if trial in created_at:
-                    self._link_trial(trial, parent_id, here, created_at, is_in_doubt=True)
+                    self._link_trial(trial, parent_id, sweep, created_at, is_in_doubt=True)
             # This comes last, so that all of it is done again after a kill.
             self._ledger.append(SweepLinked(self.connect().id, parent_id))
         elif parent is not None and parent.tags.get(FOLDER_TAG) != here:
             self._store.set_tag(parent.id, FOLDER_TAG, here)
         self._owns_its_runs = True
         return is_copy
+
+    def _has_ended_elsewhere(self, parent: Run) -> bool:
+        """Says whether the sweep has had an end that this ledger knows nothing of."""
+        if parent.ended_at is None or parent.tags.get("outcome", "running") == "running":
+            return False
+        times = (int(event.time * 1000) for event, _ in read_events(self._folder.ledger))
+        return parent.ended_at not in times
 
     def _has_another_owner(self, parent: Run) -> bool:
         """A folder that was moved has none, nor has one that was copied together with its store."""

@@ -19,6 +19,7 @@ class Run(NamedTuple):
     id: str
     experiment_id: str
     created_at: int
+    ended_at: int | None
     tags: dict[str, str]
 
 
@@ -66,7 +67,8 @@ class Store:
         found = unless_error("RESOURCE_DOES_NOT_EXIST", self._client.get_run, run_id)
         if found is None or found.info.lifecycle_stage == "deleted":
             return None
-        return Run(run_id, found.info.experiment_id, found.info.start_time, found.data.tags)
+        info = found.info
+        return Run(run_id, info.experiment_id, info.start_time, info.end_time, found.data.tags)
 
     def create_run(self, experiment_id: str, created_at: int, tags: dict[str, str], name: str) -> str:
         return self._client.create_run(experiment_id, created_at, tags, storable(name)).info.run_id

@@ -112,3 +112,16 @@ def test_a_copy_that_shares_the_store_gets_runs_of_its_own_and_a_moved_folder_ke
         assert [records.history(trial, "eval_quality") for trial in trials] == [
             [(100, 0.1), (200, score)]
         ] * 2
+
+
+def test_a_backup_leaves_the_runs_of_its_sweep_as_they_ended(loaded, tmp_path):
+    first = swept(loaded, max_records=2)
+    writer_of(first).finish()
+    backup = shutil.copytree(first.folder.path, tmp_path / "backup")
+    ended = first.resumed().run(lambda trial: training([0.1, 0.3]))
+    assert writer_of(ended).finish()
+    shutil.copytree(backup, first.folder.path, dirs_exist_ok=True)
+    restored = Play(loaded, first.folder).run(lambda trial: training([0.1, 0.4]))
+    assert writer_of(restored).finish()
+    for play, score in ((ended, 0.3), (restored, 0.4)):
+        assert [run.data.metrics["score"] for run in records_of(play).children.values()] == [score] * 2
