@@ -17,7 +17,6 @@ from trials.worker import private_cuda
 
 if TYPE_CHECKING:
     from orchestrator.config.loader import ConfigSource, LoadedConfig
-    from orchestrator.ledger.sweep_dir import SweepFolder
     from orchestrator.report.terminal import Terminal
     from orchestrator.sweep.function_task import FunctionTask
 
@@ -120,19 +119,11 @@ def swept(
         resumed = sweep_to_resume(loaded) if resume else None
         if resume and resumed is None:
             terminal.say("There is no sweep to resume, so a new one starts.")
-        is_news = notifier.is_on and not (resumed and _has_ended(resumed, loaded))
+        if resumed:
+            notifier.on_resuming(resumed)
         summary = run_sweep(loaded, terminal, signals, resumed, services=services, function=function)
-        if is_news:
-            notifier.on_summary(summary, resume_option)
+        notifier.on_summary(summary, resume_option)
         yield summary
-
-
-def _has_ended(folder: "SweepFolder", loaded: "LoadedConfig") -> bool:
-    from orchestrator.ledger.event_log import read_state
-    from orchestrator.sweep.resume import is_extended
-
-    state = read_state(folder.ledger)
-    return state.status in ("completed", "failed") and not is_extended(state, loaded.config.search)
 
 
 def exit_status(summary: dict[str, Any], signals: Signals) -> int:

@@ -8,7 +8,9 @@ from typing import Any
 from orchestrator.config.loader import ConfigSource, LoadedConfig, PythonConfig, peek
 from orchestrator.config.notify_urls import peek_urls
 from orchestrator.config.uris import redact_text
-from orchestrator.ledger.sweep_dir import Locked
+from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.summary import summarise
+from orchestrator.ledger.sweep_dir import Locked, SweepFolder
 from orchestrator.notifying.delivery import Delivery
 from orchestrator.notifying.messages import Message, Messages
 from orchestrator.report.formatting import Summary
@@ -24,8 +26,9 @@ class Notifier:
     """Collects the job's message. No later error replaces that of a result."""
 
     def __init__(self, job: str, messages: Messages, is_on: bool, signals: Signals) -> None:
-        self.is_on = is_on
         self.message: Message | None = None
+        self._is_on = is_on
+        self._ended_before: list[Any] | None = None
         self._job, self._messages, self._signals = job, messages, signals
 
     def on_loaded(self, loaded: LoadedConfig) -> None:
@@ -36,24 +39,33 @@ class Notifier:
             tracking_uri=loaded.config.mlflow.tracking_uri,
         )
 
+    def on_resuming(self, folder: SweepFolder) -> None:
+        if self._is_on and (state := read_state(folder.ledger)).status in ("completed", "failed"):
+            self._ended_before = _result(summarise(state, folder))
+
     def on_summary(self, summary: Summary, resume_option: str) -> None:
-        if self.is_on:
+        if self._is_on and _result(summary) != self._ended_before:
             self.message = self._messages.of_sweep(summary, self.is_stopping(), resume_option)
 
     def on_decision(self, result: dict[str, Any], subject: str, failure: str | None = None) -> None:
-        if self.is_on:
+        if self._is_on:
             failure = "failure" if failure == "interrupted" and not self.is_stopping() else failure
             self.message = self._messages.of_decision(result, subject, failure)
 
     def on_error(self, error: BaseException) -> None:
         # The job that holds a lock tells of its own end.
-        if self.is_on and self.message is None and not isinstance(error, Locked):
+        if self._is_on and self.message is None and not isinstance(error, Locked):
             is_for_users = isinstance(error, InputError | Interrupted | StorageFailed | OSError)
             text = str(error) if is_for_users else f"the driver crashed: {type(error).__name__}: {error}"
             self.message = self._messages.of_error(text, self.is_stopping())
 
     def is_stopping(self) -> bool:
         return self._signals.received is not None
+
+
+def _result(summary: Summary) -> list[Any]:
+    """Returns what changes if a sweep that had ended does any more work, as when it is extended."""
+    return [summary[key] for key in ("status", "best", "device_seconds")]
 
 
 @contextmanager

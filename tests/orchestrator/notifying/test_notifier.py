@@ -12,12 +12,14 @@ import pytest
 
 from orchestrator.config.loader import PythonConfig
 from orchestrator.config.notify_urls import peek_urls
+from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import Locked
 from orchestrator.notifying import delivery
 from orchestrator.notifying.notifier import notifying
 from orchestrator.retraining.decision import Result
 from tests.end_to_end.support import wait_for
 from tests.orchestrator.notifying.support import TOKEN, opened_inbox
+from tests.orchestrator.support import Play, configured, training
 
 PROMOTED = Result("promoted", "it is *better* <b>", 2).as_data()
 
@@ -81,6 +83,16 @@ def test_a_job_that_finds_the_lock_held_says_nothing(job, inbox):
     with pytest.raises(Locked), job.notifying([inbox.url]):
         raise Locked("held")
     assert (inbox.take(), job.warnings) == ([], [])
+
+
+def test_a_sweep_that_had_ended_is_news_only_if_it_has_done_more(job, inbox, tmp_path):
+    play = Play(configured(tmp_path, {})).run(lambda trial: training([0.5]))
+    summary = summarise(play.state, play.folder)
+    for changes, count in (({}, 0), ({"device_seconds": 1}, 1)):
+        with job.notifying(inbox.url) as notifier:
+            notifier.on_resuming(play.folder)
+            notifier.on_summary(summary | changes, "")
+        assert len(inbox.take()) == count
 
 
 KILLED = """
