@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator.config import uris
-from orchestrator.tracking.connection import environment, import_mlflow, moving_weights, open_client
+from orchestrator.tracking.connection import environment, moving_weights, open_client
 from orchestrator.tracking.failures.causes import StoreError, diagnosed
 from orchestrator.tracking.failures.private_futures import abandon_thread_pools
 from orchestrator.tracking.failures.retries import retried, within
@@ -42,7 +42,6 @@ class Client:
     """
 
     def __init__(self, tracking_uri: str, registry_uri: str) -> None:
-        import_mlflow()
         self.is_registry_apart = registry_uri != tracking_uri
         self.plain = _patiently(lambda: open_client(tracking_uri), StoreError)
         self.tracking_uri = self.registry_uri = self.plain.tracking_uri

@@ -6,13 +6,13 @@ A new version is `pending` until the alias has moved to it. `reconcile` finishes
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.uris import redact_uri
-from orchestrator.tracking.connection import described, unless_error, with_fix
+from orchestrator.tracking.connection import described, import_mlflow, unless_error, with_fix
 from orchestrator.tracking.failures.causes import StoreError
 from orchestrator.tracking.models.client import REGISTRY_VARIABLE, Client, RegistryError, registry_uri
 from orchestrator.tracking.models.packaging import DoesNotLoad, package, package_custom, smoke_test
@@ -62,6 +62,9 @@ Check = Callable[[Path, Version], None]  # It raises DoesNotLoad.
 @contextmanager
 def open_registry(tracking_uri: str, name: str, alias: str, scratch: Path) -> Iterator["Registry"]:
     """Turns the errors of MLflow into `InputError` if a setting is at fault, or else `StorageFailed`."""
+    import_mlflow()
+    from mlflow.exceptions import MlflowException
+
     own_uri = registry_uri(tracking_uri)
 
     def refusal(uri: str, problem: str) -> InputError:
@@ -85,6 +88,8 @@ def open_registry(tracking_uri: str, name: str, alias: str, scratch: Path) -> It
         if error.is_about_a_setting or isinstance(error, _NotWritable):
             raise refusal(uri, problem) from None
         raise StorageFailed(problem) from None
+    except MlflowException as error:  # Packaging a model raises it too, as on a full disk.
+        raise StorageFailed(described(error, tracking_uri)) from None
 
 
 class _NotWritable(RegistryError):
@@ -107,9 +112,8 @@ class Registry:
                 return
             unless_error(_EXISTS, client.create_registered_model, name)
             if not self._versions():
-                unless_error(
-                    "PERMISSION_DENIED", unless_error, _MISSING, client.delete_registered_model, name
-                )
+                with suppress(RegistryError):  # An empty model that stays does no harm.
+                    client.delete_registered_model(name)
         except RegistryError as error:
             if error.is_transient:
                 raise

@@ -84,6 +84,13 @@ def test_a_kill_after_the_alias_moved_is_recorded_later_and_undoes_no_rollback(p
     assert project.retrain() == ("skipped", 1)
 
 
+def test_a_model_that_cannot_be_packaged_is_reported_without_a_traceback(project, monkeypatch):
+    full = mlflow.MlflowException("No space left on device")
+    monkeypatch.setattr("mlflow.pyfunc.save_model", mock.Mock(side_effect=full))
+    with pytest.raises(StorageFailed, match="No space left"):
+        project.retrain()
+
+
 def test_a_failure_keeps_the_champion_and_is_tried_again(project):
     project.retrain()
     project.change_data()
