@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Outcome = Literal["completed", "stopped_early", "collapsed", "diverged", "failed", "interrupted"]
-# A fault is a failure from outside the trial: a lost process, a kill for memory, unusable storage, or a
-# setup that the sweep did not begin with, such as a changed input or a GPU that cannot be used. With
+# A fault is a failure from outside the trial: a lost or hung process, a kill for memory, unusable storage,
+# or a setup that the sweep did not begin with, such as a changed input or a GPU that cannot be used. With
 # `resources.gpus: auto`, it may also be the trial's share of a GPU.
 Fault = Literal["crash", "memory", "storage", "setup", "share"]
 # No restart mends these, so they interrupt the sweep.
@@ -63,6 +63,11 @@ class Progress:
     metrics: dict[str, float] = field(default_factory=dict)  # empty in a heartbeat
     was_split: bool = False  # in training or in evaluation, in any attempt so far
     was_rescued: bool = False  # by activation checkpointing, in any attempt so far
+
+
+@dataclass(frozen=True)
+class Working:
+    """Says that a job has made progress between its other records, as in a download or an evaluation."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,7 @@ class Ended:
     fault: Fault | None = None
     advice: str | None = None  # what the user can change
     measured_by: str | None = None  # the earlier trial whose collapse made this one's certain
+    stacks: str | None = None  # of a job that was killed because it hung
 
     @property
     def reason(self) -> str | None:
@@ -167,6 +173,7 @@ Record = (
     | Rejected
     | Unread
     | Progress
+    | Working
     | Evaluated
     | Stored
     | Saving

@@ -158,6 +158,7 @@ class TrialSpec:
     gpus: float = 0
     workers: int = 1
     checkpoint_seconds: float = math.inf
+    stall_seconds: float = math.inf
     storage: Storage = field(default_factory=Storage)
     snapshot: str | None = None  # the folder of the sweep's snapshot, if it has code or local inputs
     hub_commits: dict[str, str] = field(default_factory=dict)  # that earlier trials loaded, by name@revision

@@ -56,7 +56,7 @@ def running(next_step: str) -> Iterator[Signals]:
     try:
         yield signals
     except Interrupted as interrupted:
-        raise Failed("Interrupted.", interrupted.exit_status) from None
+        raise Failed(str(interrupted), interrupted.exit_status) from None
     except (InputError, Locked) as error:
         raise Failed(str(error), Status.LOCKED if isinstance(error, Locked) else Status.BAD_INPUT) from None
     except (StorageFailed, OSError) as error:

@@ -46,10 +46,10 @@ def status(
 ) -> None:
     """Show one of the config's sweeps, running or ended."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
-        from orchestrator.ledger.reader import current_summary
+        from orchestrator.ledger.reader import current_status
         from orchestrator.report.final_summary import closing_lines
 
-        summary = current_summary(find_sweep(loaded, sweep_id))
+        summary = current_status(find_sweep(loaded, sweep_id))
         show(terminal, closing_lines(summary, config, overrides or ()), summary, as_json)
 
 

@@ -62,7 +62,7 @@ def surviving_lost_workers(lost_to: dict[str, Exception]) -> Iterator[None]:
     original, original_handler = RayActorManager._actor_task_failed, Trial.handle_error
 
     def handle_error(trial: Any, error: Any) -> None:
-        lost_to[trial.trial_id] = error
+        lost_to.setdefault(trial.trial_id, error)
         original_handler(trial, error)
 
     def task_failed(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:

@@ -1,5 +1,6 @@
 """Turns an attempt into what its workers need."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,6 +57,7 @@ class TrialSpecBuilder:
             gpus=tier.gpus,
             workers=config.resources.workers,
             checkpoint_seconds=config.recovery.checkpoint_seconds,
+            stall_seconds=config.recovery.stall_seconds or math.inf,
             storage=self.store.storage,
             snapshot=self.snapshot,
             hub_commits=dict(self.hub_commits),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, Protocol
 
+import ray
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
@@ -22,10 +23,12 @@ from orchestrator.signals import Signals
 from trials.records import Ended, Record
 from trials.spec import Assignment
 from trials.worker.rank_actors import worker_lost
+from trials.worker.stalls.watchdog import MIN_SECONDS_TO_START, Silence
 from trials.worker.trainable import TrialTrainable
 
 # Of the 30 seconds that Kubernetes and most clouds allow, the rest is for closing the runs.
 SECONDS_TO_SAVE = 15
+SECONDS_TO_END_A_STALL = 30  # that an actor may take over the stacks and the kill
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -65,12 +68,23 @@ class _SharedState:
         self.placement = placement
         self.launches: dict[str, Launch] = {}  # by Tune's id
         self.reporting: set[str] = set()
+        self.actors: dict[str, tuple[Any, Silence]] = {}
         self.lost_to: dict[str, Exception] = {}
         self.error: Exception | None = None
 
     def forget(self, tune_id: str, actor: Any = None) -> None:
         self.placement.on_end(self.launches.pop(tune_id), actor)
         self.reporting.discard(tune_id)
+        self.actors.pop(tune_id, None)
+
+    def watch(self, tune_id: str, actor: Any) -> None:
+        """Kills an actor that hangs itself, as on a lost file server. It answers each second otherwise."""
+        silence = self.actors.setdefault(tune_id, (actor, Silence()))[1]
+        margin = SECONDS_TO_END_A_STALL if tune_id in self.reporting else MIN_SECONDS_TO_START
+        if silence.tick() > self.launches[tune_id].assignment.spec.stall_seconds + margin:
+            self.lost_to[tune_id] = TimeoutError()
+            silence.reset()
+            ray.kill(actor)
 
     def lose(self, tune_id: str, ended: Ended) -> None:
         launch = self.launches[tune_id]
@@ -127,6 +141,7 @@ class _TuneScheduler(FIFOScheduler):
         shared = self._shared
         shared.reporting.add(trial.trial_id)
         launch, actor = shared.launches[trial.trial_id], private_ray.actor_of(trial)
+        shared.actors[trial.trial_id] = actor, Silence()
         try:
             records = shared.placement.on_records(launch, result["records"], result["seconds"])
             goes_on = shared.controller.on_records(
@@ -162,6 +177,8 @@ class _TuneScheduler(FIFOScheduler):
             if launch and trial.status == trial.PENDING and shared.placement.is_stranded(launch):
                 tune_controller.stop_trial(trial)
                 shared.lose(trial.trial_id, Ended("failed", "its node was lost before it began", "crash"))
+            elif launch and trial.status == trial.RUNNING:
+                shared.watch(trial.trial_id, private_ray.actor_of(trial))
         return None  # Tune then starts pending trials in their order, without a walk over all finished ones
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -169,13 +186,13 @@ class _TuneScheduler(FIFOScheduler):
 
 
 class _TuneStopper(tune.Stopper):
-    """Ends the run after a signal or an error. Tune asks it after every event, and ten times a second."""
+    """Ends the run after a signal, an error or the deadline. Tune asks it at least ten times a second."""
 
     def __init__(self, shared: _SharedState, signals: Signals, warn: Callable[[str], None]) -> None:
         self._shared = shared
         self._signals = signals
         self._warn = warn
-        self._deadline: float | None = None
+        self._saved_by: float | None = None
         self._complain_at = time.monotonic() + WAIT_TIMEOUT
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
@@ -190,10 +207,16 @@ class _TuneStopper(tune.Stopper):
             self._warn("every trial is waiting for resources: `ray status` shows what holds them")
         if self._signals.received:
             shared.controller.stop("interrupted", f"interrupted by {self._signals.received.name}")
+        elif self._signals.deadline.has_passed:
+            shared.controller.stop("interrupted", self._signals.deadline.reason)
         if not shared.controller.stopping:
             return shared.error is not None
-        self._deadline = self._deadline or now + SECONDS_TO_SAVE
-        return not shared.reporting or now > self._deadline
+        self._saved_by = self._saved_by or now + SECONDS_TO_SAVE
+        if shared.reporting and now < self._saved_by:
+            return False
+        while shared.actors:  # Tune would wait for each of them once more.
+            ray.kill(shared.actors.popitem()[1][0])
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object, ()

@@ -9,6 +9,7 @@ from orchestrator.ledger.state import SweepState, Trial
 EDGE_SHARE = 0.05
 CONFIDENCE = 0.95
 MAX_TRIALS_NAMED = 20
+UNCHECKED = "the time was up before the winner's saved model was checked and tested. A resume does that"
 
 
 def caveats(state: SweepState) -> list[str]:
@@ -24,6 +25,7 @@ def caveats(state: SweepState) -> list[str]:
     winner, trials, unread = ranking[0], list(state.trials.values()), _never_read(state)
     reported = dict.fromkeys(text for trial in trials for text in trial.caveats)
     return [
+        *([UNCHECKED] if state.is_winner_unchecked else []),
         *(f"trial {trial.id} failed: {trial.reason}" for trial in trials if trial.is_rejected),
         *(f"{_names([each for each in trials if text in each.caveats])}: {text}" for text in reported),
         *_splitting(trials),
@@ -104,8 +106,7 @@ def _noise(state: SweepState, winner: Trial, second: Trial) -> str | None:
     if winner.mean_score is not None and second.mean_score is not None:
         gap = abs(winner.mean_score - second.mean_score)
         margin, source = _margin_between(winner.seed_scores, second.seed_scores), "between seeds"
-    elif rows and state.config["metric"]["name"] == "accuracy":
-        best = winner.score or 0
+    elif rows and state.config["metric"]["name"] == "accuracy" and 0 <= (best := winner.score or 0) <= 1:
         gap = abs(best - (second.score or 0))
         # One standard error of one score, since both trials were scored on the same rows.
         margin, source = math.sqrt(best * (1 - best) / rows), f"of {rows:,} validation rows"

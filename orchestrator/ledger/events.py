@@ -29,6 +29,7 @@ class SweepStarted(Event):
     written: dict[str, Any] = field(default_factory=dict)  # the variables and relative paths behind `config`
     # A job before the trials may have read these files into a cache, so that no trial opens them.
     reads: dict[str, str] = field(default_factory=dict)
+    startup_seconds: float = 0  # before this event, that count toward `search.max_minutes`
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ _ADDED_FIELDS: Any = (
     ("lacks_model", False),
     ("conditions", {}),
     ("arguments", {}),
+    ("startup_seconds", 0),
 )
 
 

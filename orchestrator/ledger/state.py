@@ -155,6 +155,12 @@ class SweepState:
             return None
         return round(sum(each.device_seconds or 0 for each in trials), 3)
 
+    @property
+    def is_winner_unchecked(self) -> bool:
+        """Returns whether the time budget has ended the sweep before its winner's check."""
+        winner = self.winner()
+        return self.status == "completed" and winner is not None and winner.test_metrics is None
+
     def by_own_score(self) -> list[Trial]:
         """Returns the trials that can win, best first and unverified last. The earlier trial wins a tie."""
         searched = (trial for trial in list(self.trials.values()) if trial.repeat_of is None)
@@ -198,6 +204,7 @@ class SweepState:
                 self.config, self.written, self.inputs = event.config, event.written, event.inputs
                 self.fingerprint_format, self.evidence = event.fingerprint_format, event.evidence
                 self.status, self.reason = "running", None
+                self.seconds += event.startup_seconds
                 self._add_code(self.codes)
                 for trial in self.trials.values():
                     trial.end_attempt()

@@ -25,12 +25,33 @@ def closing_lines(
     lines += [f"... and {len(rows) - MAX_ROWS} more"] if len(rows) > MAX_ROWS else []
     was_rescued = any(trial["was_rescued"] for trial in summary["trials"])
     lines += ["", LEGEND, *([RESCUED] if was_rescued else []), ""]
+    lines += _progress(summary) if "seconds_left" in summary else []
     return lines + [f"{label + ':':8} {text}" for label, text in pointers(summary, config, overrides, resume)]
 
 
 def headline(summary: Summary) -> list[str]:
     reason = [f"Reason: {summary['reason']}"] if summary["reason"] else []
     return [f"Sweep {summary['name']} {summary['status']}: {formatting.outcome_counts(summary)}.", *reason]
+
+
+def _progress(summary: Summary) -> list[str]:
+    unfinished = [each for each in summary["trials"] if each["outcome"] in (None, "interrupted")]
+    checked = [] if unfinished else [each for each in summary["trials"] if each["rank"] == 1]
+    rows = [
+        [
+            trial["trial_id"],
+            "being checked" if checked else "running" if trial["is_running"] else "waiting",
+            f"{trial['fraction_done']:.0%}",
+            f"{duration(trial['seconds_since_progress'])} ago" if trial["last_progress"] else "none yet",
+            duration(trial["seconds_left"]),
+        ]
+        for trial in unfinished or checked
+    ]
+    table = formatting.aligned([["trial", "state", "done", "last progress", "time left"], *rows[:MAX_ROWS]])
+    left, budget = summary["seconds_left"], summary["budget_seconds_left"]
+    text = "not known yet" if left is None else f"about {duration(left)}"
+    text += "" if budget is None else f", with {duration(budget)} left of search.max_minutes"
+    return [*([*table, ""] if rows else []), f"Time left: {text}.", ""]
 
 
 def _cost(summary: Summary) -> list[tuple[str, str]]:

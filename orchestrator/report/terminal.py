@@ -1,12 +1,14 @@
 """Writes the command's output through descriptors that libraries and users' code cannot reach."""
 
 import contextlib
+import errno
+import io
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -21,11 +23,30 @@ from trials.masking.log import MaskedLog
 from trials.masking.settings import environment_secrets
 
 
+class _Output(io.FileIO):
+    """Drops what nobody reads. A closed pipe or a lost terminal is no reason to give up hours of training."""
+
+    lost_on: Container[int | None]
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError as error:
+            if error.errno not in self.lost_on:
+                raise
+            return len(data)
+
+
+def _open(descriptor: int, lost_on: Container[int | None]) -> TextIO:
+    output = _Output(os.dup(descriptor), "w")
+    output.lost_on = lost_on
+    return io.TextIOWrapper(io.BufferedWriter(output), errors="backslashreplace", line_buffering=True)
+
+
 class Terminal:
     def __init__(self, is_plain: bool = False) -> None:
         """With `is_plain`, it writes plain lines even if a variable such as FORCE_COLOR asks for more."""
-        self._out = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-        self._err = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        self._out, self._err = _open(1, lost_on=(errno.EPIPE, errno.EIO)), _open(2, lost_on=errno.errorcode)
         os.dup2(2, 1)  # A stray print must not spoil the JSON.
         known.use(environment_secrets(os.environ))  # A config adds its own as it is loaded.
         if not isinstance(sys.stderr, _MaskedStream):
@@ -42,17 +63,14 @@ class Terminal:
         self.shows_routine_events = not self._is_live
 
     def result(self, text: str) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            print(printable(text), file=self._out, flush=True)
+        print(printable(text), file=self._out, flush=True)
 
     def say(self, text: str) -> None:
-        text = redact_text(text)
-        # A closed pipe or a lost terminal is no reason to give up hours of training.
-        with contextlib.suppress(OSError):
-            if self._console.is_terminal:
-                self._console.print(printable(text))
-            else:
-                os.write(self._err.fileno(), f"{printable(text)}\n".encode(errors="backslashreplace"))
+        text = printable(redact_text(text))
+        if self._console.is_terminal:
+            self._console.print(text)
+        else:
+            self._err.write(f"{text}\n")
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")

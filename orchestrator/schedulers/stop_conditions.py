@@ -4,6 +4,7 @@ import time
 
 from orchestrator.config.schema.sections import SweepConfig
 from orchestrator.ledger.state import RANKED_OUTCOMES, SweepState, Trial
+from orchestrator.schedulers.time_budget import TimeBudget
 
 
 class StopConditions:
@@ -11,6 +12,7 @@ class StopConditions:
 
     def __init__(self, config: SweepConfig, state: SweepState) -> None:
         self._search = config.search
+        self.budget = TimeBudget(config.search.max_minutes)
         self._target = config.metric.target
         self._state = state
         self._clock_started = time.monotonic() - state.seconds
@@ -22,11 +24,11 @@ class StopConditions:
         self._reached = next(filter(None, map(self.target_reached, self._state.trials.values())), None)
 
     def reason(self) -> str | None:
-        minutes, hours = self._search.max_minutes, self._search.max_device_hours
+        hours = self._search.max_device_hours
         if self._reached:
             return self._reached
-        if minutes and time.monotonic() - self._clock_started >= minutes * 60:
-            return f"the sweep's {minutes:g} minutes are up"
+        if time.monotonic() - self._clock_started >= self.budget.seconds:
+            return self.budget.reason
         if hours and self._device_seconds >= hours * 3600:
             return f"the sweep's {hours:g} device-hours are used up"
         return None

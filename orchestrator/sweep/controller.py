@@ -40,6 +40,7 @@ from trials.records import (
 # A trial's cost goes into the ledger in amounts of this size, so a killed driver loses no more of it.
 DEVICE_SECONDS_A_LINE = 30
 SECONDS_TO_STORE = 300  # that a stop waits for a held adapter, in case its trial hangs
+_UNFINISHED = "a job that the winner depends on had not ended"
 
 
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
@@ -110,6 +111,8 @@ class SweepController:
         may_stop = attempt.job == "train" and not is_ending and trial.id not in self._saving_best
         if not ended and may_stop and not trial.is_retrained and (reason := self._limits.reason()):
             ended = Ended("stopped_early", reason)
+        if not ended and self.stopping and attempt.job != "train":  # It has nothing to save.
+            ended = Ended("interrupted", self.stopping[1])
         if ended := self._once_stored(trial, ended, may_stop):
             self._running -= 1
             self._write_cost(trial.id)
@@ -131,14 +134,21 @@ class SweepController:
     def close(self) -> None:
         for trial_id in list(self._unwritten):
             self._write_cost(trial_id)
-        reason = self._generator.end_reason(self._state, self._limits.reason())
-        for event in closing_events(self._state, *self.stopping or ("completed", reason)):
+        ending = self.stopping or (
+            "completed",
+            self._generator.end_reason(self._state, self._limits.reason()),
+        )
+        if self.stopping == ("interrupted", reason := self._limits.budget.reason):
+            is_usable = not self._unfinished() and self._kept_models.leave_as_they_are(reason)
+            ending = ("completed", reason) if is_usable else ("interrupted", f"{reason}, and {_UNFINISHED}")
+        for event in closing_events(self._state, *ending):
             self._ledger.append(event)
 
     def _once_stored(self, trial: Trial, ended: Ended | None, may_stop: bool) -> Ended | None:
         """Delays a stop while the trial holds its best adapter, since a stopped trial can still win."""
         if ended and ended.outcome == "stopped_early" and trial.holds_best:
-            self._waiting_stops.setdefault(trial.id, (ended, time.monotonic() + SECONDS_TO_STORE))
+            seconds = min(SECONDS_TO_STORE, self._limits.budget.grace_seconds / 2)
+            self._waiting_stops.setdefault(trial.id, (ended, time.monotonic() + seconds))
             ended = None
         if trial.id not in self._waiting_stops:
             return ended

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
@@ -20,6 +21,7 @@ from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import BASE_MODEL, CODE, FINGERPRINT_FORMAT, Inputs
 from orchestrator.preflight.usual_rate import usual_rate
 from orchestrator.report.terminal import Terminal
+from orchestrator.schedulers.time_budget import TimeBudget, counted_startup
 from orchestrator.search.earlier_sweeps import earlier_scores
 from orchestrator.search.samplers.observations import Evidence
 from orchestrator.search.warm_start import first_settings
@@ -94,7 +96,11 @@ def _run(
     config_file = folder.config if is_dict else loaded.path
     writer = Writer(config.mlflow, folder, ledger, terminal.warn, config_file, mlflow, loaded.overrides)
     store = ArtifactStore(folder, config.storage, config.keep_models, terminal.warn)
+    budget, spent = TimeBudget(config.search.max_minutes), state.seconds
+    signals.deadline = budget.deadline(signals.began, spent)
     with closing(store), ExitStack() as stack:
+        preparing = stack.enter_context(ExitStack())
+        preparing.enter_context(signals.within_deadline())
         store.open()
         if inputs is None:
             inputs = Inputs(loaded, store.inputs)
@@ -106,13 +112,15 @@ def _run(
         fingerprints = inputs.fingerprints()
         if state.config:
             resume.refuse_changes(loaded, folder, state, inputs)
-        has_ended = state.status in ("completed", "failed") and not resume.is_extended(state, config.search)
+        has_ended = state.status in ("completed", "failed") and not state.is_winner_unchecked
+        has_ended = has_ended and not resume.is_extended(state, config.search)
         smoke = SmokeTest(loaded, inputs, terminal)
         if not has_ended and (not state.config or state.inputs.get(CODE) != fingerprints.get(CODE)):
             smoke.run_here(store.inputs)
         stack.enter_context(terminal.redirected_to(folder.driver_log))
         writer.connect()
         if has_ended:
+            preparing.close()
             terminal.say(f"The latest sweep has ended. {resume.how_to_extend(config.search)}")
             store.download(state)
             store.restore_paths(state)
@@ -125,6 +133,7 @@ def _run(
         conditions, reuse = Conditions(loaded, inputs), None
         if config.search.reuse and not state.config:
             reuse = Reuse(loaded, conditions, on_a_worker(session, store, signals, terminal), terminal.say)
+        preparing.close()
         stack.enter_context(signals.deferred())
         first = first_settings(config, state, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
@@ -133,6 +142,7 @@ def _run(
         evidence = state.evidence
         if sampler.takes_evidence and not state.config:
             evidence = _evidence(loaded, inputs, terminal)
+        signals.deadline = budget.deadline(signals.began, spent, now := time.monotonic())
         started = SweepStarted(
             loaded.resolved(),
             fingerprints,
@@ -142,6 +152,7 @@ def _run(
             evidence,
             loaded.written_forms(),
             session.first_reads.files,
+            startup_seconds=counted_startup(now - signals.began),
         )
         if reuse:
             reuse.begin(ledger, started, store)

@@ -48,20 +48,33 @@ class KeptModels:
         if (winner := self._state.winner()) is None:
             return None
         if winner.test_metrics is None:
-            needs_merge = self._trains_adapter(winner) and winner.id not in self._merged
-            return Attempt(winner, "merge" if needs_merge else "test")
-        kept = self._artifacts.kept(self._state) - self._merged
-        # A trial that was checked as an earlier winner is merged.
-        waiting = (each for each in self._state.ranking() if each.id in kept and each.test_metrics is None)
-        return next((Attempt(each, "merge") for each in waiting if self._trains_adapter(each)), None)
+            return Attempt(winner, "merge" if self._needs_merge(winner) else "test")
+        return next((Attempt(each, "merge") for each in self._unmerged()), None)
+
+    def leave_as_they_are(self, reason: str) -> bool:
+        """Gives up the jobs that are left, and returns True, if the winner's folder can be used without."""
+        winner = self._state.winner()
+        if winner is None or winner.lacks_model or self._needs_merge(winner):
+            return False
+        if winner.test_metrics is None and any(each.is_rejected for each in self._state.trials.values()):
+            return False
+        for trial in self._unmerged():
+            self._keep_adapter(trial, reason)
+        return True
 
     def on_end(self, attempt: Attempt, ended: Ended, is_stopping: bool) -> None:
         end = self._end_merge if attempt.job == "merge" else self._end_test
         end(attempt.trial, ended, is_stopping)
 
-    def _trains_adapter(self, trial: Trial) -> bool:
-        is_built_in = not self._loaded.catalog.custom_trainer
-        return is_built_in and bool(self._loaded.settings(trial.params).get("model.lora"))
+    def _unmerged(self) -> list[Trial]:
+        kept = self._artifacts.kept(self._state)
+        return [each for each in self._state.ranking() if each.id in kept and self._needs_merge(each)]
+
+    def _needs_merge(self, trial: Trial) -> bool:
+        # A trial that was checked as an earlier winner is merged.
+        if self._loaded.catalog.custom_trainer or trial.id in self._merged or trial.test_metrics is not None:
+            return False
+        return bool(self._loaded.settings(trial.params).get("model.lora"))
 
     def _end_merge(self, trial: Trial, ended: Ended, is_stopping: bool) -> None:
         if trial.is_rejected:
@@ -74,8 +87,11 @@ class KeptModels:
             # Its adapter stays, so a resume can merge it once the cause is gone.
             self._stop("interrupted", redact_text(f"trial {trial.id} could not be merged: {ended.reason}"))
         else:
-            self._merged.add(trial.id)
-            self._write(trial, Caveat(f"it could not be merged, so only its adapter is kept: {ended.reason}"))
+            self._keep_adapter(trial, ended.reason)
+
+    def _keep_adapter(self, trial: Trial, reason: str | None) -> None:
+        self._merged.add(trial.id)
+        self._write(trial, Caveat(f"it could not be merged, so only its adapter is kept: {reason}"))
 
     def _reject(self, trial: Trial) -> None:
         """Lets the next in rank take the trial's place, if its model was kept."""
@@ -91,7 +107,9 @@ class KeptModels:
     def _may_restart(self, trial: Trial, job: Job, ended: Ended) -> bool:
         self._restarts[trial.id, job] += 1
         is_left = self._restarts[trial.id, job] <= self._config.recovery.max_restarts
-        return is_left and ended.fault not in (None, "setup")
+        if may_restart := is_left and ended.fault not in (None, "setup"):
+            self._write(trial, Notice(f"its {job} job is restarted: {ended.reason}"))
+        return may_restart
 
     def _end_test(self, trial: Trial, ended: Ended, is_stopping: bool) -> None:
         if trial.is_rejected:

@@ -24,6 +24,7 @@ from trials.records import (
     Started,
     Stored,
     Tested,
+    Working,
 )
 from trials.spec import Affects
 
@@ -194,7 +195,7 @@ def _changes_a_run(event: events.Event) -> bool:
         case events.Reported(record=Progress() as progress):
             return bool(progress.metrics)
         case events.Reported():
-            return not isinstance(event.record, Saving | Evaluated | Stored)
+            return not isinstance(event.record, Saving | Evaluated | Stored | Working)
     return not isinstance(
         event, events.SweepLinked | events.TrialLinked | events.TrialPaused | events.RoundStarted
     )

@@ -11,12 +11,12 @@ from multiprocessing.connection import Connection
 from typing import Any, cast
 
 from orchestrator.config.uris import database_file
+from orchestrator.signals import STOP_SIGNALS
 from orchestrator.tracking.connection import import_mlflow
 from orchestrator.tracking.database import blank_database
 from orchestrator.tracking.failures.causes import StoreError, diagnosed
 from orchestrator.tracking.store import Store
 
-_DRIVERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _NICENESS = 5  # The first trial waits for the driver's imports, and nothing waits for these.
 
 
@@ -31,7 +31,7 @@ class StoreProcess:
             target=_serve, args=(theirs, uri), daemon=True
         )
         # They stay blocked in the fork, which must deliver the last records of an interrupted sweep.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DRIVERS_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process.start()
         finally:

@@ -1,5 +1,7 @@
 """Builds a custom Trainer's tiny model, which misbehaves as the `behaviour` parameter says."""
 
+import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -13,6 +15,29 @@ from transformers import TrainerCallback
 
 FAULT_STEP = 14
 SCRIPTED_SCORES = {"peaks": [0.2, 0.99, 0.1], "climbs": [0.3, 0.6, 0.98]}
+
+
+def hang_if_told(sign):
+    """Hangs with the GIL held. The file holds how many more times."""
+    with contextlib.suppress(FileNotFoundError):
+        taken = sign.rename(sign.with_name(f"{sign.name}.taken"))
+        if (left := int(taken.read_text() or 1) - 1) > 0:
+            sign.write_text(str(left))
+        while True:  # A signal ends the sleep.
+            ctypes.PyDLL(None).sleep(10_000)
+
+
+class HeldOutRows(torch.utils.data.Dataset):
+    def __init__(self, signs):
+        self.rows, self.signs = rows(40, 2), signs
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        if (self.signs / "hang-in-test").exists() and (self.signs / "trained").exists():
+            hang_if_told(self.signs / "hang-in-test")
+        return self.rows[index]
 
 
 class Model(nn.Module):
@@ -57,12 +82,17 @@ class Script(TrainerCallback):
             time.sleep(2)
         if (self.signs / "slow").exists():
             time.sleep(0.5)
+            hang_if_told(self.signs / "hang-any")
         if self.behaviour == "waits_for_a_neighbour" and not (self.signs / "neighbour").exists():
             time.sleep(0.3)
+        if state.global_step >= FAULT_STEP:
+            hang_if_told(self.signs / f"hang-{self.name}")
         if state.global_step == FAULT_STEP:
             self._misbehave(model)
 
     def _misbehave(self, model):
+        if (self.signs / "hang-in-test").exists():  # The smoke test does not get this far.
+            (self.signs / "trained").touch()
         if self.behaviour == "raises":
             raise KeyError("a bug in the script")
         if self.behaviour == "diverges":
@@ -111,7 +141,7 @@ def build(settings):
         "model": model,
         "train_dataset": rows(153, 0),
         "eval_dataset": rows(40, 1),
-        "test_dataset": rows(40, 2),
+        "test_dataset": HeldOutRows(model.signs),
         "compute_metrics": compute_metrics,
         "callbacks": [Script(settings)],
     }

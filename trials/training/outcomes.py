@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 from trials.batching import BatchCollapsed, CannotSplit
+from trials.batching.errors import TeammateFailed
 from trials.batching.memory import oom
 from trials.batching.memory.share import SHARE
 from trials.errors import InputError
@@ -39,7 +40,8 @@ def outcome_of_error(error: Exception | SystemExit, spec: TrialSpec) -> Ended:
     kind = oom.classify(error)
     # For a killed data-loader worker, torch raises a plain RuntimeError.
     has_lost_a_loader = "DataLoader worker (pid" in text
-    if kind is oom.ErrorKind.POISONED or has_lost_a_loader:
+    has_lost_a_rank = isinstance(error, TeammateFailed) and error.rank is None
+    if kind is oom.ErrorKind.POISONED or has_lost_a_loader or has_lost_a_rank:
         return Ended("failed", text, "crash")
     if kind is oom.ErrorKind.NEEDS_RESTART:
         return Ended("failed", text, "memory")

@@ -11,7 +11,8 @@ from torch.distributed import TCPStore
 from trials.batching.team import Team
 from trials.spec import RankInfo, TrialSpec
 
-STORE_TIMEOUT = timedelta(minutes=10)
+# A rank may wait long for another's download. If they all hang, `recovery.stall_seconds` restarts them.
+STORE_TIMEOUT = timedelta(days=7)
 
 
 def join_team(spec: TrialSpec, rank_info: RankInfo) -> Team:

@@ -1,6 +1,7 @@
 """Runs a job inside the trial's own process."""
 
 import contextlib
+import fcntl
 import math
 import multiprocessing
 import os
@@ -25,6 +26,7 @@ from trials.storage import StorageFailed
 from trials.training.script.isolation.environment import library_variables
 from trials.worker import input_staging, private_cuda
 from trials.worker.commands import Commands
+from trials.worker.stalls.heartbeat import Heartbeat
 
 _HUB_TOKEN = "HF_TOKEN"
 
@@ -40,7 +42,7 @@ class Launch:
 
 def serve(connection: Connection, interrupt_pipe: Connection, environment: Mapping[str, str]) -> None:
     os.setpgid(0, 0)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    _die_with_parent()
     multiprocessing.set_start_method(None, force=True)  # Data loaders then start as they do in a script.
     os.environ.update(environment)  # A spare's imports may start CUDA.
 
@@ -53,6 +55,7 @@ def serve(connection: Connection, interrupt_pipe: Connection, environment: Mappi
             if obstacle:
                 return
         os.environ.update(launch.assignment.environment)
+        Heartbeat(interrupt_pipe).start()
         _take_secrets(launch.assignment.spec)
         ended = _run(launch.assignment, launch.note, connection, interrupt_pipe)
         connection.send(masked_messages(ended, known.current()))
@@ -78,7 +81,7 @@ def _run(assignment: Assignment, note: str, connection: Connection, interrupt_pi
 
     head, rank = assignment.spec.storage, assignment.rank_info.rank if assignment.rank_info else 0
     spec = input_staging.relocated(assignment.spec, rank)
-    log_file = spec.log_file.with_stem(f"rank-{rank}") if rank else spec.log_file
+    log_file = input_staging.log_file_of(assignment.spec, rank)
     node, output = platform.node(), contextlib.ExitStack()
     try:
         try:
@@ -137,8 +140,16 @@ def _run_job(assignment: Assignment, send: Callable[[Record], None], interrupt_p
 def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
+    if sys.platform == "linux":  # The kernel sends the signal, since a hung job may hold the GIL.
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+    def wait() -> None:
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _take_secrets(spec: TrialSpec) -> None:

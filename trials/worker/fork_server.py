@@ -93,7 +93,8 @@ class ForkedProcess:
 def _serve(listener: socket.socket) -> None:
     os.setsid()  # Ctrl-C is for the driver.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     gc.set_threshold(_USUAL_GC_THRESHOLD)
     _thread_pools()  # It searches every loaded library, which the forks need not repeat.

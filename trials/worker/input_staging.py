@@ -35,6 +35,11 @@ def relocated(spec: TrialSpec, rank: int) -> TrialSpec:
     return replace(spec, storage=storage, directory=str(directory))
 
 
+def log_file_of(spec: TrialSpec, rank: int) -> Path:
+    path = relocated(spec, rank).log_file
+    return path.with_stem(f"rank-{rank}") if rank else path
+
+
 def with_inputs(spec: TrialSpec, head: Storage) -> TrialSpec:
     """Returns the spec with this node's copy of each input, which it fetches once for all its trials."""
     storage = on_this_node(head)

@@ -5,19 +5,24 @@ import multiprocessing
 import os
 import re
 import signal
+import socket
 import sys
+import time
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from trials.records import Ended, Record, is_awaited
+from trials.records import Ended, Record, Working, is_awaited
 from trials.spec import Assignment
 from trials.training.script.isolation.environment import library_variables
 from trials.worker import fork_server
 from trials.worker.entrypoint import Launch, serve
+from trials.worker.input_staging import log_file_of
+from trials.worker.stalls.watchdog import Watchdog
 
 SECONDS_TO_UNWIND = 3
+SECONDS_BETWEEN_SIGNS = 10  # of progress, for `status`
 SPARE_NOTE = "This job runs in a spare process, and not a fork"
 CAN_FORK = sys.platform == "linux"
 
@@ -28,16 +33,19 @@ class TrialProcess:
     It is forked where the system allows, unless it is a spare. A spare's imports see `environment`.
     """
 
+    watchdog: Watchdog  # from the job's beginning on
+
     def __init__(self, is_spare: bool = False, environment: Mapping[str, str] | None = None) -> None:
         self.environment = dict(environment or {})
         self._connection, theirs = multiprocessing.Pipe()
-        their_pipe, self._interrupt_pipe = multiprocessing.Pipe(duplex=False)
+        their_pipe, self._interrupt_pipe = multiprocessing.Pipe()  # Heartbeats come back on it.
         self._process = _start(is_spare or not CAN_FORK, theirs, their_pipe, self.environment)
         self.pid: int = self._process.pid
         theirs.close()
         their_pipe.close()
         self._is_waiting = False
         self._kernel_kills = 0
+        self._reported_at = time.monotonic()
 
     def begin(self, assignment: Assignment, note: str = "") -> None:
         self._send(Launch(assignment, note=note))
@@ -51,12 +59,16 @@ class TrialProcess:
 
     def _send(self, launch: Launch) -> None:
         self._kernel_kills = count_kernel_kills()
+        spec, rank_info = launch.assignment.spec, launch.assignment.rank_info
+        log_file = log_file_of(spec, rank_info.rank if rank_info else 0)
+        self.watchdog = Watchdog(self.pid, self._interrupt_pipe, log_file, spec.stall_seconds)
         with contextlib.suppress(OSError):  # A dead process is reported by `next_records`.
             self._connection.send(launch)
 
     def interrupt(self) -> None:
         """Asks the trial to save a checkpoint and end."""
-        self._interrupt_pipe.close()
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._interrupt_pipe.fileno())) as end:
+            end.shutdown(socket.SHUT_WR)
 
     def resize(self, share: float) -> None:
         """Gives the trial another share of its GPU, from its next step on."""
@@ -65,6 +77,15 @@ class TrialProcess:
 
     def next_records(self, timeout: float) -> list[Record]:
         """Returns the records that have arrived, up to one after which the trial waits for the next call."""
+        records, now = self._receive(timeout), time.monotonic()
+        if self.watchdog.has_progressed() and not records and now - self._reported_at > SECONDS_BETWEEN_SIGNS:
+            records = [Working()]
+        if records:
+            self._reported_at = now
+            self.watchdog.on_record()
+        return records
+
+    def _receive(self, timeout: float) -> list[Record]:
         records: list[Record] = []
         try:
             if self._is_waiting:

@@ -17,6 +17,8 @@ def worker_lost(error: Exception) -> Ended:
     # When the memory monitor kills an actor, Ray may raise a plain actor error that says so only in its text.
     if isinstance(error, OutOfMemoryError) or "running low on memory" in str(error):
         return Ended("failed", "Ray's memory monitor killed the worker for lack of host memory", "memory")
+    if type(error) is TimeoutError:
+        return Ended("failed", "its worker has stopped answering (recovery.stall_seconds)", "crash")
     return Ended("failed", f"the worker or its node was lost ({type(error).__name__})", "crash")
 
 
@@ -37,9 +39,15 @@ class Rank:
             self._ended = next((each for each in records if isinstance(each, Ended)), None)
         return self._ended
 
-    def stop(self) -> None:
+    def is_stalled(self) -> bool:
+        return self._process is None or self._ended is not None or self._process.watchdog.is_stalled()
+
+    def stacks(self) -> str:
+        return self._process.watchdog.stacks() if self._process else ""
+
+    def stop(self, seconds: float) -> None:
         if self._process is not None:
-            self._process.close()
+            self._process.close(seconds)
             self._process = None
 
 
@@ -80,9 +88,18 @@ class RankActors:
         failures = [each for each in outcomes if each and each.outcome == "failed"]
         return min(failures, key=lambda each: each.fault is None, default=None)
 
-    def stop(self) -> None:
+    def stacks_if_stalled(self) -> list[str] | None:
+        """Returns None while any rank makes progress, since the others may be waiting for it."""
         try:
-            ray.get([actor.stop.remote() for actor in self._actors])
+            if all(ray.get([actor.is_stalled.remote() for actor in self._actors])):
+                return ray.get([actor.stacks.remote() for actor in self._actors])
+        except RayError:  # The next call of `failure` reports it.
+            pass
+        return None
+
+    def stop(self, seconds: float) -> None:
+        try:
+            ray.get([actor.stop.remote(seconds) for actor in self._actors])
         except RayError:
             self._kill()
 

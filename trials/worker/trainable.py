@@ -11,6 +11,7 @@ from trials.spec import TRAINING_JOBS, Assignment
 from trials.worker.gpu_holder import NODE_ID_LABEL
 from trials.worker.process import SECONDS_TO_UNWIND, Launcher, TrialProcess
 from trials.worker.rank_actors import RankActors
+from trials.worker.stalls.ending import log_stall
 
 # An actor answers nothing, not even a stop, while it waits.
 MAX_WAIT_SECONDS = 1.0
@@ -42,6 +43,8 @@ class TrialTrainable(tune.Trainable):
         records = self._process.next_records(MAX_WAIT_SECONDS)
         if has_others:
             records = self._with_failure_of_others(records)
+        if not records and self._process.watchdog.is_stalled():
+            records = self._end_if_all_ranks_hang(self._process)
         if records and isinstance(records[-1], Ended):
             self.end_job()
         before, self._reported_at = self._reported_at, time.monotonic()
@@ -55,10 +58,10 @@ class TrialTrainable(tune.Trainable):
         if self._process is not None:
             self._process.resize(share)
 
-    def end_job(self) -> None:
+    def end_job(self, seconds: float = SECONDS_TO_UNWIND) -> None:
         if self._process is not None:
-            self._process.close()
-            self._others.stop()
+            self._process.close(seconds)
+            self._others.stop(seconds)
             self._process = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -69,6 +72,14 @@ class TrialTrainable(tune.Trainable):
     def cleanup(self) -> None:
         self.end_job()
         self._launcher.close()
+
+    def _end_if_all_ranks_hang(self, process: TrialProcess) -> list[Record]:
+        if (theirs := self._others.stacks_if_stalled()) is None:
+            return []
+        stacks = process.watchdog.stacks()
+        stacks += "".join(f"\nRank {rank}\n{each}" for rank, each in enumerate(theirs, start=1) if each)
+        self.end_job(seconds=0)
+        return [log_stall(self._assignment.spec, stacks)]
 
     def _with_failure_of_others(self, records: list[Record]) -> list[Record]:
         if not records:  # The first rank may be waiting for one that has failed.

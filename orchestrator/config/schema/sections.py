@@ -155,7 +155,7 @@ class SearchConfig(Section):
     max_trials: int = _derived("By default 20, or the whole grid.", _RETRAINING, ge=1, le=MAX_TRIALS)
     seed: int = declare(0, "Seeds the sampler.", ge=0, le=MAX_SEED)
     max_minutes: float | None = declare(
-        None, "Running trials are stopped after this time.", _RETRAINING, gt=0
+        None, "Trials stop after this time, and the command soon after.", _RETRAINING, gt=0
     )
     warm_start: int = declare(
         0, "Begin with this many of the best settings of earlier sweeps.", _RETRAINING, ge=0

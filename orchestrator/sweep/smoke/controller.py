@@ -45,6 +45,8 @@ class SmokeController:
         return not (self.stopping or self._is_out_of_time())
 
     def _end(self, trial: Trial, ended: Ended) -> None:
+        if ended.stacks:  # A hang need not recur, and a trial that meets it is restarted.
+            ended = Ended("interrupted", ended.cause)
         decision = retry_or_end(trial, ended, self._tiers, self._max_restarts)
         if isinstance(decision, TrialRequeued):
             trial.tier, trial.restarts = decision.tier, decision.restarts

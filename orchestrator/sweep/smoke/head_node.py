@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.state import Attempt, Trial
 from orchestrator.preflight.inputs import Inputs, at_commit
+from orchestrator.schedulers.time_budget import TimeBudget
 from orchestrator.sweep.smoke.controller import SmokeController
 from orchestrator.sweep.smoke.settings import Changes, changed
 from trials.batching.memory.host_ram import free_ram
@@ -30,6 +32,7 @@ from trials.storage import Storage
 from trials.training.script.isolation.environment import library_variables
 from trials.worker.input_staging import INPUTS, MARKER, node_folder
 from trials.worker.process import TrialProcess
+from trials.worker.stalls.ending import stalled
 
 MAX_SECONDS, POLL_SECONDS, MAX_THREADS = 300, 0.05, 8
 # The kernel must never have to choose between the test and the driver, or the cluster's own processes.
@@ -48,7 +51,8 @@ class HeadNode:
         self._inputs = inputs
         self._scratch = scratch
         self._budget = free_ram() * SHARE_OF_FREE_RAM
-        self._deadline = time.monotonic() + MAX_SECONDS
+        budget = TimeBudget(loaded.config.search.max_minutes)
+        self._deadline = time.monotonic() + min(MAX_SECONDS, budget.smoke_test_seconds)
 
     def holds(self, settings: Settings) -> bool:
         return self.count_parameters(settings) * BYTES_PER_PARAMETER < self._budget
@@ -104,6 +108,7 @@ class HeadNode:
             if self.count_parameters(settings) > MAX_TINY_PARAMETERS
             else 1,
             workers=config.resources.workers,
+            stall_seconds=config.recovery.stall_seconds or math.inf,
             storage=storage,
             snapshot=str(inputs.snapshot.directory) if loaded.catalog.custom_trainer else None,
         )
@@ -118,6 +123,8 @@ class HeadNode:
         try:
             while controller.on_records(attempt, records):
                 records = process.next_records(POLL_SECONDS) or [TOO_LARGE] * (_own_bytes(watched) > ceiling)
+                if not records and process.watchdog.is_stalled():
+                    records = [stalled(spec, process.watchdog.stacks())]
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 watched.kill()  # It has nothing to save.

@@ -15,6 +15,7 @@ from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import SearchConfig
 from orchestrator.preflight.inputs import Inputs
 from orchestrator.report.terminal import Terminal
+from orchestrator.schedulers.time_budget import TimeBudget
 from orchestrator.search.samplers import make_sampler
 from orchestrator.signals import Signals
 from orchestrator.sweep.smoke.blame import Finding, failure_messages
@@ -108,7 +109,8 @@ class SmokeTest:
         config = self._loaded.config
         self._terminal.say(f"Trying {len(self.left)} of {self._total} distinct settings on a worker")
         tiers, restarts = 1 + len(config.resources.tiers), config.recovery.max_restarts
-        controller = SmokeController(self.left, tiers, restarts, SECONDS_ON_WORKERS)
+        seconds = min(SECONDS_ON_WORKERS, TimeBudget(config.search.max_minutes).smoke_test_seconds)
+        controller = SmokeController(self.left, tiers, restarts, seconds)
         run_to_the_end(controller, session, signals, self._terminal)
         for name, ended in controller.results.items():
             finding = self._findings[name]

@@ -12,7 +12,7 @@ from torch import distributed
 FRAME_BYTES, HEADER_BYTES = 1024, 8
 BUCKET_BYTES = 16 * 2**20
 # A rank may be busy, as with a checkpoint. One that dies closes its sockets, which is seen at once.
-MESSAGE_TIMEOUT = timedelta(minutes=30)
+MESSAGE_TIMEOUT = timedelta(minutes=30)  # or the store's, if that is longer
 # A transfer starts only when all ranks have arrived. NCCL may not notice a dead rank by itself.
 TRANSFER_TIMEOUT = timedelta(minutes=2)
 
@@ -32,7 +32,7 @@ class Collectives:
         self._messages = distributed.ProcessGroupGloo(
             distributed.PrefixStore(f"{name}/gloo", store), rank, size, store.timeout
         )
-        self._messages.set_timeout(MESSAGE_TIMEOUT)
+        self._messages.set_timeout(max(MESSAGE_TIMEOUT, store.timeout))
         self._tensors = self._messages
         if device.type == "cuda":
             nccl = distributed.ProcessGroupNCCL

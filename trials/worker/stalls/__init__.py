@@ -1,0 +1,1 @@
+"""Notices a job that hangs."""
