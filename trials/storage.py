@@ -65,6 +65,15 @@ class Storage:
             with contextlib.suppress(FileNotFoundError):
                 files.delete_file(key)
 
+    def names_in(self, folder: Path) -> set[str]:
+        if self.bucket is None:
+            return {each.name for each in folder.glob("*")}
+        from pyarrow.fs import FileSelector
+
+        files, key = self._object(folder)
+        found = files.get_file_info(FileSelector(key.removesuffix(".tar"), allow_not_found=True))
+        return {each.base_name.removesuffix(".tar") for each in found}
+
     def _object(self, path: Path) -> tuple[Any, str]:
         files, base = _open_bucket(self.bucket)
         return files, f"{base.rstrip('/')}/{self.prefix}/{path.relative_to(self.root).as_posix()}.tar"

@@ -1,6 +1,6 @@
 """Defines `history`, the command that lists a config's sweeps."""
 
-from orchestrator.api.lookup import sweeps_of
+from orchestrator.api.lookup import no_sweep, sweeps_of
 from orchestrator.cli.common import AsJson, Config, Overrides, command, open_config, show
 
 
@@ -11,7 +11,5 @@ def history(config: Config, overrides: Overrides = None, as_json: AsJson = False
 
         name = loaded.config.name
         rows = [sweep_row(folder) for folder in sweeps_of(loaded)]
-        lines = (
-            sweep_lines(rows) if rows else [f"There is no sweep in {loaded.config.output_dir / name} yet."]
-        )
+        lines = sweep_lines(rows) if rows else [f"There is {no_sweep(loaded)}."]
         show(terminal, lines, {"name": name, "sweeps": rows}, as_json)

@@ -6,8 +6,11 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.config.fingerprint import digest
 from orchestrator.config.uris import redact_text, redact_uri
+from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.state import SweepState, Trial
+from orchestrator.ledger.storage_record import StorageRecord
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import SettingError
 from trials.snapshot import with_original_paths
@@ -16,6 +19,7 @@ from trials.storage import Storage, temporary_path, write_atomically
 from trials.worker.input_staging import INPUTS, MARKER
 
 _OF_A_KEPT_TRIAL = (MODEL, OUTPUT)
+_OF_A_TRIAL = (*_OF_A_KEPT_TRIAL, *CHECKPOINTS, LOG, LOG_HISTORY, TENSORBOARD)
 _FILES_WITH_PATHS = ("*config.json", "README.md")
 
 
@@ -27,16 +31,20 @@ class ArtifactStore:
         self._keep_models = keep_models
         self._warn = warn
         self._folder = folder
-        if place and "://" in place:
-            self.storage = Storage(folder.path, place, folder.id)
-        else:
-            self.storage = Storage(Path(place, folder.id) if place else folder.path)
-        self.inputs = self.storage.root / INPUTS
         self._with_models: set[str] | None = None
+        self._earlier: Storage | None = None  # It has the sweep's files, but may be in use by another.
+        record = StorageRecord.read(folder) if place else None
+        self._use(record.prefix if record else folder.id)
+        if place and record and record.is_left_behind(folder, place):
+            self._branch_off()
 
     def open(self) -> None:
-        shutil.rmtree(self.inputs, ignore_errors=True)  # A killed sweep may have left stale inputs.
         try:
+            while self._is_anothers():
+                self._branch_off()
+            if not self._folder.has_begun():
+                self._write_record()
+            shutil.rmtree(self.inputs, ignore_errors=True)  # A killed sweep may have left stale inputs.
             self.inputs.mkdir(parents=True)
             (self.inputs / MARKER).write_text(self._folder.id)
             self.storage.send(self.inputs / MARKER)
@@ -44,6 +52,18 @@ class ArtifactStore:
             place = redact_uri(self._place or str(self.storage.root))
             problem = f"cannot write to {place}: {redact_text(str(error))}"
             raise SettingError(self.config_key, problem) from None
+
+    def take_over(self, state: SweepState) -> None:
+        """Gives a sweep that is resumed the files of the trials that its ledger knows, and no others."""
+        # In a backup, the ledger may be the oldest file. A new trial must not go on from such a checkpoint.
+        for path in self._folder.path.glob("trials/[0-9]*"):
+            if path.name not in state.trials:
+                shutil.rmtree(path, ignore_errors=True)
+        if earlier := self._earlier:
+            for trial_id, name in itertools.product(state.trials, _OF_A_TRIAL):
+                self._copy_from(earlier, Path("trials", trial_id, name))
+        self._write_record()
+        self._earlier = None
 
     def trial(self, trial_id: str) -> Path:
         return self.storage.root / "trials" / trial_id
@@ -143,3 +163,38 @@ class ArtifactStore:
             for entry in list(self.inputs.glob("*")):
                 self.storage.discard(entry)
         shutil.rmtree(self.inputs, ignore_errors=True)
+
+    def _use(self, prefix: str) -> None:
+        folder, place, self._prefix = self._folder, self._place, prefix
+        if place and "://" in place:
+            self.storage = Storage(folder.path, place, prefix)
+        else:
+            self.storage = Storage(Path(place, prefix) if place else folder.path)
+        self.inputs = self.storage.root / INPUTS
+
+    def _branch_off(self) -> None:
+        self._earlier = self._earlier or self.storage
+        self._use(f"{self._folder.id}-{digest([str(self._folder.path), self._prefix])[:8]}")
+
+    def _is_anothers(self) -> bool:
+        """Finds a copy's sweep of the same second, or one that has gone further than this backup of it."""
+        storage = self.storage
+        if storage == Storage(self._folder.path):
+            return False
+        trial_ids = set(filter(str.isdigit, storage.names_in(storage.root / "trials")))
+        if not self._folder.has_begun():
+            return bool(trial_ids or storage.names_in(self.inputs))
+        return not trial_ids <= read_state(self._folder.ledger).trials.keys()
+
+    def _write_record(self) -> None:
+        if self._place:
+            StorageRecord.of(self._prefix, self._folder.path, self._place).write(self._folder)
+
+    def _copy_from(self, earlier: Storage, inside: Path) -> None:
+        source, target = earlier.root / inside, self.storage.root / inside
+        if earlier.bucket is None and source.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self.storage.discard(target)
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+        elif earlier.bucket is not None and earlier.receive(source):
+            self.storage.send(target)

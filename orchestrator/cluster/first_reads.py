@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.ledger.event_log import read_events
 from orchestrator.ledger.events import reads_in
+from orchestrator.ledger.moves import Place, in_paths_of
 from trials.records import Caveat, Ended, Evaluated, Notice, Record, Started
 from trials.snapshot import Stamp, hash_file
 
@@ -23,8 +24,8 @@ class FirstReads:
     hub_commits: dict[str, str] = field(default_factory=dict)  # by name@revision
     files: dict[str, str] = field(default_factory=dict)  # their hashes
 
-    def replay(self, ledger: Path) -> None:
-        for event, _ in read_events(ledger):
+    def replay(self, ledger: Path, today: Place | None = None) -> None:
+        for event in in_paths_of(today or Place({}), read_events(ledger)):
             self._compare(reads_in(event))
 
     def checked(self, records: Sequence[Record]) -> list[Record]:

@@ -5,12 +5,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from orchestrator.ledger import listing
+from orchestrator.ledger.listing import ownership
 from trials.spec import MODEL
+
+if TYPE_CHECKING:
+    from orchestrator.config.loader import LoadedConfig
 
 # `status` takes the lock for an instant to see whether it is free.
 LOCK_WAIT_SECONDS = 1
@@ -53,15 +57,24 @@ class SweepFolder:
         return list(filter(cls.has_records, map(cls, parent.glob("*/"))))
 
     @classmethod
-    def listed(cls, output_dir: Path, name: str) -> list["SweepFolder"]:
-        """Returns each sweep once, newest first. Those that cannot be read are among them."""
-        entries = listing.newest_first([each.path for each in cls.all_in(output_dir / name)])
-        return [cls(each.path) for each in entries]
+    def entries(cls, output_dir: Path, name: str) -> list[listing.Entry]:
+        """Returns each sweep of this name once, newest first. Those that cannot be read are among them."""
+        return listing.newest_first([each.path for each in cls.all_in(output_dir / name)])
 
     @classmethod
     def newest_first(cls, output_dir: Path, name: str) -> list["SweepFolder"]:
-        """Returns the listed sweeps that have a ledger."""
-        return list(filter(cls.has_begun, cls.listed(output_dir, name)))
+        return [cls(each.path) for each in cls.entries(output_dir, name)]
+
+    @classmethod
+    def of_config(cls, loaded: "LoadedConfig") -> list["SweepFolder"]:
+        """Returns them without those of another config, whose file has the same name."""
+        entries = cls.entries(loaded.config.output_dir, loaded.config.name)
+        return [cls(each.path) for each in ownership.own_entries(loaded, entries)]
+
+    @classmethod
+    def begun_by(cls, loaded: "LoadedConfig") -> list["SweepFolder"]:
+        """Returns those of the config's sweeps that have a ledger, newest first."""
+        return list(filter(cls.has_begun, cls.of_config(loaded)))
 
     @property
     def id(self) -> str:
@@ -104,7 +117,7 @@ class SweepFolder:
             return True
 
     def is_latest(self) -> bool:
-        return self.listed(self.path.parent.parent, self.path.parent.name)[:1] in ([], [self])
+        return self.newest_first(self.path.parent.parent, self.path.parent.name)[:1] in ([], [self])
 
     def has_given_name(self) -> bool:
         return listing.Entry.read(self.path).has_given_name

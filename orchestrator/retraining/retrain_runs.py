@@ -3,13 +3,15 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.config.fingerprint import digest, values_affecting
+from orchestrator.config.loader import LoadedConfig
 from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.moves import Move, Place
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import CODE, GIT_COMMIT
 from trials.errors import InputError
@@ -60,10 +62,29 @@ def attempt_fingerprint(config: dict[str, Any], inputs: dict[str, str], format: 
     return digest(hashed if format == 1 else [*hashed, format])
 
 
-def newest_runs(output_dir: Path, name: str, subject: str) -> Iterator[RetrainRun]:
-    for folder in SweepFolder.newest_first(output_dir, name):
+def newest_runs(loaded: LoadedConfig, subject: str) -> Iterator[RetrainRun]:
+    for folder in SweepFolder.begun_by(loaded):
         if (run := RetrainRun.read(folder)) and run.subject == subject:
             yield run
+
+
+def in_paths_of_run(run: RetrainRun | None, loaded: LoadedConfig) -> dict[str, Any]:
+    """Returns today's config as it would have been where the run was, for the fingerprint that it stored."""
+    today = Place.today(loaded)
+    return Move(today, _place(run.folder if run else None))(today.config)
+
+
+def move_since(sweep_id: str | None, loaded: LoadedConfig) -> Move:
+    """Returns what puts the values of a sweep, or of the version that it registered, in today's paths."""
+    folders = SweepFolder.all_in(loaded.config.output_dir / loaded.config.name)
+    return Move(_place(next((each for each in folders if each.id == sweep_id), None)), Place.today(loaded))
+
+
+def _place(folder: SweepFolder | None) -> Place:
+    with suppress(InputError, OSError):  # A ledger that cannot be read shows no move.
+        if folder:
+            return Place.of(read_state(folder.ledger))
+    return Place({})
 
 
 def clear_weights(runs: Iterable[RetrainRun], storage: str | None, warn: Callable[[str], None]) -> None:

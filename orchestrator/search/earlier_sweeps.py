@@ -11,6 +11,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Choice, Params, Space, applies, index_of
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.moves import Place, in_paths_of
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.search.samplers.observations import Observation, SweepScores, final_scores
@@ -31,9 +32,9 @@ def earlier_scores(
     A sweep that repeats an earlier one knows only what that one knew, so that one seed gives one sweep.
     `scripts_data` is the fingerprint that `retrain` takes of data that the config does not name.
     """
-    config, space = loaded.resolved(), loaded.config.parameters
-    folders = SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name)
-    starts = dict(_starts(folders[:MAX_SWEEPS_OPENED]))
+    today = Place.today(loaded)
+    config, space = today.config, loaded.config.parameters
+    starts = dict(_starts(SweepFolder.begun_by(loaded)[:MAX_SWEEPS_OPENED], today))
     for start in starts.values():
         has_same_data = start.evidence.get("scripts_data") == scripts_data
         if has_same_data and _identity(start.config, start.inputs) == _identity(config, inputs):
@@ -42,15 +43,17 @@ def earlier_scores(
     for folder, start in starts.items():
         if len(found) < config["search"]["earlier_sweeps"] and _subject(start.config) == _subject(config):
             with contextlib.suppress(InputError):  # A ledger that cannot be read only teaches nothing.
-                if len(scores := _scores(folder, space)) >= MIN_TRIALS:
+                if len(scores := _scores(folder, space, today)) >= MIN_TRIALS:
                     found[folder.id] = scores
     return found
 
 
-def _starts(folders: Sequence[SweepFolder]) -> Iterator[tuple[SweepFolder, events.SweepStarted]]:
+def _starts(
+    folders: Sequence[SweepFolder], today: Place
+) -> Iterator[tuple[SweepFolder, events.SweepStarted]]:
     for folder in folders:
         with contextlib.suppress(InputError, OSError):
-            first, _ = next(read_events(folder.ledger), (None, 0))
+            first = next(in_paths_of(today, read_events(folder.ledger)), None)
             if isinstance(first, events.SweepStarted):
                 yield folder, first
 
@@ -71,9 +74,9 @@ def _subject(config: dict[str, Any]) -> tuple[Any, ...]:
     return has_lora, *(values.get(key) for key in named)
 
 
-def _scores(folder: SweepFolder, space: Space) -> SweepScores:
+def _scores(folder: SweepFolder, space: Space, today: Place) -> SweepScores:
     state, trials = SweepState(), {}
-    for event, _ in read_events(folder.ledger):
+    for event in in_paths_of(today, read_events(folder.ledger)):
         state.apply(event)
         if isinstance(event, events.TrialCreated) and event.repeat_of is None:
             # A key that is swept only today had its fixed value.

@@ -8,6 +8,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.sections import SearchConfig
 from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.moves import Move, Place
 from orchestrator.ledger.state import SweepState
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import BASE_MODEL, CODE, GIT_COMMIT, Inputs
@@ -20,16 +21,20 @@ _LIMITS = ("max_trials", "max_minutes", "max_device_hours", "patience")
 def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
     """Returns the latest sweep if it can go on, else this config's latest unfinished one, else the latest."""
     config = loaded.config
-    folders = SweepFolder.newest_first(config.output_dir, config.name)
+    folders = SweepFolder.begun_by(loaded)
     for folder in folders:
         state = read_state(folder.ledger)
         is_unfinished = state.status in ("running", "interrupted")
         if folder is folders[0]:
             if is_unfinished or is_extended(state, config.search):
                 return folder
-        elif is_unfinished and not differences(state, as_begun(loaded, state).resolved(), state.inputs):
+        elif is_unfinished and can_go_on(loaded, state, state.inputs):
             return folder
     return next(iter(folders), None)
+
+
+def can_go_on(loaded: LoadedConfig, state: SweepState, inputs: dict[str, str]) -> bool:
+    return not differences(state, as_begun(loaded, state).resolved(), inputs, str(loaded.path.parent))
 
 
 def as_begun(loaded: LoadedConfig, state: SweepState) -> LoadedConfig:
@@ -48,8 +53,12 @@ def how_to_extend(search: SearchConfig) -> str:
     return f"Raise {' or '.join(keys)} to extend it."
 
 
-def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str]) -> list[str]:
-    catalog, before, now = Catalog(config["task"]), flatten(state.config), flatten(config)
+def differences(
+    state: SweepState, config: dict[str, Any], inputs: dict[str, str], config_folder: str = ""
+) -> list[str]:
+    """A path that has only moved with the project is no difference."""
+    move = Move(Place.of(state), Place(config, config_folder, is_today=True))
+    catalog, before, now = Catalog(config["task"]), flatten(move(state.config)), flatten(config)
     # The sweep's files and runs stay where they are. Until it has runs, a mistyped address can be put right.
     pinned = ["storage", *(["mlflow"] if state.run_id else [])]
 
@@ -80,7 +89,8 @@ def differences(state: SweepState, config: dict[str, Any], inputs: dict[str, str
 
 
 def refuse_changes(loaded: LoadedConfig, folder: SweepFolder, state: SweepState, inputs: Inputs) -> None:
-    if lines := differences(state, loaded.resolved(), inputs.fingerprints(state.fingerprint_format)):
+    fingerprints = inputs.fingerprints(state.fingerprint_format)
+    if lines := differences(state, loaded.resolved(), fingerprints, str(loaded.path.parent)):
         lines += [f"{path} differs" for path in inputs.changed_since(state.inputs, state.fingerprint_format)]
         listed = "".join(f"\n  {line}" for line in lines)
         raise InputError(

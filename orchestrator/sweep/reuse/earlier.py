@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.moves import Place, in_paths_of
 from orchestrator.ledger.state import RANKED_OUTCOMES, SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.errors import InputError
@@ -73,19 +74,21 @@ class EarlierTrial:
         return None
 
 
-def earlier_trials(folders: Iterable[SweepFolder], warn: Callable[[str], None]) -> Iterator[EarlierTrial]:
+def earlier_trials(
+    folders: Iterable[SweepFolder], today: Place, warn: Callable[[str], None]
+) -> Iterator[EarlierTrial]:
     for folder in folders:
         try:
-            yield from _read(folder)
+            yield from _read(folder, today)
         except (InputError, OSError) as error:
             warn(f"nothing is reused from {folder.id}: {error}")
 
 
-def _read(folder: SweepFolder) -> list[EarlierTrial]:
+def _read(folder: SweepFolder, today: Place) -> list[EarlierTrial]:
     state, settings = SweepState(), {}
     histories: dict[str, list[events.TrialEvent]] = defaultdict(list)
     reads: set[tuple[str, str]] = set()
-    for event, _ in read_events(folder.ledger):
+    for event in in_paths_of(today, read_events(folder.ledger)):
         # What follows a trial's end is the check of its model, which the new sweep makes for itself.
         if isinstance(event, events.TrialCreated):
             settings[event.trial] = event.settings

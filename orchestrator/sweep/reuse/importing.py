@@ -10,6 +10,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger
+from orchestrator.ledger.moves import Place
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.schedulers import make_scheduler
@@ -35,8 +36,8 @@ class Reuse:
         self._conditions = conditions
         self._own_data = OwnData(build) if loaded.catalog.custom_trainer else None
         self._say = say
-        folders = SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name)
-        self._earlier = list(earlier_trials(folders, lambda text: say(f"warning: {text}")))
+        folders, today = SweepFolder.begun_by(loaded), Place.today(loaded)
+        self._earlier = list(earlier_trials(folders, today, lambda text: say(f"warning: {text}")))
         self._state = SweepState(config=loaded.resolved())
         self._events: list[events.Event] = []
         self._sources: dict[str, EarlierTrial] = {}  # by today's trial

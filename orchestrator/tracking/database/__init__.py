@@ -32,6 +32,17 @@ def tidy_database(uri: str) -> None:
     relocate(database)
 
 
+def stored_runs(database: Path, experiment_id: str) -> dict[str, str] | None:
+    """Returns the status of each of an experiment's runs by its id, or None if the store cannot be read."""
+    if not database.exists():
+        return {}
+    with suppress(sqlite3.Error), closing(sqlite3.connect(database)) as connection:
+        return dict(
+            connection.execute("SELECT run_uuid, status FROM runs WHERE experiment_id = ?", [experiment_id])
+        )
+    return None
+
+
 @functools.cache
 def blank_database() -> sqlite3.Connection:
     """Returns a new store. Call `import_mlflow` first.

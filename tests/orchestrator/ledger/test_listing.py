@@ -58,5 +58,5 @@ def test_retrain_keeps_the_latest_weights_and_those_in_the_users_folders(tmp_pat
         RetrainRun(folder, "x@champion", "kept").write()
     copies = [copy_of(folders[0], "best-so-far"), copy_of(folders[3], "20990101-000000")]
     folders[1] = SweepFolder(folders[1].path.rename(folders[1].path.with_name("for-the-paper")))
-    clear_weights(list(newest_runs(tmp_path / "sweeps", "x", "x@champion"))[2:], None, pytest.fail)
+    clear_weights(list(newest_runs(configured(tmp_path, {}), "x@champion"))[2:], None, pytest.fail)
     assert [each.model("001").exists() for each in (*folders, *copies)] == [False] + [True] * 5
