@@ -30,6 +30,8 @@ class SweepStarted(Event):
     # A job before the trials may have read these files into a cache, so that no trial opens them.
     reads: dict[str, str] = field(default_factory=dict)
     startup_seconds: float = 0  # before this event, that count toward `search.max_minutes`
+    config_folder: str = ""  # Relative paths began there.
+    config_files: list[str] = field(default_factory=list)  # They say whose sweep it is: see `ownership`.
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class SweepEnded(Event):
 @dataclass(frozen=True)
 class SweepLinked(Event):
     experiment_id: str | None
-    run_id: str
+    run_id: str | None  # None if a restored store lacks the run, as with `TrialLinked`
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class TrialCreated(TrialEvent):
 
 @dataclass(frozen=True)
 class TrialLinked(TrialEvent):
-    run_id: str
+    run_id: str | None
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,8 @@ _ADDED_FIELDS: Any = (
     ("fingerprint_format", 1),
     ("evidence", {}),
     ("written", {}),
+    ("config_folder", ""),
+    ("config_files", []),
     ("reads", {}),
     ("was_split", False),
     ("was_rescued", False),

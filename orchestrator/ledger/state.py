@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orchestrator.ledger import events
+from orchestrator.ledger.moves import Move, Place
 from trials.records import (
     Caveat,
     DeviceUsed,
@@ -125,6 +126,7 @@ class Attempt:
 class SweepState:
     config: dict[str, Any] = field(default_factory=dict)  # resolved, as of the latest start
     written: dict[str, Any] = field(default_factory=dict)  # the variables and relative paths behind it
+    config_folder: str = ""
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints of the data, base model and code
     fingerprint_format: int = 1
     codes: list[str] = field(default_factory=list)  # each hash of the code that a start has had
@@ -191,6 +193,15 @@ class SweepState:
         """Returns the first in rank. A sweep that has failed has no winner, whatever its scores."""
         return None if self.status == "failed" else next(iter(self.ranking()), None)
 
+    def move_to(self, place: Place) -> None:
+        """Puts its paths where they are for a project that lies at this place."""
+        if move := Move(Place.of(self), place):
+            self.config, self.written = move(self.config), move(self.written)
+            self.first_settings, self.evidence = move(self.first_settings), move(self.evidence)
+            for trial in self.trials.values():
+                trial.params = move(trial.params)
+        self.config_folder = place.config_folder
+
     def apply(self, event: events.Event) -> None:
         is_interruption = isinstance(event, events.TrialEnded) and event.outcome == "interrupted"
         if self.config and self.status == "running" and not (isinstance(event, _UNTIMED) or is_interruption):
@@ -200,6 +211,7 @@ class SweepState:
             case events.RoundStarted():
                 self.round = event.round
             case events.SweepStarted():
+                self.move_to(Place.of(event))
                 self.first_settings, self.validation_rows = event.first_settings, event.validation_rows
                 self.config, self.written, self.inputs = event.config, event.written, event.inputs
                 self.fingerprint_format, self.evidence = event.fingerprint_format, event.evidence

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from orchestrator.ledger.caveats import caveats
+from orchestrator.ledger.moves import tracking_uri_at
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.sweep_dir import SweepFolder
 from trials.storage import write_atomically
@@ -18,7 +19,7 @@ _TRIAL_FIELDS = (
 
 
 def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
-    ranking, winner, mlflow = state.ranking(), state.winner(), state.config["mlflow"]
+    ranking, winner = state.ranking(), state.winner()
     ranks = {trial.id: rank for rank, trial in enumerate(ranking, start=1)}
     return {
         "format": FORMAT,
@@ -31,7 +32,7 @@ def summarise(state: SweepState, folder: SweepFolder) -> dict[str, Any]:
         "gpus": state.config["resources"]["gpus"],
         "device_seconds": state.device_seconds,
         "mlflow": {
-            "tracking_uri": mlflow["tracking_uri"],
+            "tracking_uri": tracking_uri_at(folder.path.parent.parent, state.config),
             "experiment_id": state.experiment_id,
             "run_id": state.run_id,
         },

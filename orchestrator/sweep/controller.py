@@ -10,6 +10,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params, count
 from orchestrator.ledger import events
 from orchestrator.ledger.event_log import Ledger, read_events
+from orchestrator.ledger.moves import Place, in_paths_of
 from orchestrator.ledger.reader import closing_events
 from orchestrator.ledger.state import Attempt, SweepState, Trial
 from orchestrator.schedulers import make_scheduler
@@ -195,7 +196,7 @@ class SweepController:
     def _replay(self) -> None:
         """Gives the search and the pruner the ledger's events in order, as if they had just happened."""
         past, stops = SweepState(), {}
-        for event, _ in read_events(self._ledger.path):
+        for event in in_paths_of(Place.of(self._state), read_events(self._ledger.path)):
             past.apply(event)
             if isinstance(event, events.TrialEvent) and (reason := self._observe(past, event)):
                 stops[event.trial] = reason

@@ -16,6 +16,7 @@ from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import SweepStarted
+from orchestrator.ledger.moves import Place
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import BASE_MODEL, CODE, FINGERPRINT_FORMAT, Inputs
@@ -26,9 +27,10 @@ from orchestrator.search.earlier_sweeps import earlier_scores
 from orchestrator.search.samplers.observations import Evidence
 from orchestrator.search.warm_start import first_settings
 from orchestrator.signals import Signals
-from orchestrator.sweep import resume
+from orchestrator.sweep import resume, takeover
 from orchestrator.sweep.controller import SweepController, sampler_and_scheduler
 from orchestrator.sweep.function_task import FunctionTask
+from orchestrator.sweep.leftovers import clear_leftovers
 from orchestrator.sweep.reuse.build_job import on_a_worker
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.importing import Reuse
@@ -55,6 +57,7 @@ def run_sweep(
     already. `function` is what the config's task names, if the Python API was given a function.
     """
     config = loaded.config
+    clear_leftovers(config)
     try:
         folder = resumed or SweepFolder.create(config.output_dir, config.name)
     except OSError as error:
@@ -75,6 +78,7 @@ def run_sweep(
         finally:
             if not ledger.state.config:  # The sweep was refused before it began.
                 shutil.rmtree(folder.path, ignore_errors=True)
+        takeover.point_adapters_at_their_base(loaded, folder)
         return write_summary(ledger.state, folder)
 
 
@@ -112,6 +116,8 @@ def _run(
         fingerprints = inputs.fingerprints()
         if state.config:
             resume.refuse_changes(loaded, folder, state, inputs)
+            store.take_over(state)
+            takeover.take_over(loaded, folder, ledger)
         has_ended = state.status in ("completed", "failed") and not state.is_winner_unchecked
         has_ended = has_ended and not resume.is_extended(state, config.search)
         smoke = SmokeTest(loaded, inputs, terminal)
@@ -128,14 +134,14 @@ def _run(
             return
         cluster = stack.enter_context(ExitStack())
         session = cluster.enter_context(open_session(loaded, inputs, store, services.ray_node))
-        session.first_reads.replay(folder.ledger)
+        session.first_reads.replay(folder.ledger, Place.today(loaded))
         smoke.run_on_workers(session, store, signals)
         conditions, reuse = Conditions(loaded, inputs), None
         if config.search.reuse and not state.config:
             reuse = Reuse(loaded, conditions, on_a_worker(session, store, signals, terminal), terminal.say)
         preparing.close()
         stack.enter_context(signals.deferred())
-        first = first_settings(config, state, start_with)
+        first = first_settings(loaded, state, start_with)
         rows = min((each.rows["validation"] for each in inputs.all_splits()), default=None)
         if is_dict:
             write_atomically(config_file, json.dumps(loaded.resolved(), indent=2) + "\n")
@@ -153,6 +159,7 @@ def _run(
             loaded.written_forms(),
             session.first_reads.files,
             startup_seconds=counted_startup(now - signals.began),
+            **takeover.origin(loaded),
         )
         if reuse:
             reuse.begin(ledger, started, store)

@@ -11,6 +11,7 @@ from orchestrator.search.earlier_sweeps import earlier_scores
 from orchestrator.search.warm_start import first_settings
 from orchestrator.sweep.controller import SweepController
 from orchestrator.sweep.resume import as_begun
+from orchestrator.sweep.takeover import origin, take_over
 from trials.records import Ended, Evaluated, Progress, Started, Tested
 
 EPOCH = 100
@@ -49,11 +50,11 @@ class Play:
         self.ledger = Ledger(self.folder.ledger)
         self.state = self.ledger.state
         self.loaded = loaded = as_begun(loaded, self.state)
-        first = first_settings(loaded.config, self.state)
+        take_over(loaded, self.folder, self.ledger)
+        first = first_settings(loaded, self.state)
         evidence = self.state.evidence or evidence or {"earlier": earlier_scores(loaded, inputs or {})}
-        started = SweepStarted(
-            loaded.resolved(), inputs or {}, first, 400, evidence=evidence, written=loaded.written_forms()
-        )
+        more = {"evidence": evidence, "written": loaded.written_forms(), **origin(loaded)}
+        started = SweepStarted(loaded.resolved(), inputs or {}, first, 400, **more)
         store = ArtifactStore(self.folder, loaded.config.storage, loaded.config.keep_models, print)
         self.controller = self.begin(started, store)
         self.launched = []

@@ -69,7 +69,7 @@ def test_start_with_comes_between_the_champion_and_the_warm_start_and_may_grow(t
     Play(configured(tmp_path, SCORES)).run(by_x)
     search = {"start_with": [{"x": 0.2}, {"x": 0.9}], "warm_start": 1, "max_trials": 3}
     loaded = configured(tmp_path, SCORES, search=search)
-    first = first_settings(loaded.config, SweepState(), [{"x": 0.3, "gone": 1}])
+    first = first_settings(loaded, SweepState(), [{"x": 0.3, "gone": 1}])
     assert [each["x"] for each in first] == [0.3, 0.2, 0.9, 0.7]
     play = Play(loaded).run(by_x)
     more = configured(tmp_path, SCORES, search=search | {"start_with": [{"x": 0.1}], "max_trials": 4})
