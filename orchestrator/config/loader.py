@@ -57,6 +57,7 @@ class LoadedConfig:
     overrides: tuple[str, ...] = field(repr=False)
     secrets: Secrets = field(repr=False, compare=False)  # those of the environment too
     _swept_secrets: SweptSecrets = field(repr=False)
+    sets_name: bool  # If not, the name is its file's, which another config may have too.
     _names_scheduler: bool = field(repr=False)
     _source_map: SourceMap = field(repr=False)
     _custom_values: dict[str, Any] = field(repr=False)  # from --set, with no place in the config
@@ -179,6 +180,7 @@ def load_config(
         tuple(overrides),
         secrets,
         swept_secrets,
+        tree.get("name") is not None,
         any(isinstance(find(tree, key), Scalar) for key in ("scheduler", "scheduler.type")),
         errors.source_map,
         found.custom_values,
