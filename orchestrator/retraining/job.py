@@ -18,9 +18,17 @@ from orchestrator.preflight.inputs import FINGERPRINT_FORMAT, Inputs
 from orchestrator.report.terminal import Terminal
 from orchestrator.retraining.decision import CHALLENGER, CHAMPION, CannotScore, Comparison, Result, decide
 from orchestrator.retraining.load_check import CannotCheck, LoadCheck, worker_resources
-from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, clear_weights, newest_runs
+from orchestrator.retraining.retrain_runs import (
+    RetrainRun,
+    attempt_fingerprint,
+    clear_weights,
+    in_paths_of_run,
+    move_since,
+    newest_runs,
+)
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
+from orchestrator.sweep.leftovers import clear_leftovers
 from orchestrator.sweep.services import Services
 from orchestrator.sweep.sync import sync_each, sync_sweep
 from orchestrator.tracking.models.decision_log import DecisionLog
@@ -79,6 +87,7 @@ class Retrainer:
         self._data: str | None = None  # the fingerprint of data that the config does not name
 
     def run(self, force: bool) -> tuple[Result, FailureKind]:
+        clear_leftovers(self._loaded.config)
         self._inputs.check()
         self._refuse_other_kind()
         sync_each(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
@@ -111,7 +120,7 @@ class Retrainer:
     def _next_run(self, force: bool) -> RetrainRun | Result:
         """Returns the run to resume or to begin, or else why there is none."""
         config, registry = self._loaded.config, self._registry
-        run = next(newest_runs(config.output_dir, config.name, registry.subject), None)
+        run = next(newest_runs(self._loaded, registry.subject), None)
         if run and not run.decision and self._can_resume(run, read_state(run.folder.ledger)):
             registry.check_writable()
             registry.reconcile(run.folder.id)
@@ -136,14 +145,14 @@ class Retrainer:
 
     def _can_resume(self, run: RetrainRun, state: SweepState) -> bool:
         inputs = self._inputs.fingerprints(state.fingerprint_format)
-        return not resume.differences(state, resume.as_begun(self._loaded, state).resolved(), inputs)
+        return resume.can_go_on(self._loaded, state, inputs)
 
     def _fingerprint(self, run: RetrainRun, state: SweepState) -> str:
         return attempt_fingerprint(state.config, state.inputs, state.fingerprint_format)
 
     def _is_unchanged(self, last: RetrainRun | None, attempt: str | None) -> bool:
         return attempt in [
-            attempt_fingerprint(loaded.resolved(), self._inputs.fingerprints(each), each)
+            attempt_fingerprint(in_paths_of_run(last, loaded), self._inputs.fingerprints(each), each)
             for loaded in (self._loaded, self._loaded.with_earlier_default())
             for each in range(1, FINGERPRINT_FORMAT + 1)
         ]
@@ -155,7 +164,7 @@ class Retrainer:
         from orchestrator.sweep.driver import run_sweep  # It imports Ray, which a skipped run does not need.
 
         config, champion = self._loaded.config, self._registry.champion()
-        first = [params] if champion and (params := champion.value("params")) else []
+        first = [params] if champion and (params := self._value(champion, "params")) else []
         for sample in self._inputs.samples:  # The files may be overwritten before the comparison.
             with suppress(InputError):  # The comparison reports it.
                 self._inputs.splits(sample | self._held_out(champion))
@@ -173,6 +182,7 @@ class Retrainer:
         is_promoted, is_over, comparison = False, True, None
         try:
             if winner := state.winner():
+                winner = replace(winner, params=move_since(run.folder.id, self._loaded)(winner.params))
                 is_promoted, reason, comparison = self._challenge(run.folder, state, winner)
             else:
                 reason, failure = f"no trial gave a usable model: see {run.folder.summary}", "no model"
@@ -186,7 +196,7 @@ class Retrainer:
         self._log.record(result.as_data(), attempt, has_failed=failure is not None)
         if is_over:
             replace(run, decision=decision).write()
-            runs = list(newest_runs(config.output_dir, config.name, run.subject))
+            runs = list(newest_runs(self._loaded, run.subject))
             clear_weights(runs[config.retrain.keep_sweeps :], config.storage, self._terminal.warn)
         return result, failure
 
@@ -235,6 +245,10 @@ class Retrainer:
         """Returns whether the version was chosen over another champion, or by other rules, than today's."""
         rules = self._loaded.resolved()["retrain"]
         return (version.value("previous_version"), version.value("rules")) != (champion, rules)
+
+    def _value(self, version: Version, name: str) -> Any:
+        """Returns a stored value in today's paths."""
+        return move_since(version.tags.get("retrain.sweep"), self._loaded)(version.value(name))
 
     def _held_out(self, champion: Version | None) -> Params:
         """Returns the setting that holds out only rows on which neither model has trained."""

@@ -9,6 +9,7 @@ from orchestrator.ledger.events import MlflowMoved
 from orchestrator.ledger.reader import DRIVER_DIED, closing_events
 from orchestrator.ledger.summary import write_summary
 from orchestrator.ledger.sweep_dir import Locked, SweepFolder
+from orchestrator.sweep.takeover import take_over
 from orchestrator.tracking.failures import retries
 from orchestrator.tracking.writer import Outcome, Warn, Writer, delivered_bytes
 from trials.errors import InputError, SettingError
@@ -34,7 +35,7 @@ def sync_sweeps(loaded: LoadedConfig, warn: Warn) -> bool:
 def sync_each(loaded: LoadedConfig, warn: Warn) -> dict[SweepFolder, Synced]:
     """Takes the config's sweeps from the oldest on, until MLflow proves to be down."""
     outcomes: dict[SweepFolder, Synced] = {}
-    for folder in reversed(SweepFolder.newest_first(loaded.config.output_dir, loaded.config.name)):
+    for folder in reversed(SweepFolder.begun_by(loaded)):
         outcomes[folder] = sync_sweep(loaded, folder, warn)
         if outcomes[folder] == "down":
             break
@@ -55,6 +56,7 @@ def sync_sweep(loaded: LoadedConfig, folder: SweepFolder, warn: Warn) -> Synced:
 
 
 def _deliver(loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, warn: Warn) -> Outcome:
+    take_over(loaded, folder, ledger)
     if ledger.state.status == "running":
         for event in closing_events(ledger.state, "interrupted", DRIVER_DIED):
             ledger.append(event)

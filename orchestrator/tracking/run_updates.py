@@ -87,7 +87,9 @@ class RunUpdateBuilder:
             # A param can never be rewritten, so only keys that a resume cannot change are params.
             of_trials = Catalog(state.config["task"]).sweepable_sections
             of_sweep = {name: each for name, each in state.config.items() if name not in of_trials}
-            change.params |= self._params(values_affecting(Affects.RESULTS, of_sweep, state.config["task"]))
+            if change.time == self.created_at[PARENT]:  # After a move, a later start has other paths.
+                of_sweep = values_affecting(Affects.RESULTS, of_sweep, state.config["task"])
+                change.params |= self._params(of_sweep)
             change.tags |= _input_tags(state.inputs) | {"outcome": "running", "reason": ""}
             change.status = "RUNNING"
             self._mark_winner(None)  # A sweep that goes on may find a better one.

@@ -24,7 +24,7 @@ from orchestrator.retraining.decision import (
     without_interval,
 )
 from orchestrator.retraining.job import Contest, Retrainer
-from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint
+from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, in_paths_of_run, move_since
 from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad, read_evaluation
 from orchestrator.tracking.models.registry import Version
 from trials.errors import SettingError, suggestion
@@ -84,10 +84,12 @@ class CustomRetrainer(Retrainer):
     def _is_unchanged(self, last: RetrainRun | None, attempt: str | None) -> bool:
         if last is None or self._data is None:
             return False
-        inputs, files = self._inputs.fingerprints(), reads.as_they_are(reads.files_read(last.folder))
+        inputs, move = self._inputs.fingerprints(), move_since(last.folder.id, self._loaded)
+        files = reads.as_they_are(reads.files_read(last.folder), move)
         return attempt in [
-            digest([attempt_fingerprint(loaded.resolved(), inputs, FINGERPRINT_FORMAT), self._data, files])
+            digest([attempt_fingerprint(config, inputs, FINGERPRINT_FORMAT), self._data, files])
             for loaded in (self._loaded, self._loaded.with_earlier_default())
+            for config in [in_paths_of_run(last, loaded)]
         ]
 
     def _check_champion(self, champion: Version) -> None:
@@ -156,7 +158,7 @@ class CustomRetrainer(Retrainer):
         return Champion(
             partial(self._score, jobs, package / WEIGHTS, version.value("hub_commits"), tier),
             registered,
-            Differences.between(version.value("settings"), settings, swept, names_data),
+            Differences.between(self._value(version, "settings"), settings, swept, names_data),
             version.value("code_fingerprint") != inputs.fingerprints().get(CODE),
         )
 

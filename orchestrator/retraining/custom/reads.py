@@ -4,8 +4,9 @@ from pathlib import Path
 
 from orchestrator.cluster.first_reads import hash_if_readable
 from orchestrator.config.paths import absolute_path
-from orchestrator.ledger.event_log import read_events
+from orchestrator.ledger.event_log import read_events, read_state
 from orchestrator.ledger.events import reads_in
+from orchestrator.ledger.moves import Move, Place, in_paths_of
 from orchestrator.ledger.sweep_dir import SweepFolder
 
 _MARKS_A_MODEL = ("config.json", "adapter_config.json", "modules.json", "tokenizer_config.json")
@@ -27,12 +28,12 @@ def files_read(sweep: SweepFolder) -> dict[str, str]:
     return {name: each for name, each in _reads(sweep).items() if Path(name).is_absolute()}
 
 
-def as_they_are(files: dict[str, str]) -> dict[str, str]:
-    return {path: hash_if_readable(path)[: len(earlier)] for path, earlier in files.items()}
+def as_they_are(files: dict[str, str], move: Move) -> dict[str, str]:
+    return {path: hash_if_readable(move.of_file(path))[: len(earlier)] for path, earlier in files.items()}
 
 
 def _reads(sweep: SweepFolder) -> dict[str, str]:
     reads: dict[str, str] = {}
-    for event, _ in read_events(sweep.ledger):
+    for event in in_paths_of(Place.of(read_state(sweep.ledger)), read_events(sweep.ledger)):
         reads = reads_in(event) | reads
     return reads
