@@ -20,6 +20,7 @@ from typing import IO
 from orchestrator.api.child import Request
 from orchestrator.api.display import Display
 from orchestrator.api.errors import ConfigError
+from orchestrator.own_packages import own_first
 
 POLL_SECONDS = 0.25
 _INSIDE_A_SWEEP = "ORCHESTRATOR_INSIDE_A_SWEEP"
@@ -107,4 +108,4 @@ class _Tail:
 def _import_path() -> str:
     """Returns the caller's `sys.path`, as a variable, since Ray's workers and spare processes need it too."""
     entries = [*(each for each in sys.path if isinstance(each, str)), str(Path(__file__).parents[2])]
-    return os.pathsep.join(dict.fromkeys(str(Path(each).resolve()) for each in entries))
+    return os.pathsep.join(dict.fromkeys(str(Path(each).resolve()) for each in own_first(entries)))

@@ -20,6 +20,7 @@ from orchestrator.cluster import private_ray
 from orchestrator.cluster.embedded.node import EmbeddedNode
 from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.cluster.resources import Node
+from orchestrator.own_packages import safe_working_folder
 from trials.errors import SettingError
 from trials.worker import node_checks
 
@@ -72,7 +73,8 @@ def connected(
             embedded = stack.enter_context(closing(EmbeddedNode())).address()
         stack.callback(_disconnect)
         if embedded:
-            ray.init(embedded, **quiet)
+            with safe_working_folder():
+                ray.init(embedded, **quiet)
             stack.enter_context(private_ray.using_started_workers())
             yield Cluster(None, [])
         else:
@@ -108,7 +110,8 @@ def _attach(address: str, options: dict[str, Any], job: str, opt_out: str) -> No
         if address != "auto":  # Ray would keep trying a dead address for minutes.
             place = urlsplit(f"//{address}")
             socket.create_connection((place.hostname, place.port or 0), CONNECT_SECONDS).close()
-        ray.init(address, runtime_env=runtime_env, **options)
+        with safe_working_folder():
+            ray.init(address, runtime_env=runtime_env, **options)
     except ray.exceptions.AuthenticationError as error:
         raise SettingError(
             "ray.address",
