@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.dotted_keys import is_within, join
+from orchestrator.config.dotted_keys import flatten, is_within, join
 from orchestrator.config.schema import field_types, sections
 from orchestrator.config.schema.generation_config import generation_fields
 from orchestrator.config.schema.plain_data import as_plain_data
@@ -108,7 +108,10 @@ class Catalog:
 
     def is_default(self, key: str, value: Any) -> bool:
         """Says whether loading gives the key this value when a config leaves it out."""
-        *_, parent, setting = ROOT, *self._path_to(key)
+        *_, parent, setting = path = ROOT, *self._path_to(key)
+        for outer in (each for each in path if each.field.default_factory and not each.section):
+            if isinstance(default := outer.field.get_default(call_default_factory=True), dict) and default:
+                return flatten(default, outer.key).get(key, ...) == value
         is_filled_in = key in self.options or (parent.section and setting.name in parent.section.model_fields)
         if setting.key != key or not is_filled_in or setting.field.is_required():
             return False

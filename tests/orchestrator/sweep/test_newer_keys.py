@@ -64,6 +64,7 @@ Outer = create_model(
         (list[str], list, [], ["x"]),
         (list[int], lambda: [1, 2], [1, 2], []),
         (dict[str, Any], dict, {}, {"a": 1}),
+        (dict[str, Any], lambda: {"a": {"b": 1}}, {"a": {"b": 1}}, {"a": {"b": 2}}),
         (Inner | None, None, None, {"depth": 3}),
         (Outer, Outer, {"names": [], "inner": {"depth": 2}}, {"names": [], "inner": {"depth": 3}}),
     ],
