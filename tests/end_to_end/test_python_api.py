@@ -44,6 +44,8 @@ def seen(shared_project, inbox, tmp_path_factory):
     project, seen = shared_project, SimpleNamespace()
     (project.root / "library").mkdir()
     (project.root / "library" / "library.py").write_text(LIBRARY)
+    for folder in (project.root, project.root / "library"):
+        (folder / "trials.py").write_text("raise SystemExit('the look-alike was run')")
     caller = Path(shutil.copy(Path(__file__).with_name("api_caller.py"), project.root / "library"))
     seen.place = {"name": "build", "output_dir": add_empty_store(project.folder, tmp_path_factory) / "sweeps"}
     is_held = (project.signs / "held").exists

@@ -31,9 +31,11 @@ def test_promoted_skipped_kept_and_rolled_back(project, inbox, tmp_path, tmp_pat
     from transformers import AutoModelForSequenceClassification
 
     # Neither the config nor Python's `open` shows that this file is read.
-    database, uri = tmp_path / "rows.db", f"sqlite:///{project.folder}/sweeps/mlflow.db"
+    database, old, new = tmp_path / "rows.db", project.folder, tmp_path / "moved here"
+    uri = f"sqlite:///{new}/sweeps/mlflow.db"
     add_empty_store(project.folder, tmp_path_factory)
     shutil.copy(Path(__file__).with_name("plain_script.py"), project.folder / "train.py")
+    (project.folder / "trials.py").write_text("raise SystemExit('the look-alike was run')")
     script = {"args": {"database": f"file:{database}?mode=ro"}}
     metric = {"name": "accuracy", "goal": "maximize"}
     project.write(task="train.py", script=script, parameters={}, metric=metric, notify=[inbox.url])
@@ -46,6 +48,7 @@ def test_promoted_skipped_kept_and_rolled_back(project, inbox, tmp_path, tmp_pat
     first = retrain()
     assert (first["decision"], first["version"]) == ("promoted", 1)
     assert first["comparison"]["challenger"] == first["sweep"]["best"]["test_metrics"]["accuracy"] < 1
+    project.folder, project.config = old.rename(new), new / "x.yaml"
     unchanged = retrain()
     assert (unchanged["decision"], unchanged["version"], unchanged["sweep"]) == ("skipped", 1, None)
 
@@ -81,6 +84,7 @@ def test_promoted_skipped_kept_and_rolled_back(project, inbox, tmp_path, tmp_pat
     database.unlink()
     rolled_back = project.start("rollback", "--json").ends_with(0).summary
     assert (rolled_back["decision"], rolled_back["version"]) == ("rolled_back", 1)
+    assert not old.exists()
     assert [(each["type"], each["title"]) for each in inbox.messages] == [
         ("success", "Retraining x promoted"),
         ("info", "Retraining x skipped"),

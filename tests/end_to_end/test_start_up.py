@@ -7,6 +7,8 @@ import signal
 import psutil
 import pytest
 
+from orchestrator.config.loader import load_config
+from orchestrator.sweep.leftovers import clear_leftovers
 from orchestrator.sweep.services import first_workers
 from tests.end_to_end.support import wait_for
 
@@ -47,6 +49,9 @@ def test_ray_starts_during_the_checks_and_ends_with_the_driver(project, is_kille
     (project.folder / "waiting.py").write_text(WAITING)
     run = project.start("sweep")
     run.wait_for(lambda: (project.folder / "reached").exists() and "raylet" in titles(project), "Ray")
+    config, sweeps = load_config(project.config, locations_only=True).config, project.folder / "sweeps" / "x"
+    clear_leftovers(config)
+    assert len(list(sweeps.iterdir())) == 1
     if is_killed:
         run.process.kill()
         run.ends_with(-signal.SIGKILL)
@@ -54,6 +59,8 @@ def test_ray_starts_during_the_checks_and_ends_with_the_driver(project, is_kille
         run.press_ctrl_c()
         assert run.ends_with(128 + signal.SIGINT).err == "Interrupted.\n"
     check_nothing_is_left(project)
+    clear_leftovers(config)
+    assert not list(sweeps.iterdir())
 
 
 LEAVES_FILES_OPEN = """

@@ -17,6 +17,8 @@ from orchestrator.tracking.connection import open_client
 from tests.end_to_end.support import free_port
 from tests.orchestrator.retraining.support import killed_at, registry_of, stored_weights
 from tests.orchestrator.support import collapse
+from tests.orchestrator.sweep.test_moved_project import files_in, forget_module
+from tests.orchestrator.tracking.test_relocation import forget_artifact_locations
 from tests.support import each_sample
 from trials.errors import InputError
 from trials.records import Started
@@ -257,3 +259,28 @@ def test_a_champion_that_may_misread_its_inputs_must_also_lose_with_its_old_scor
     stored_weights(custom, run_id).write_text("torn")
     with pytest.raises(InputError, match=r"model\.safetensors is not as it was scored"):
         custom.rollback()
+
+
+def test_a_custom_trainer_goes_on_in_a_copy_of_its_project_and_leaves_the_original_alone(custom, monkeypatch):
+    old, new = custom.folder, custom.folder.with_name("a copy")
+    (words := old / "words.txt").write_text("a")
+    custom.records = [Started(32, 0, {}, {str(words): hash_file(words)[:16]}), *custom.records]
+    config = {"task": "retrained:build", "metric": {"name": "accuracy", "goal": "maximize"}}
+    config |= {"parameters": {"model.name": ["./model"]}, "retrain": {"keep_sweeps": 1}}
+    (old / "x.yaml").write_text(
+        json.dumps(config | {"mlflow": {"tracking_uri": "sqlite:///sweeps/mlflow.db"}})
+    )
+    assert custom.retrain() == ("promoted", 1)
+    custom.folder, before = shutil.copytree(old, new, copy_function=shutil.copy), files_in(old)
+    forget_artifact_locations()
+    forget_module("retrained", old)
+    assert custom.retrain() == ("skipped", 1)
+    (new / "words.txt").write_text("b")
+    custom.change("challenger", metrics={"accuracy": 0.9})
+    score, scored = cluster.Jobs.score, []
+    monkeypatch.setattr(cluster.Jobs, "score", lambda *given: scored.append(given[2]) or score(*given))
+    assert custom.retrain() == ("promoted", 2) and custom.started_with == [{"model.name": str(new / "model")}]
+    assert {each["model"]["name"] for each in scored} == {str(new / "model")}
+    assert len(list(new.glob("sweeps/x/*/trials/001/model"))) == 1 and files_in(old) == before
+    shutil.rmtree(old)
+    assert custom.rollback() == 1 and not old.exists()
