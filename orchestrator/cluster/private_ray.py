@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import ray
+from ray._private import utils
 from ray._private.state import state
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
 from ray.tune.execution.class_cache import _ActorClassCache
 from ray.tune.experiment import Trial
 
+from orchestrator.config.uris import redact_text
 from trials.batching.patching import replaced
 
 MAX_NODES_OF_A_TYPE = 1024
@@ -26,6 +28,12 @@ def using_started_workers() -> Iterator[None]:
     plain = functools.cache(ray.remote)
     with replaced(_ActorClassCache, "get", lambda cache, trainable: plain(trainable)):
         yield
+
+
+def masking_the_command() -> AbstractContextManager[Any]:
+    """Masks this process's command line, which Ray keeps in its record of the job."""
+    command = redact_text(utils.get_entrypoint_name())
+    return replaced(utils, "get_entrypoint_name", lambda: command)
 
 
 def nodes_on_demand() -> list[dict[str, float]]:

@@ -120,7 +120,12 @@ class _TuneSearcher(Searcher):
             else:  # With no trial of its own, Tune would ask once a second, and never consult the stopper.
                 time.sleep(POLL_SECONDS)
         shared.launches[trial_id] = launch
-        return {"assignment": launch.assignment, "bundles": launch.bundles, "node_id": launch.node_id}
+        # Tune writes each config to disk, so the settings and the Hub's token go by reference.
+        return {
+            "assignment": ray.put(launch.assignment),
+            "bundles": launch.bundles,
+            "node_id": launch.node_id,
+        }
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass

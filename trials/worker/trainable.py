@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import ray
 from ray import tune
 
 from trials.records import Ended, Record
@@ -27,7 +28,7 @@ class TrialTrainable(tune.Trainable):
         return tune.PlacementGroupFactory(config["bundles"], bundle_label_selector=selector)
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._assignment: Assignment = config["assignment"]
+        self._assignment: Assignment = ray.get(config["assignment"])
         self._launcher = Launcher()
         self._others = RankActors()
         self._process: TrialProcess | None = None
@@ -66,7 +67,7 @@ class TrialTrainable(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.end_job()
-        self._assignment = new_config["assignment"]
+        self._assignment = ray.get(new_config["assignment"])
         return True
 
     def cleanup(self) -> None:
