@@ -17,6 +17,7 @@ from typing import Any
 
 from orchestrator.api.commands import Failed, exit_status, running, swept
 from orchestrator.config.loader import PythonConfig
+from orchestrator.config.uris import redact_text
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.report.terminal import Terminal
 from orchestrator.sweep.function_task import FunctionTask
@@ -44,6 +45,8 @@ class _CallersTerminal(Terminal):
         self._answers = answers
 
     def answer(self, **values: Any) -> None:
+        if message := values.get("message"):  # The caller raises it.
+            values["message"] = redact_text(message)
         os.write(self._answers, f"{json.dumps(values)}\n".encode())
 
     @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.fingerprint import digest
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.parsing.yaml_tree import read_text
 from orchestrator.config.paths import absolute_path
 from orchestrator.config.schema.search_space import MAX_TRIALS, corners, extremes
 from orchestrator.config.uris import database_file
@@ -46,6 +47,8 @@ class Inputs:
             holders = [*outputs, absolute_path(loaded.config.task, folder).parent]
             self._script_inputs = script_inputs.input_paths(scripts, folder, holders)
             outputs += script_inputs.output_folders(scripts, folder)
+        if loaded.path.is_file() and loaded.secrets.mask(text := read_text(loaded.path, [])) != text:
+            outputs += [loaded.path]  # It has a secret written out, which the snapshot must not copy.
         self.snapshot = Snapshot(directory / "snapshot", outputs)
         self._commits: dict[tuple[str, str | None], str] = {}  # by a Hub model's name and revision
         self._fixed: dict[str, str] = {}

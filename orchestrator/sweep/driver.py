@@ -14,6 +14,7 @@ from orchestrator.cluster.session import ClusterSession, open_session
 from orchestrator.cluster.tune_backend import run_attempts
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
+from orchestrator.config.uris import redact_text
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import SweepStarted
 from orchestrator.ledger.moves import Place
@@ -194,7 +195,8 @@ def _run_trials(
         traceback.print_exception(error)
         controller.stop("interrupted", f"{error} (the traceback is in driver.log)")
     except Exception as error:
-        controller.stop("interrupted", f"the driver failed: {type(error).__name__}: {str(error)[:300]}")
+        cause = redact_text(str(error))[:300]  # Half a secret would not be found.
+        controller.stop("interrupted", f"the driver failed: {type(error).__name__}: {cause}")
         with suppress(StorageFailed):
             controller.close()
         raise

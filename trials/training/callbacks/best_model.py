@@ -11,6 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from trials.masking.files import mask_files
 from trials.prediction.model_info import SCORE_FILE, data_to_save
 from trials.records import Caveat, Stored
 from trials.spec import ADAPTER, TrialSpec, is_better
@@ -85,6 +86,7 @@ def save_best(trainer: Any, spec: TrialSpec, score: float, reference: Reference 
         elif (caveat := save_custom_model(trainer, temporary)) and trainer.reporter is not None:
             trainer.reporter.send_once(Caveat(caveat))
         _save_other_files(trainer, spec, score, reference, temporary)
+        mask_files(temporary)
         spec.storage.publish(temporary, spec.model_dir)
 
 
@@ -100,6 +102,7 @@ def _hold_best(
         with storing(temporary, "the adapter"):
             adapter.write(temporary / ADAPTER)
             (temporary / SCORE_FILE).write_text(text)
+            mask_files(temporary)
             spec.storage.publish(temporary, spec.model_dir)
 
     return write
@@ -122,6 +125,7 @@ def _begin_saving_best(
     def write() -> None:
         with storing(temporary, "the model"):
             save_weights(model, temporary, as_published=True)
+            mask_files(temporary)
             spec.storage.publish(temporary, spec.model_dir)
 
     thread = ThreadPoolExecutor(1, "best-model")

@@ -22,6 +22,7 @@ from trials.batching.memory.share import SHARE
 from trials.batching.patching import replaced
 from trials.batching.private_transformers import checkpoint_folder, write_checkpoint
 from trials.errors import InputError
+from trials.masking.files import mask_files
 from trials.records import Notice, Saving
 from trials.spec import TrialSpec
 from trials.storage import StorageFailed
@@ -172,6 +173,7 @@ class Checkpointer(TrainerCallback):
             shutil.rmtree(leftover, ignore_errors=True)
         with storing(temporary, "a checkpoint"):
             self._write(temporary)
+            mask_files(temporary)
             _check_loadable(temporary)
             (temporary / POSITION).write_text(json.dumps(asdict(checkpoint)))
             (temporary / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": _checksums(temporary)}))
