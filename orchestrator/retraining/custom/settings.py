@@ -32,8 +32,9 @@ class Differences:
         swept: Collection[str],
         names_data: Callable[[str], bool],
     ) -> "Differences":
-        """`champions` were stored without their secrets. `names_data` tells the paths of today's data."""
-        old, new, shown = _leaves(champions), _leaves(todays), _leaves(without_secrets(dict(todays)))
+        """`champions` were stored without most secrets. `names_data` tells the paths of today's data."""
+        old, new = _leaves(without_secrets(dict(champions))), _leaves(todays)
+        shown = _leaves(without_secrets(dict(todays)))
         own: dict[Key, Any] = {}
         for key in old | new:
             if not _is_always_todays(key) and old.get(key, _ABSENT) != shown.get(key, _ABSENT):

@@ -10,6 +10,7 @@ from orchestrator.config.schema.search_space import Params, applies, as_sampled,
 from orchestrator.config.uris import without_secrets
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.earlier import EarlierTrial
+from trials.masking.settings import doubtful_keys
 from trials.records import Evaluated
 
 _RATE, _HIDDEN = "training.learning_rate", "***"
@@ -60,8 +61,10 @@ def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig)
     settings = dict(loaded.settings(params))
     before, now = _values(earlier.settings), _values(json.loads(json.dumps(without_secrets(settings))))
     for key, value in earlier.trial.params.items():
-        if before.get(key) == _HIDDEN and value != find(settings, key):  # It was swept, so it is no secret.
+        if before.get(key) == _HIDDEN and value != params.get(key, find(settings, key)):  # It was swept.
             raise Mismatch(f"{key} has changed")
+    for key in set(doubtful_keys(settings)).difference(earlier.trial.params):
+        raise Mismatch(f"{key} is masked like a secret, but may be a setting that has changed")
     defaults = _defaults(earlier, loaded)
     for key in now | before:
         is_place = not loaded.catalog.custom_trainer and any(is_within(key, each) for each in _PLACES)

@@ -362,3 +362,14 @@ def test_released_and_damaged_ledgers_stop_nothing(sweep):
     new = sweep({"model.x": [0.5]})
     assert xs(new.reused) == [0.5] and "trained by an earlier release" in "".join(new.said)
     assert [line[:35] for line in new.said[:2]] == [f"warning: nothing is reused from x/{n}" for n in (2, 1)]
+
+
+def test_a_secret_may_change_but_not_a_setting_that_is_only_masked_like_one(sweep):
+    def with_model(**model):
+        return sweep({"model.x": [0.1], "model.db": [f"db://ada:{model['api_key']}@host"]}, model=model)
+
+    with_model(api_key="letmein99").run()
+    assert len(with_model(api_key="rotated77").reused) == 1
+    with_model(api_key="letmein99", token="first").run()
+    new = with_model(api_key="letmein99", token="last")
+    assert not new.reused and "model.token is masked like a secret" in " ".join(new.said)
