@@ -9,8 +9,9 @@ from typing import Any, Literal
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import DataConfig
+from orchestrator.config.secrets import with_masks_of
 from orchestrator.config.uris import without_secrets
-from orchestrator.ledger.event_log import read_state
+from orchestrator.ledger.event_log import config_as_stored, read_state
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
@@ -129,7 +130,7 @@ class Retrainer:
         registry.reconcile()
         champion = registry.champion()
         number = champion.number if champion else None
-        if not force and self._is_unchanged(run, self._log.last_attempt(number)):
+        if not force and self._is_unchanged(run, self._as_masked_today(run, self._log.last_attempt(number))):
             return Result("skipped", f"{self.UNCHANGED} are those of the last finished attempt", number)
         registry.check_writable()
         try:
@@ -159,6 +160,18 @@ class Retrainer:
 
     def _check_champion(self, champion: Version) -> None:
         """Raises CannotScore if a sweep would be in vain. A built-in task's model needs no other's code."""
+
+    def _as_masked_today(self, last: RetrainRun | None, attempt: str | None) -> str | None:
+        """Returns the attempt's fingerprint by today's rules, if its release masked the config otherwise."""
+        if last is not None:
+            with suppress(InputError):  # A damaged ledger leaves it as it is.
+                state = read_state(last.folder.ledger)
+                today = resume.as_begun(self._loaded, state).resolved()
+                state.config = with_masks_of(config_as_stored(last.folder.ledger), today)
+                if self._fingerprint(last, state) == attempt:
+                    state.config = today
+                    return self._fingerprint(last, state)
+        return attempt
 
     def _attempt(self, run: RetrainRun) -> tuple[Result, FailureKind]:
         from orchestrator.sweep.driver import run_sweep  # It imports Ray, which a skipped run does not need.

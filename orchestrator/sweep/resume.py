@@ -7,6 +7,7 @@ from orchestrator.config.dotted_keys import flatten, is_within
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.catalog import Catalog
 from orchestrator.config.schema.sections import SearchConfig
+from orchestrator.config.secrets import with_masks_of
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.moves import Move, Place
 from orchestrator.ledger.state import SweepState
@@ -74,7 +75,7 @@ def differences(
     lines = [
         f"{key}: was {before.get(key, 'not set')}, is now {now.get(key, 'not set')}"
         for key in before | now
-        if before.get(key) != now.get(key) and is_refused(key)
+        if before.get(key) != with_masks_of(before.get(key), now.get(key), key) and is_refused(key)
     ]
     lines += [
         f"the {name.removesuffix(' files')} has changed: "

@@ -222,6 +222,15 @@ def test_a_custom_trainers_attempt_under_the_earlier_default_scheduler_still_mat
     assert custom.retrain(*swept) == ("skipped", 1)
 
 
+def test_an_attempt_that_was_stored_with_its_secret_still_matches(custom, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("trials.masking.settings.secrecy", lambda key, value: 0)
+        assert custom.retrain(*CUSTOM, "model.github_token=letmein99") == ("promoted", 1)
+    assert "letmein99" in next(custom.folder.rglob("ledger.jsonl")).read_text()
+    assert custom.retrain(*CUSTOM, "model.github_token=rotated77") == ("skipped", 1)
+    assert custom.retrain(*CUSTOM, "model.github_token=rotated77", "model.width=2") == ("kept", 1)
+
+
 def test_what_would_waste_a_custom_trainers_sweep_is_found_before_it(custom):
     custom.retrain(*CUSTOM)
     with pytest.raises(InputError, match=r"retrain\.require_significance: .* no interval"):

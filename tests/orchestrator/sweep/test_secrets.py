@@ -156,6 +156,9 @@ def test_a_sweep_that_was_stored_with_its_secrets_is_shown_masked_and_resumes(tm
 )
 def test_a_config_that_was_masked_otherwise_is_the_same_config(tmp_path, stored, today, is_same):
     config = configured(tmp_path, {}, model=today).resolved()
-    (path := tmp_path / "ledger").write_text(to_line(SweepStarted(config | {"model": stored}, {}, [], None)))
+    (path := tmp_path / "ledger").write_text(
+        to_line(SweepStarted(config | {"model": stored}, {}, [], None), format=1)
+    )
     before = config_as_stored(path)
     assert (with_masks_of(before, config) == before) is is_same
+    assert (not differences(read_state(path), config, {})) is is_same
