@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.dotted_keys import enclosing_keys, find, put
+from orchestrator.config.notify_urls import checked_urls
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema.catalog import ROOT, Catalog
@@ -71,7 +72,8 @@ def assemble(tree: dict[str, Any], overridden: Overridden, default_name: str, ch
     if isinstance(written.get("search"), dict):  # Its values have the types of the swept keys.
         written["search"] = dict(written["search"])
         entries = written["search"].pop("start_with", None)
-    values = checker.check_keys(ROOT, written, "")
+    urls = checked_urls(written.pop("notify", None), errors)
+    values: dict[str, Any] = checker.check_keys(ROOT, written, "") | {"notify": urls}
     config = SweepConfig.model_construct(
         **{name: value for name, value in values.items() if value is not None}, parameters=parameters
     )
