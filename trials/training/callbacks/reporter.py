@@ -17,7 +17,7 @@ from trials.tasks import is_script
 from trials.training.callbacks.best_model import BestModel
 from trials.training.callbacks.divergence import Diverged, LossMonitor
 from trials.training.callbacks.outbox import Outbox
-from trials.training.callbacks.run_metadata import data_sets, device_name
+from trials.training.callbacks.run_metadata import data_sets, device_kind
 from trials.training.saving.verification import loss_names
 
 Send = Callable[[Record], None]
@@ -139,7 +139,7 @@ class Reporter(TrainerCallback):
             self._reported_sizes = settled, trainer.oom_count
         if trainer.findings != self._findings and metrics is not None:
             self._findings = trainer.findings
-            self._send(Measured(device_name(trainer.args.device), trainer.findings, trainer.own_verdict))
+            self._send(Measured(device_kind(trainer.args.device), trainer.findings, trainer.own_verdict))
         steps, all_steps = trainer.state.global_step, max(trainer.state.max_steps, 1)
         self._reported_at = time.monotonic()
         position = self.examples_seen, steps, steps / all_steps

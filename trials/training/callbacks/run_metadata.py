@@ -35,6 +35,13 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def device_kind(device: torch.device) -> str:
+    """Returns the key of a device's memory measurements. Some GPUs come in several sizes under one name."""
+    if device.type != "cuda":
+        return device.type
+    return f"{device_name(device)}, {torch.cuda.get_device_properties(device).total_memory // 2**20} MiB"
+
+
 @functools.cache
 def library_versions() -> dict[str, str]:
     return {f"version.{name}": version(name) for name in LIBRARIES}

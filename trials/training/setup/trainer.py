@@ -14,7 +14,7 @@ from trials.errors import InputError
 from trials.spec import TRAINER_OUTPUT, TrialSpec
 from trials.training.callbacks.pbt import PbtMixin
 from trials.training.callbacks.reporting_mixin import ReportingMixin
-from trials.training.callbacks.run_metadata import device_name
+from trials.training.callbacks.run_metadata import device_kind
 from trials.training.private_evaluation import AddedEvaluationMixin
 from trials.training.setup.access_tracking import TrackedSettings
 from trials.training.setup.arguments import merge_arguments
@@ -63,7 +63,7 @@ def batching_options(spec: TrialSpec, team: Any) -> dict[str, Any]:
     device = torch.device("cuda" if spec.gpus > 0 and torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         limit = limit_for_share(limit, spec.gpus, torch.cuda.get_device_properties(device).total_memory)
-    known = memory.known.get(device_name(device))
+    known = memory.known.get(device_kind(device))
     return {
         "min_batch_size": memory.min_batch_size,
         "memory_limit": limit,
