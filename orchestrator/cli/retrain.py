@@ -60,6 +60,7 @@ def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = Fals
     ):
         notifier.on_loaded(loaded)
         from orchestrator.config.uris import database_file
+        from orchestrator.retraining.load_check import LoadCheck
         from orchestrator.retraining.lock import locked_registry, model_name
         from orchestrator.retraining.rollback import roll_back
 
@@ -69,7 +70,9 @@ def rollback(config: Config, overrides: Overrides = None, as_json: AsJson = Fals
             problem = f"there is no registry at {database}. Run `retrain` first"
             raise SettingError("mlflow.tracking_uri", problem)
         with locked_registry(name, rules.alias, mlflow.tracking_uri, output_dir) as registry:
-            result = roll_back(registry, mlflow.experiment, output_dir)
+            result = roll_back(
+                registry, mlflow.experiment, output_dir, LoadCheck.of_config(config, overrides or ())
+            )
             notifier.on_decision(result.as_data(), registry.subject)
         show(terminal, _lines(result, registry.subject), result.as_data(), as_json)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.tracking.connection import open_client
 from tests.end_to_end.cluster import ACTOR_TITLES, PRELOADED_MODULE, RAY, S3_ENVIRONMENT, Cluster, bucket
 from tests.end_to_end.support import Records, by, needs_isolation, wait_for
 from tests.orchestrator.notifying.support import opened_inbox
@@ -204,6 +205,24 @@ def test_retrain_scores_on_the_cluster_that_the_environment_names_and_sends_one_
     [message] = inbox.messages
     assert (message["type"], message["title"]) == ("success", "Retraining retrained promoted")
     assert "Model: models:/retrained@champion is version 1\nBest: trial 001, accuracy" in message["message"]
+    check_a_rollback_loads_on_the_winners_node(project, cluster, result["sweep"]["mlflow"]["tracking_uri"])
+
+
+def check_a_rollback_loads_on_the_winners_node(project, cluster, uri):
+    client = open_client(uri)
+    source = client.get_model_version("retrained", "1").source
+    client.create_model_version("retrained", source, tags={"retrain.previous_version": "1"})
+    client.set_registered_model_alias("retrained", "champion", "2")
+    with Path(source.removeprefix("file://"), "served_model.py").open("a") as script:
+        script.write(
+            f"import os\nopen(f'{project.signs}/on-{{os.environ.get(\"NODE_NAME\")}}', 'w').close()\n"
+        )
+    options = ["--json", "--set", "notify=[]", "--set", f"ray.address={cluster.address}"]
+    timed_out = project.start("rollback", *options, "--set", "recovery.stall_seconds=0.01").ends_with(1)
+    assert "stays on version 2: version 1 could not be checked" in timed_out.err
+    assert project.start("rollback", *options).ends_with(0).summary["version"] == 1
+    assert [sign.name for sign in project.signs.glob("on-*")] == ["on-large"]
+    assert not list(project.root.glob("tmp-*/package-*")) and not list(project.root.glob("mlflow.db"))
 
 
 PLAIN_SCRIPT = """
