@@ -1,5 +1,6 @@
 """Runs `retrain` once. Each step can be repeated, so the next run finishes what a killed one began."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from orchestrator.retraining.retrain_runs import (
     move_since,
     newest_runs,
 )
+from orchestrator.schedulers.time_budget import TimeBudget
 from orchestrator.signals import Signals
 from orchestrator.sweep import resume
 from orchestrator.sweep.leftovers import clear_leftovers
@@ -84,12 +86,15 @@ class Retrainer:
         self._log = DecisionLog(registry, loaded.config.mlflow.experiment, loaded.config.output_dir)
         self._inputs = Inputs(loaded, registry.scratch / "data")  # The sweep and the comparison share them.
         self._services = Services()
+        self._budget = TimeBudget(loaded.config.search.max_minutes)
         self._test_fraction = 0.0  # of the training rows, if the data has no test split of its own
         self._data: str | None = None  # the fingerprint of data that the config does not name
 
     def run(self, force: bool) -> tuple[Result, FailureKind]:
         clear_leftovers(self._loaded.config)
-        self._inputs.check()
+        self._signals.deadline = self._budget.deadline(self._signals.began)
+        with self._signals.within_deadline():
+            self._inputs.check()
         self._refuse_other_kind()
         sync_each(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
         with self._services:
@@ -225,6 +230,9 @@ class Retrainer:
             registry.delete(version)
             version = None
         if version is None:
+            self._signals.deadline = self._budget.deadline_to_compare(
+                self._signals.deadline, time.monotonic()
+            )
             contest = self._contest(folder, state, winner, champion)
             comparison = contest.comparison
             is_better, reason = decide(loaded.config.retrain, state.goal, comparison)

@@ -53,8 +53,9 @@ class KeptModels:
 
     def leave_as_they_are(self, reason: str) -> bool:
         """Gives up the jobs that are left, and returns True, if the winner's folder can be used without."""
-        winner = self._state.winner()
-        if winner is None or winner.lacks_model or self._needs_merge(winner):
+        if (winner := self._state.winner()) is None:
+            return True
+        if winner.lacks_model or self._needs_merge(winner):
             return False
         if winner.test_metrics is None and any(each.is_rejected for each in self._state.trials.values()):
             return False
