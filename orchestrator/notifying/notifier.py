@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.config.loader import ConfigSource, LoadedConfig, PythonConfig, peek
-from orchestrator.config.notify_urls import peek_urls
 from orchestrator.config.uris import redact_text
+from orchestrator.config.validation.notify_urls import peek_urls
 from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import Locked, SweepFolder

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.dotted_keys import enclosing_keys, find, put
-from orchestrator.config.notify_urls import checked_urls
 from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.parsing.scalars import Scalar
 from orchestrator.config.schema.catalog import ROOT, Catalog
@@ -18,6 +17,7 @@ from orchestrator.config.schema.sections import ResourcesConfig, SweepConfig, Tr
 from orchestrator.config.schema.settings_tree import settings_tree
 from orchestrator.config.validation import defaults
 from orchestrator.config.validation.links import check_changing_sources, complete_links, read_links
+from orchestrator.config.validation.notify_urls import checked_urls
 from orchestrator.config.validation.overrides import Overridden, expand_short_form
 from orchestrator.config.validation.parameters import is_link, read_parameters, swept_setting
 from orchestrator.config.validation.script import check_script

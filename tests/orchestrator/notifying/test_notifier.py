@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.config.loader import PythonConfig
-from orchestrator.config.notify_urls import peek_urls
+from orchestrator.config.validation.notify_urls import peek_urls
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import Locked
 from orchestrator.notifying import delivery
