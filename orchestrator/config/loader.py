@@ -18,7 +18,8 @@ from orchestrator.config.schema.plain_data import as_plain_data
 from orchestrator.config.schema.search_space import Params, Space
 from orchestrator.config.schema.sections import RetrainConfig, SweepConfig
 from orchestrator.config.schema.settings_tree import fixed_settings, settings_tree
-from orchestrator.config.secrets import SweptSecrets, mask_swept, unmasked_params, written_secrets
+from orchestrator.config.secrets import written_secrets
+from orchestrator.config.swept_secrets import SweptSecrets, mask_swept, unmasked_params
 from orchestrator.config.validation.builder import assemble, make_checker
 from orchestrator.config.validation.overrides import Overridden, apply_overrides
 from orchestrator.config.validation.script import keep_items_as_written
@@ -168,8 +169,7 @@ def load_config(
     checker = make_checker(tree, folder, errors)
     found = assemble(tree, replace(overridden, custom_values=pinned), path.stem, checker)
     errors.raise_any()
-    config, swept_secrets = mask_swept(found.config, secrets, errors)
-    errors.raise_any()
+    config, swept_secrets = mask_swept(found.config, secrets)
     return LoadedConfig(
         folder / path.name,
         config,

@@ -1,23 +1,22 @@
-"""Keeps a config's secrets out of what is stored, and compares configs that were stored without them."""
+"""Finds a config's secrets, and compares configs that were stored without them."""
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from orchestrator.config.dotted_keys import is_within, join, map_values
 from orchestrator.config.parsing.env_vars import substitute
 from orchestrator.config.parsing.errors import ConfigErrors
-from orchestrator.config.schema.search_space import Choice, Params, Range, index_of
-from orchestrator.config.schema.sections import SweepConfig
+from orchestrator.config.swept_secrets import SweptMasks, without_checksums
 from trials.masking import known
 from trials.masking.known import Secrets
 from trials.masking.names import MASK
 from trials.masking.settings import environment_secrets, find_secrets, masked
 
-# By swept key, each value that holds a secret: as the search and the records have it, and as a trial gets it.
-SweptSecrets = dict[str, list[tuple[Any, Any]]]
+_SWEPT_VALUES = re.compile(r"parameters\.(.+)\.values")
+# The first release masked these keys whatever they held, and these options of a URI.
+_FIRST_RELEASES_KEY = re.compile(r"(?i)[._](password|secret|api_key)$|(\.|hf_|auth_|access_|api_)token$")
+_FIRST_RELEASES_OPTION = re.compile(r"(?i)((?:password|passwd|pwd|token|secret)(?:=|%3D))(\\\*){3}")
 
 
 def written_secrets(tree: dict[str, Any], pinned: dict[str, Any], errors: ConfigErrors) -> Secrets:
@@ -28,43 +27,6 @@ def written_secrets(tree: dict[str, Any], pinned: dict[str, Any], errors: Config
     return found | Secrets(public=["mlflow"])
 
 
-def masked_params(params: Params, secrets: Secrets) -> Params:
-    return {key: masked(value, secrets, f"parameters.{key}") for key, value in params.items()}
-
-
-def mask_swept(
-    config: SweepConfig, secrets: Secrets, errors: ConfigErrors
-) -> tuple[SweepConfig, SweptSecrets]:
-    """Returns the config with its swept values masked. Refuses values that would then be the same."""
-    hidden: SweptSecrets = {}
-    parameters: dict[str, Choice | Range] = {}
-    for key, space in config.parameters.items():
-        when = {other: _masked_each(other, values, secrets) for other, values in space.when.items()}
-        parameters[key] = replace(space, when=when)
-        if isinstance(space, Choice) and (shown := _masked_each(key, space.values, secrets)) != space.values:
-            hidden[key] = [pair for pair in zip(shown, space.values, strict=True) if pair[0] != pair[1]]
-            guess = tuple(_masked_each(key, list(space.guess), secrets))
-            parameters[key] = Choice(shown, when, guess)
-            if any(index_of(value, shown) != index for index, value in enumerate(shown)):
-                errors.add(
-                    f"parameters.{key}",
-                    "these values differ only in a secret, which is not recorded, so their trials could not "
-                    "be told apart. Sweep a name for each, and look its secret up in your code",
-                )
-    if not hidden:
-        return config, {}
-    start_with = [masked_params(each, secrets) for each in config.search.start_with]
-    search = config.search.model_copy(update={"start_with": start_with})
-    return config.model_copy(update={"parameters": parameters, "search": search}), hidden
-
-
-def unmasked_params(params: Mapping[str, Any], hidden: SweptSecrets) -> Params:
-    return {
-        key: next((real for shown, real in hidden.get(key, ()) if shown == value), value)
-        for key, value in params.items()
-    }
-
-
 def with_masks_of(stored: Any, today: Any, key: str = "") -> Any:
     """Returns today's masked config, with the stored value wherever only the masking differs.
 
@@ -72,7 +34,13 @@ def with_masks_of(stored: Any, today: Any, key: str = "") -> Any:
     """
     if isinstance(stored, dict) and isinstance(today, dict):
         return {name: with_masks_of(stored.get(name), each, join(key, name)) for name, each in today.items()}
-    return stored if _is_same(key, masked(stored, known.current(), key), today) else today
+    if isinstance(stored, list) and (swept := _SWEPT_VALUES.fullmatch(key)):
+        shown = SweptMasks(known.current(), {swept[1]: stored}).values(swept[1], stored)
+    else:
+        shown = masked(stored, known.current(), key)
+    # It also gave several swept values one mask, of which no checksum can be had.
+    compared = without_checksums(today) if without_checksums(shown) == shown else today
+    return stored if _is_same(key, shown, compared) else today
 
 
 def _is_same(key: str, stored: Any, today: Any) -> bool:
@@ -81,12 +49,7 @@ def _is_same(key: str, stored: Any, today: Any) -> bool:
     if not isinstance(stored, str) or MASK not in stored or not isinstance(today, str) or stored == today:
         return type(stored) is type(today) and stored == today
     if stored == MASK:  # A swept value must be found again by its mask.
-        return not is_within(key, "parameters")
+        return bool(_FIRST_RELEASES_KEY.search(key)) and not is_within(key, "parameters")
     # It masked a password up to the last @, and an option up to the next one.
-    parts = (re.escape(MASK + "@"), re.escape(MASK))
-    pattern = re.escape(stored).replace(parts[0], r"\S*@").replace(parts[1], r"[^&;\s]*")
-    return bool(re.fullmatch(pattern, str(today)))
-
-
-def _masked_each(key: str, values: list[Any], secrets: Secrets) -> list[Any]:
-    return [masked(value, secrets, f"parameters.{key}") for value in values]
+    pattern = re.escape(stored).replace(re.escape(f":{MASK}@"), r":\S*@")
+    return bool(re.fullmatch(_FIRST_RELEASES_OPTION.sub(r"\1[^&;\\s]*", pattern), today))

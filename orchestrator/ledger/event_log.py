@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.swept_secrets import SweptMasks
 from orchestrator.ledger.events import (
     Event,
     SweepEnded,
@@ -45,7 +46,7 @@ class Ledger:
 
     def append(self, event: Event) -> None:
         with self._lock:
-            event = masked_event(event, known.current())
+            event = masked_event(event, SweptMasks(known.current()))
             line = to_line(event) if self._size else to_line(event, format=FORMAT)
             self._write(line.encode(), sync=isinstance(event, _SYNCED))
             event = from_line(line)  # as a resume will see it
@@ -55,7 +56,7 @@ class Ledger:
 
     def begin(self, first: Sequence[Event]) -> None:
         """Writes an empty ledger's first events, so that a kill leaves all of them or none."""
-        first = [masked_event(event, known.current()) for event in first]
+        first = [masked_event(event, SweptMasks(known.current())) for event in first]
         lines = [to_line(first[0], format=FORMAT), *map(to_line, first[1:])]
         draft = temporary_path(self.path)
         self.close()
@@ -91,7 +92,7 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
     if not path.exists():
         return
     created: set[str] | None = None if offset else set()
-    secrets = known.current()
+    masks = SweptMasks(known.current())
     with path.open("rb") as file:
         file.seek(offset)
         for number, line in enumerate(file, start=1):
@@ -102,8 +103,8 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
                     raise InputError(f"{path} has format {format}, from a newer release. Upgrade to open it")
                 event = from_line(line)
                 if isinstance(event, SweepStarted):
-                    secrets |= find_secrets(event.config)
-                event = masked_event(event, secrets)
+                    masks = SweptMasks.of_stored(masks.secrets | find_secrets(event.config), event.config)
+                event = masked_event(event, masks)
                 if created is not None and isinstance(event, TrialEvent):
                     if isinstance(event, TrialCreated):
                         created.add(event.trial)

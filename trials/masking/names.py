@@ -5,6 +5,7 @@ from enum import IntEnum
 from functools import lru_cache
 
 MASK = "***"
+CHECKSUM = re.compile(r" #[0-9a-f]{6}\Z")  # It ends a masked value that must be told from another.
 MAX_NAME_LENGTH = 200  # Only the end of a longer name is read,
 MAX_VALUE_LENGTH = 256  # and only the start of a longer value.
 KNOWN_KEY = re.compile(
@@ -85,6 +86,10 @@ def secrecy(key: str, value: object, in_query: bool = False) -> Secrecy:
     is_login = last[-1:] in (("pass",), ("auth",)) and re.search(r"[^A-Za-z_ -]", text)
     is_possible = (is_login or _GROUP_OF_SECRETS.search(key[-MAX_NAME_LENGTH:])) and not is_plain(text)
     return Secrecy.POSSIBLE if is_possible else Secrecy.NONE
+
+
+def has_checksum(value: object) -> bool:
+    return isinstance(value, str) and MASK in value and bool(CHECKSUM.search(value))
 
 
 def may_name_a_secret(key: str) -> bool:

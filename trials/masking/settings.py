@@ -9,7 +9,15 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from trials.masking.known import Secrets
-from trials.masking.names import MASK, Secrecy, is_plain, looks_random, may_name_a_secret, secrecy
+from trials.masking.names import (
+    MASK,
+    Secrecy,
+    has_checksum,
+    is_plain,
+    looks_random,
+    may_name_a_secret,
+    secrecy,
+)
 from trials.masking.places import Span, secret_spans, uri_spans, with_masks
 from trials.script_values import FLAG, in_command_line
 
@@ -32,6 +40,8 @@ def masked(tree: Any, secrets: Secrets, key: str = "") -> Any:
         if name == NOTIFY and isinstance(value, str):  # Apprise's tokens may be anywhere after the scheme.
             scheme = _SCHEME.match(value)
             return (scheme[0] if scheme else "") + MASK
+        if has_checksum(value):
+            return value
         if _is_secret(name, value):
             return MASK
         if not isinstance(value, str):
@@ -47,6 +57,8 @@ def find_secrets(tree: Any, key: str = "") -> Secrets:
     values: list[str] = []
 
     def note(name: str, value: Any) -> Any:
+        if has_checksum(value):
+            return value
         text = str(value)
         if name == NOTIFY:
             pieces = re.split(r"[/:@?&=#]", text)
@@ -117,8 +129,10 @@ def _is_option(item: Any) -> bool:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    """A swept value is taken for an ordinary setting unless it is certainly a secret."""
-    return secrecy(key, value) >= (Secrecy.CERTAIN if _SWEPT.match(key) else Secrecy.POSSIBLE)
+    """A doubtful value that is swept is taken for an ordinary setting, unless it looks generated."""
+    if (level := secrecy(key, value)) is Secrecy.POSSIBLE and _SWEPT.match(key):
+        return looks_random(str(value))
+    return bool(level)
 
 
 def _is_a_files_path(key: str, text: str) -> bool:

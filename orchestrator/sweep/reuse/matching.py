@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.config.dotted_keys import find, flatten, is_within, join, put
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params, applies, as_sampled, holds, index_of
+from orchestrator.config.swept_secrets import without_checksums
 from orchestrator.config.uris import without_secrets
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.earlier import EarlierTrial
@@ -61,7 +62,8 @@ def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig)
     settings = dict(loaded.settings(params))
     before, now = _values(earlier.settings), _values(json.loads(json.dumps(without_secrets(settings))))
     for key, value in earlier.trial.params.items():
-        if before.get(key) == _HIDDEN and value != params.get(key, find(settings, key)):  # It was swept.
+        is_hidden = before.get(key) == _HIDDEN or without_checksums(value) != value
+        if is_hidden and value != params.get(key, find(settings, key)):  # It was swept.
             raise Mismatch(f"{key} has changed")
     for key in set(doubtful_keys(settings)).difference(earlier.trial.params):
         raise Mismatch(f"{key} is masked like a secret, but may be a setting that has changed")

@@ -373,3 +373,11 @@ def test_a_secret_may_change_but_not_a_setting_that_is_only_masked_like_one(swee
     with_model(api_key="letmein99", token="first").run()
     new = with_model(api_key="letmein99", token="last")
     assert not new.reused and "model.token is masked like a secret" in " ".join(new.said)
+
+
+def test_of_values_that_differ_only_in_a_secret_each_is_reused_only_as_itself(sweep):
+    one, two, three = (f"db://ada:letmein{number}@host" for number in (11, 22, 33))
+    sweep({"model.db": [one, two]}).run()
+    assert not sweep({}, model={"db": three}).reused
+    new = sweep({"model.db": [three, one]})
+    assert [new.loaded.settings(each)["model.db"] for each in new.reused] == [one]

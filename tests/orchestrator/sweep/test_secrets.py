@@ -45,7 +45,7 @@ def test_no_planted_secret_is_stored_or_shown(tmp_path, monkeypatch, seed):
         tmp_path,
         {"x": [1, 2], "source": [f"db://ada:{planter.plain()}@one", f"db://ada:{planter.plain()}@two"]},
         model=planter.settings(8) | {"note": "with ${AWS_SECRET_ACCESS_KEY}"},
-        notify=[f"slack://T01/{planter.plain()}/#runs"],
+        notify=[f"slack://T01/B02/{planter.plain()}/#runs"],
         search={"method": "grid"},
     ).path
     name, value = planter.named()
@@ -67,7 +67,7 @@ def test_no_planted_secret_is_stored_or_shown(tmp_path, monkeypatch, seed):
         {"training": {"batch_size": "${DB_PASSWORD}"}},
         {"training": {"batch_size": "x" * 55 + "${DB_PASSWORD}"}},
         {"model": {"api_key": "letmein99"}, "search": {"method": "letmein99"}},
-        {"notify": "slack://T01/letmein99"},
+        {"notify": "json://host/letmein99", "search": {"method": "json://host/letmein99"}},
         {"model": {"api_key": "letmein99"}, "parameters": {"a": ["letmein99", "letmein99"]}},
     ],
 )
@@ -96,14 +96,64 @@ def test_a_swept_secret_reaches_its_trial_also_after_it_has_changed(tmp_path):
     assert given == ["db://ada:rotated77@two", "db://ada:rotated77@one"]
 
 
-def test_swept_values_that_differ_only_in_a_secret_are_refused(tmp_path):
-    for space in ({"api_key": ["one", "two"]}, {"db": ["db://ada:one@host", "db://ada:two@host"]}):
-        with pytest.raises(
-            InputError, match=r"x.yaml:\d+: parameters.\w+: these values differ only in a secret"
-        ):
-            configured(tmp_path, space)
+@pytest.mark.parametrize(
+    ("key", "form"),
+    [
+        ("api_key", lambda secret: secret),
+        ("COMET_KEY", lambda secret: f"9f8a7b6c{secret}"),
+        ("db", lambda secret: f"db://ada:{secret}@host"),
+        ("login", lambda secret: {"user": "ada", "password": secret}),
+    ],
+)
+def test_swept_values_that_differ_only_in_a_secret_are_told_apart(tmp_path, key, form):
+    one, two, three = map(form, ("letmein11", "letmein22", "letmein33"))
+
+    def with_values(*values, **search):
+        parameters = {key: {"values": values}, "x": {"values": [1], "when": {key: [two]}}}
+        return configured(tmp_path, parameters, search={"method": "random", "max_trials": 2, **search})
+
+    def given(loaded, each):
+        return loaded.settings(each)[key], each.get("x")
+
+    loaded = with_values(one, two)
+    play = Play(loaded).run(lambda trial: training([0.9 if "x" in trial.params else 0.1]))
+    ranked = [given(loaded, each.params) for each in read_state(play.folder.ledger).ranking()]
+    assert ranked == [(two, 1), (one, None)]
+    shown = [play.folder.ledger.read_text(), sent_to_mlflow(play.folder), next_config(play.state).yaml]
+    assert "letmein" not in str(shown)
+    assert not differences(play.state, with_values(one, two).resolved(), {})
+    for changed in (with_values(two, one), with_values(three, two)):
+        assert f"parameters.{key}.values: was" in differences(play.state, changed.resolved(), {})[0]
+    warm = with_values(two, three, warm_start=2)
+    assert [given(warm, each) for each in Play(warm).state.first_settings] == [(two, 1)]
+    with pytest.raises(InputError, match="List it as it was"):
+        warm.settings(play.state.ranking()[1].params)
+
+
+def test_a_swept_setting_that_is_only_named_like_a_secret_stays_readable(tmp_path):
     pooling = configured(tmp_path, {"model.token": ["first", "last"]})
     assert pooling.resolved()["parameters"]["model.token"]["values"] == ["first", "last"]
+
+
+@pytest.mark.parametrize("form", ["{}", "db://ada:{}@host"])
+def test_the_first_releases_sweep_of_secrets_resumes(tmp_path, form):
+    values = [form.format(each) for each in ("letmein11", "letmein22")]
+    key = "api_key" if form == "{}" else "db"
+    loaded = configured(tmp_path, {key: values}, search={"method": "grid"})
+    play = Play(loaded).run(lambda trial: training([0.5]), max_records=5)
+    play.ledger.close()
+    # That release had each trial's params in clear, and in the config it masked only a URI.
+    start, rest = play.folder.ledger.read_text().split("\n", 1)
+    for shown, value in zip(loaded.config.parameters[key].values, values, strict=True):
+        start = start.replace(shown, value if key == "api_key" else form.format("***"))
+        rest = rest.replace(shown, value)
+    play.folder.ledger.write_text(f"{start}\n{rest}")
+
+    state, stored = read_state(play.folder.ledger), config_as_stored(play.folder.ledger)
+    assert "letmein" not in str(state) and not differences(state, loaded.resolved(), {})
+    assert with_masks_of(stored, loaded.resolved()) == stored
+    trials = Play(loaded, play.folder).run(lambda trial: training([0.5])).state.trials.values()
+    assert [loaded.settings(each.params)[key] for each in trials] == values
 
 
 def test_a_short_password_changes_no_number(tmp_path):
@@ -152,6 +202,8 @@ def test_a_sweep_that_was_stored_with_its_secrets_is_shown_masked_and_resumes(tm
         ({"url": "https://host/?sig=***"}, {"url": "https://host/?sig=abc&version=2"}, False),
         ({"args": ["--pwd", 1234, "--n", 1]}, {"args": ["--pwd", 1234, "--n", 2]}, False),
         ({"token": "***"}, {"token": None}, False),
+        ({"pooling_token": "***"}, {"pooling_token": "first"}, False),
+        ({"rows": "org/***"}, {"rows": "org/other"}, False),
     ],
 )
 def test_a_config_that_was_masked_otherwise_is_the_same_config(tmp_path, stored, today, is_same):
