@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import selectors
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ import torch
 from filelock import FileLock
 from huggingface_hub import constants
 from tqdm.auto import tqdm
+from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 
 from trials.inference.batcher import oom_guard_for
 from trials.spec import Settings, TrialSpec
@@ -62,6 +64,24 @@ def evaluates(folder):
         guard.run(lambda: time.sleep(0.2))
 
 
+def generates(folder):
+    torch.set_num_threads(1)  # A fork has none of its parent's threads.
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=2, n_embd=2, n_layer=1, n_head=1))
+    model.register_forward_hook(lambda *_: time.sleep(0.5))
+    model.generate(torch.tensor([[1]]), max_new_tokens=1000)
+
+
+def loops_over_batches(folder):
+    for _ in torch.utils.data.DataLoader(range(10_000)):
+        time.sleep(0.2)
+
+
+def loops_over_texts(folder):
+    tokenizer = ByT5Tokenizer()
+    while tokenizer("a text"):
+        time.sleep(0.2)
+
+
 def iterates_a_hidden_bar(folder):
     for _ in tqdm(range(10_000), disable=True):
         time.sleep(0.2)
@@ -85,6 +105,7 @@ def waits_for_a_download(folder):
 
 HANGS = [sleeps, holds_the_gil, prints_for_ever, is_stopped, waits_for_a_loader]
 WORKS = [evaluates, iterates_a_hidden_bar, updates_a_hidden_bar, downloads_in_a_child, waits_for_a_download]
+WORKS += [generates, loops_over_batches, loops_over_texts]
 
 
 def job(work, pipe, folder):
@@ -136,6 +157,17 @@ def test_a_hang_is_noticed_and_placed_in_the_users_code(found, work):
 
 def test_a_data_loaders_worker_gives_its_stack_too(found):
     assert "in sleeps" in found[waits_for_a_loader].partition("\nProcess ")[2]
+
+
+def test_a_job_that_waits_in_a_library_is_placed_in_its_worker_and_never_in_what_forked_it():
+    def stack(*files):
+        frames = (f'  File "{file}", line 1 in run\n' for file in files)
+        return f"Process 1:\nCurrent thread 0x1 (most recent call first):\n{''.join(frames)}"
+
+    spec = TrialSpec("script:build", Settings({}), None, "loss", "minimize", "", "")
+    job = [selectors.__file__, multiprocessing.process.__file__, "/app/driver.py"]
+    assert stalled(spec, stack(*job)).cause.endswith("in run (selectors.py:1)")
+    assert stalled(spec, f"{stack(*job)}\n{stack('/app/rows.py', *job)}").cause.endswith("in run (rows.py:1)")
 
 
 @pytest.mark.parametrize("work", WORKS)

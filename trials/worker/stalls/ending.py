@@ -9,6 +9,7 @@ from trials.spec import TrialSpec
 from trials.worker.input_staging import relocated
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)
+_START_OF_A_PROCESS = re.compile(r'/multiprocessing/process\.py", line \d+ in run\n')
 _NOT_THE_USERS = re.compile(rf"^<|/lib(64)?/python|-packages/|^{re.escape(str(Path(__file__).parents[2]))}/")
 
 
@@ -29,7 +30,13 @@ def log_stall(spec: TrialSpec, stacks: str) -> Ended:
 
 
 def _place_in(stacks: str) -> str | None:
-    """Returns where the main thread stands, if possible in the user's code. Python lists that thread last."""
-    main_thread = stacks.partition("\nProcess ")[0].rpartition("(most recent call first):")[2]
-    frames = sorted(_FRAME.findall(main_thread), key=lambda frame: bool(_NOT_THE_USERS.search(frame[0])))
+    """Returns where the job stands, if possible in the user's code, which a data loader's worker may run."""
+    frames = [frame for process in stacks.split("\nProcess ") for frame in _own_frames(process)]
+    frames.sort(key=lambda frame: bool(_NOT_THE_USERS.search(frame[0])))
     return next((f"{function} ({Path(file).name}:{line})" for file, line, function in frames), None)
+
+
+def _own_frames(stacks: str) -> list[tuple[str, str, str]]:
+    """Returns the frames of the main thread, which Python lists last, but not those from before the fork."""
+    main_thread = stacks.rpartition("(most recent call first):")[2]
+    return _FRAME.findall(_START_OF_A_PROCESS.split(main_thread)[0])

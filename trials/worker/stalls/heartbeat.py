@@ -8,13 +8,15 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 BEAT = b"\0"  # No stack holds this byte, so the two share a socket.
 STACK_SIGNAL = signal.SIGUSR2
 SECONDS_BETWEEN_BEATS = 0.1
+
+Method = Callable[..., Any]
 
 
 class Heartbeat:
@@ -34,41 +36,48 @@ class Heartbeat:
     def start(self) -> None:
         # The handler is C code, so it answers even if the job hangs with the GIL held.
         faulthandler.register(STACK_SIGNAL, self._socket)
-        self._beat_at_passes()
-        self._beat_at_progress_bars()
+        self._beat_at_work()
         self.beat()
 
-    def _beat_at_passes(self) -> None:
-        """Covers each micro-batch of training, of a probe, of an evaluation and of scoring."""
+    def _beat_at_work(self) -> None:
+        from torch.utils.data import BatchSampler
+        from tqdm.std import tqdm
+        from transformers import PreTrainedTokenizerBase, StoppingCriteriaList
+
         from trials.batching.memory.oom_guard import OomGuard
 
-        run = OomGuard.run
+        for owner, name, beating in (
+            (OomGuard, "run", self._after_each_call),  # a micro-batch of training, a probe or scoring
+            (StoppingCriteriaList, "__call__", self._after_each_call),  # a token of `generate`
+            (PreTrainedTokenizerBase, "__call__", self._after_each_call),  # a script's loop over texts
+            (BatchSampler, "__iter__", self._at_each_item),  # a script's loop over a DataLoader
+            (tqdm, "__iter__", self._at_each_item),  # Hidden bars count too.
+            (tqdm, "update", self._at_each_step),
+        ):
+            method = getattr(owner, name)
+            setattr(owner, name, functools.wraps(method)(beating(method)))
 
-        @functools.wraps(run)
-        def run_and_beat(guard: OomGuard, work: Any) -> Any:
+    def _after_each_call(self, method: Method) -> Method:
+        def call_and_beat(*arguments: Any, **options: Any) -> Any:
             try:
-                return run(guard, work)
+                return method(*arguments, **options)
             finally:
                 self.beat()
 
-        OomGuard.run = run_and_beat  # type: ignore[method-assign, assignment]
+        return call_and_beat
 
-    def _beat_at_progress_bars(self) -> None:
-        """Covers `datasets.map`, evaluators with a loop of their own, and the like. Hidden bars count too."""
-        from tqdm.std import tqdm
+    def _at_each_item(self, iterate: Method) -> Method:
+        def iterate_and_beat(items: Any) -> Iterator[Any]:
+            for item in iterate(items):
+                self.beat()
+                yield item
 
-        update, iterate = tqdm.update, tqdm.__iter__
+        return iterate_and_beat
 
-        @functools.wraps(update)
+    def _at_each_step(self, update: Method) -> Method:
         def update_and_beat(bar: Any, n: Any = 1) -> Any:
             if n:
                 self.beat()
             return update(bar, n)
 
-        @functools.wraps(iterate)
-        def iterate_and_beat(bar: Any) -> Iterator[Any]:
-            for item in iterate(bar):
-                self.beat()
-                yield item
-
-        tqdm.update, tqdm.__iter__ = update_and_beat, iterate_and_beat
+        return update_and_beat
