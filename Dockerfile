@@ -3,9 +3,9 @@
 # torch's wheels bring CUDA's libraries, and the node brings the driver.
 FROM python:3.11-slim-trixie
 
-# Triton compiles its launchers with gcc, tini reaps the trials' orphans, and older KubeRay probes with wget.
+# Triton needs gcc and torch.compile g++, tini reaps the trials' orphans, and older KubeRay probes with wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev tini wget \
+    && apt-get install --yes --no-install-recommends g++ gcc libc6-dev tini wget \
     && rm -rf /var/lib/apt/lists/*
 
 # There is no virtual environment, because KubeRay may start a login shell, which resets PATH.
