@@ -83,6 +83,18 @@ def notifying(
         delivery = Delivery(urls, messages.of_error(KILLED, was_signalled=False)) if urls else None
     except OSError as error:
         terminal.warn(f"notify: the sender cannot start, so nobody will be told: {error.strerror}")
+
+    def send() -> None:
+        signals.on_cut_short = None
+        if delivery and notifier.message:
+            for warning in delivery.send(notifier.message, notifier.is_stopping):
+                terminal.warn(warning)
+
+    def send_error(error: Interrupted) -> None:
+        notifier.on_error(error)
+        send()
+
+    signals.on_cut_short = send_error
     try:
         yield notifier
     except BaseException as error:
@@ -92,6 +104,4 @@ def notifying(
         if delivery:
             # A signal now shortens the wait, and leaves the exit status as it is.
             with signals.deferred(), closing(delivery):
-                warnings = delivery.send(notifier.message, notifier.is_stopping) if notifier.message else []
-            for warning in warnings:
-                terminal.warn(warning)
+                send()

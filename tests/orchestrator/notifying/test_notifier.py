@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -107,6 +108,45 @@ os.kill(os.getpid(), 9)
 def test_a_driver_that_is_killed_is_told_of(inbox):
     assert subprocess.run([sys.executable, "-c", KILLED, inbox.url]).returncode == -signal.SIGKILL
     assert [each["title"] for each in wait_for(lambda: inbox.messages, "the message")] == ["killed"]
+
+
+NEVER_RETURNS = """
+import json, sqlite3, sys, time
+from pathlib import Path
+from orchestrator import signals as module
+from orchestrator.config.loader import PythonConfig
+from orchestrator.notifying import delivery
+from orchestrator.notifying.notifier import notifying
+url, database, end = sys.argv[1:]
+module.MAX_SECONDS_TO_STOP = 0.1
+module.SECONDS_TO_TELL = delivery.MAX_SECONDS_IN_A_STOP = 60
+(signals := module.Signals()).install()
+(holder := sqlite3.connect(database)).execute("BEGIN EXCLUSIVE")
+with notifying("Sweep", PythonConfig(Path("x"), json.dumps({"notify": url})), (), None, signals):
+    signals.deadline = module.Deadline(time.monotonic() + (1 if end == "deadline" else 1000), "time is up")
+    with signals.within_deadline():
+        print(flush=True)
+        sqlite3.connect(database, timeout=1000).execute("SELECT * FROM sqlite_master")
+"""
+
+
+@pytest.mark.parametrize(
+    ("end", "status", "kind", "reason"),
+    [("deadline", 1, "failure", "Stopped: time is up"), ("signal", 143, "warning", "Interrupted by SIGTERM")],
+)
+def test_a_query_that_runs_no_signal_handler_is_cut_short_and_told_of(
+    inbox, tmp_path, end, status, kind, reason
+):
+    command = [sys.executable, "-c", NEVER_RETURNS, inbox.url, tmp_path / "rows.db", end]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        if end == "signal":
+            time.sleep(1)
+            process.terminate()
+        assert process.wait() == status
+        assert "cut short" in (errors := process.stderr.read()) and 'File "<string>"' in errors
+    [message] = inbox.take()
+    assert message["type"] == kind and message["message"].startswith(f"Reason: {reason}")
 
 
 def test_without_urls_no_process_starts(job, monkeypatch):
