@@ -152,7 +152,9 @@ def load_config(
     path = source.path if isinstance(source, PythonConfig) else source
     tree, errors = _read_tree(source)
     overridden = apply_overrides(tree, overrides, errors)
-    known.use(secrets := written_secrets(tree, overridden.custom_values, errors))
+    # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
+    folder = path.parent.resolve()
+    known.use(secrets := written_secrets(tree | overridden.custom_values, folder, errors))
     if locations_only:
         overridden = Overridden({}, set(), is_auto=False)
         tree = {key: tree[key] for key in _LOCATION_KEYS if key in tree}
@@ -164,8 +166,6 @@ def load_config(
     is_dict = isinstance(source, PythonConfig) and source.text is not None
     written, tree = tree, substitute(tree, "", errors)
     pinned = {key: substitute(node, key, errors) for key, node in overridden.custom_values.items()}
-    # The file itself may be a link, as a mounted Kubernetes ConfigMap's is: paths start beside the link.
-    folder = path.parent.resolve()
     checker = make_checker(tree, folder, errors)
     found = assemble(tree, replace(overridden, custom_values=pinned), path.stem, checker)
     errors.raise_any()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config.dotted_keys import is_within, join, map_values
@@ -10,8 +11,15 @@ from orchestrator.config.parsing.errors import ConfigErrors
 from orchestrator.config.swept_secrets import SweptMasks, without_checksums
 from trials.masking import known
 from trials.masking.known import Secrets
-from trials.masking.names import MASK
-from trials.masking.settings import environment_secrets, find_secrets, masked
+from trials.masking.names import MASK, is_wordlike, looks_random, secrecy
+from trials.masking.settings import (
+    doubtful_values,
+    environment_secrets,
+    find_secrets,
+    masked,
+    may_be_a_setting,
+    occurring,
+)
 
 _SWEPT_VALUES = re.compile(r"parameters\.(.+)\.values")
 # The first release masked these keys whatever they held, and these options of a URI.
@@ -19,12 +27,22 @@ _FIRST_RELEASES_KEY = re.compile(r"(?i)[._](password|secret|api_key)$|(\.|hf_|au
 _FIRST_RELEASES_OPTION = re.compile(r"(?i)((?:password|passwd|pwd|token|secret)(?:=|%3D))(\\\*){3}")
 
 
-def written_secrets(tree: dict[str, Any], pinned: dict[str, Any], errors: ConfigErrors) -> Secrets:
+def written_secrets(tree: dict[str, Any], folder: Path, errors: ConfigErrors) -> Secrets:
     """Returns the secrets of a config that is not checked yet, so that its errors cannot quote them."""
-    texts = map_values(lambda node, _: node and node.text, substitute(tree | pinned, "", errors.scratch()))
-    # Every config has this word, and it is many a database's password.
-    found = find_secrets(texts) | environment_secrets(os.environ)
-    return found | Secrets(public=["mlflow"])
+    filled = _texts(substitute(tree, "", errors.scratch()))
+    for key, value in doubtful_values(filled).items():
+        if may_be_a_setting(key, value):
+            effect = "it is masked like a secret, so --resume and retrain do not notice a change to it"
+            errors.warn(key, f"{effect}. If it is a setting, give it another name")
+    own, inherited = find_secrets(filled), environment_secrets(os.environ)
+    # A name that the config spells out is a setting, whatever variable holds it too.
+    public = occurring(filter(is_wordlike, inherited.texts - own.texts), repr(masked(_texts(tree), own)))
+    # Masking a folder's name would break the stored paths, and others would give it away.
+    paths = [each for name, each in os.environ.items() if each.startswith("/") and not secrecy(name, each)]
+    names = (each for each in own.texts | inherited.texts if not looks_random(each))
+    public |= occurring(names, " ".join([str(folder), *paths]))
+    # Every config has the word mlflow, and it is many a database's password.
+    return own | inherited | Secrets(public={*public, "mlflow"})
 
 
 def with_masks_of(stored: Any, today: Any, key: str = "") -> Any:
@@ -53,3 +71,7 @@ def _is_same(key: str, stored: Any, today: Any) -> bool:
     # It masked a password up to the last @, and an option up to the next one.
     pattern = re.escape(stored).replace(re.escape(f":{MASK}@"), r":\S*@")
     return bool(re.fullmatch(_FIRST_RELEASES_OPTION.sub(r"\1[^&;\\s]*", pattern), today))
+
+
+def _texts(tree: dict[str, Any]) -> Any:
+    return map_values(lambda node, _: node and node.text, tree)

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trials.masking import known
-from trials.masking.names import MASK, Secrecy, is_plain, secrecy
-from trials.masking.settings import map_named
+from trials.masking.known import MIN_LENGTH
+from trials.masking.names import MASK, is_wordlike, secrecy
+from trials.masking.places import secret_spans, with_masks
+from trials.masking.settings import map_named, may_be_a_setting
 
 MAX_TEXT_BYTES = 64 * 2**20
 _ARGUMENTS = "training_args.bin"
+_CODE = (".py", ".jinja")  # An assignment to a token there is part of the model.
 # A vocabulary may have a password among its words, and the model needs it as it is.
 _VOCABULARY = re.compile(r"tokenizer\.json|merges\.txt|.*vocab.*|.*\.tiktoken")
 
@@ -28,14 +31,30 @@ def mask_text_file(path: Path) -> None:
     with path.open("rb") as file:
         if path.stat().st_size > MAX_TEXT_BYTES or b"\0" in file.read(4096):
             return
-    secrets = known.current()
     with suppress(UnicodeDecodeError):
         text = path.read_bytes().decode()
-        if any(secret in text for secret in secrets.texts):
+        if any(secret in text for secret in known.current().texts):
             changed = _masked_json(text) if path.suffix == ".json" else None
-            if (changed := changed or secrets.mask_distinct(text)) != text:
+            if (changed := changed or _masked_text(text, path.suffix in _CODE)) != text:
                 path.unlink()  # It may be a hard link to one of the user's files.
                 path.write_bytes(changed.encode())
+
+
+def _masked_text(text: str, is_code: bool = False) -> str:
+    """A secret of plain words may be a label or a token too, so it is masked only by its place."""
+    secrets = known.current()
+    for secret in secrets.distinct:
+        if secret in text and not is_wordlike(secret):
+            text = text.replace(secret, MASK)
+    left = {each for each in secrets.texts if len(each) >= MIN_LENGTH and each in text}
+    if is_code or not left:
+        return text
+
+    def masked_line(line: str) -> str:
+        spans = secret_spans(line) if any(each in line for each in left) else []
+        return with_masks(line, (span for span in spans if line[slice(*span)] in left))
+
+    return "".join(map(masked_line, text.splitlines(keepends=True)))
 
 
 def _masked_json(text: str) -> str | None:
@@ -43,9 +62,9 @@ def _masked_json(text: str) -> str | None:
     secrets = known.current()
 
     def mask(key: str, value: Any) -> Any:
-        if str(value) in secrets.texts and secrecy(key, value) and not _may_be_a_setting(key, value):
+        if str(value) in secrets.texts and secrecy(key, value) and not may_be_a_setting(key, value):
             return MASK
-        return secrets.mask_distinct(value) if isinstance(value, str) else value
+        return _masked_text(value, "template" in key) if isinstance(value, str) else value
 
     try:
         tree = json.loads(text)
@@ -53,11 +72,6 @@ def _masked_json(text: str) -> str | None:
         return None
     changed = json.dumps(map_named(mask, tree), indent=2)
     return text if changed == json.dumps(tree, indent=2) else changed + "\n"
-
-
-def _may_be_a_setting(key: str, value: Any) -> bool:
-    """A model's config may need its `token: first`, although the record masks it."""
-    return secrecy(key, value) is Secrecy.POSSIBLE and is_plain(str(value))
 
 
 def _mask_arguments(path: Path) -> None:

@@ -17,8 +17,8 @@ class Secrets:
         """Those of the texts in `public` are ordinary words too, such as a password that is `mlflow`."""
         self.texts, self.public = frozenset(texts) - {"", MASK}, frozenset(public)
         ordered = sorted(self.texts, key=lambda text: (-len(text), text))  # One may hold another.
-        self.distinct = [text for text in ordered if not is_plain(text)]
-        self._plain = [text for text in ordered if is_plain(text)]
+        self.distinct = [text for text in ordered if not is_plain(text) and text not in self.public]
+        self._plain = [text for text in ordered if is_plain(text) or text in self.public]
 
     def __or__(self, other: "Secrets") -> "Secrets":
         return Secrets(self.texts | other.texts, self.public | other.public)
@@ -34,7 +34,7 @@ class Secrets:
         return with_masks(text, secret_spans(text))
 
     def mask_distinct(self, text: str) -> str:
-        """Masks only the values that cannot be there by chance, so it is safe on settings and data."""
+        """Masks only the values that are unlikely to be there by chance, so it is safe on settings."""
         for secret in self.distinct:
             text = text.replace(secret, MASK)
         return text

@@ -101,6 +101,11 @@ def is_plain(text: str) -> bool:
     return len(text) < 6 or bool(_PLAIN.fullmatch(text))
 
 
+def is_wordlike(text: str) -> bool:
+    """Says whether it has only plain words and numbers, as a name, a label or a path may."""
+    return all(map(is_plain, re.findall(r"[A-Za-z0-9]+", text)))
+
+
 def looks_random(text: str) -> bool:
     """Says whether it looks generated, unlike a name, a path or a sentence."""
     text = text[:MAX_VALUE_LENGTH]

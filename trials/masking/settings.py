@@ -14,6 +14,7 @@ from trials.masking.names import (
     Secrecy,
     has_checksum,
     is_plain,
+    is_wordlike,
     looks_random,
     may_name_a_secret,
     secrecy,
@@ -55,6 +56,7 @@ def masked(tree: Any, secrets: Secrets, key: str = "") -> Any:
 def find_secrets(tree: Any, key: str = "") -> Secrets:
     """Returns the secrets in the settings, each in the forms in which a message may quote it."""
     values: list[str] = []
+    doubtful: set[str] = set()
 
     def note(name: str, value: Any) -> Any:
         if has_checksum(value):
@@ -67,17 +69,30 @@ def find_secrets(tree: Any, key: str = "") -> Secrets:
             # A header's value begins with its scheme, and a private key has several lines.
             parts = [text.partition(" ")[2], *text.splitlines()]
             values.extend([text, *(part for part in parts if not is_plain(part))])
+            if may_be_a_setting(name, value):
+                doubtful.add(text)
         if isinstance(value, str):
             values.extend(text[start:end] for start, end in _spans(name, text))
         return value
 
     map_named(note, tree, key)
     found = known_values(values)
-    if not (plain := found.texts.difference(found.distinct)):
+    if not (ordinary := found.texts.difference(found.distinct) | doubtful):
         return found
-    shown = repr(masked(tree, found, key))
-    words = (text for text in plain if re.search(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", shown))
-    return Secrets(found.texts, words)
+    shown = repr(masked(tree, Secrets(found.texts - ordinary), key))
+    return Secrets(found.texts, occurring(ordinary, shown))
+
+
+def occurring(secrets: Iterable[str], text: str) -> set[str]:
+    """Returns those that the text holds. A plain word or number counts only where it stands alone."""
+    held = (each for each in secrets if each in text)
+    alone = r"(?<![^\W_]){}(?![^\W_])"
+    return {each for each in held if not is_plain(each) or re.search(alone.format(re.escape(each)), text)}
+
+
+def may_be_a_setting(key: str, value: Any) -> bool:
+    """Says whether a value that is masked may well be no secret, as in `eot_token: end_of_turn`."""
+    return secrecy(key, value) is Secrecy.POSSIBLE and is_wordlike(str(value))
 
 
 def known_values(values: Iterable[str]) -> Secrets:
@@ -88,13 +103,13 @@ def environment_secrets(environment: Mapping[str, str]) -> Secrets:
     return find_secrets(dict(environment))
 
 
-def doubtful_keys(tree: Any) -> list[str]:
-    """Returns the keys that are masked although they may hold an ordinary setting."""
-    found: list[str] = []
+def doubtful_values(tree: Any) -> dict[str, Any]:
+    """Returns by key the values that are masked although they may be ordinary settings."""
+    found: dict[str, Any] = {}
 
     def note(name: str, value: Any) -> Any:
-        if secrecy(name, value) is Secrecy.POSSIBLE:
-            found.append(name)
+        if secrecy(name, value) is Secrecy.POSSIBLE and _is_secret(name, value):
+            found[name] = value
         return value
 
     map_named(note, tree)

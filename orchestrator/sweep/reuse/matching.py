@@ -11,7 +11,7 @@ from orchestrator.config.swept_secrets import without_checksums
 from orchestrator.config.uris import without_secrets
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.earlier import EarlierTrial
-from trials.masking.settings import doubtful_keys
+from trials.masking.settings import doubtful_values
 from trials.records import Evaluated
 
 _RATE, _HIDDEN = "training.learning_rate", "***"
@@ -65,7 +65,7 @@ def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig)
         is_hidden = before.get(key) == _HIDDEN or without_checksums(value) != value
         if is_hidden and value != params.get(key, find(settings, key)):  # It was swept.
             raise Mismatch(f"{key} has changed")
-    for key in set(doubtful_keys(settings)).difference(earlier.trial.params):
+    for key in set(doubtful_values(settings)).difference(earlier.trial.params):
         raise Mismatch(f"{key} is masked like a secret, but may be a setting that has changed")
     defaults = _defaults(earlier, loaded)
     for key in now | before:

@@ -156,6 +156,29 @@ def test_the_first_releases_sweep_of_secrets_resumes(tmp_path, form):
     assert [loaded.settings(each.params)[key] for each in trials] == values
 
 
+def test_a_variable_that_holds_an_ordinary_name_changes_no_record(tmp_path, monkeypatch):
+    (folder := tmp_path / "jsmith42" / "my-project").mkdir(parents=True)
+    model = {"base": str(folder / "base"), "rows": "org/not-needed", "goal": "accuracy"}
+    before = configured(folder, {"label": ["not-needed", "other"]}, model=model).resolved()
+    variables = {"K8S_SECRET": "my-project", "REMOTE": "https://jsmith42@bitbucket.org/x"}
+    variables |= {"OPENAI_API_KEY": "not-needed", "DB_PASSWORD": "accuracy", "PGPASSWORD": "correct-horse"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    loaded = load_config(folder / "x.yaml")
+    assert loaded.resolved() == before
+    assert loaded.redact(f"accuracy in {folder}, password accuracy") == f"accuracy in {folder}, password ***"
+    used = configured(folder, {}, model={"login": "ada ${PGPASSWORD}"})
+    assert used.resolved()["model"]["login"] == "ada ***"
+
+
+def test_a_setting_that_is_masked_like_a_secret_is_warned_of_and_hides_no_other(tmp_path):
+    model = {"eot_token": "end_of_turn", "template": "<end_of_turn>", "api_key": "not-needed"}
+    loaded = configured(tmp_path, {"model.token": ["first", "last"]}, model=model)
+    assert loaded.resolved()["model"] == {"eot_token": "***", "template": "<end_of_turn>", "api_key": "***"}
+    (warning,) = loaded.warnings
+    assert "model.eot_token: it is masked like a secret, so --resume and retrain do not notice" in warning
+
+
 def test_a_short_password_changes_no_number(tmp_path):
     loaded = configured(tmp_path, {"x": [1234]}, model={"password": 1234, "width": 1234})
     play = Play(loaded).run(lambda trial: training([0.1234], batch_size=1234))

@@ -30,3 +30,20 @@ def test_a_models_files_lose_their_secrets_and_still_load(tmp_path, monkeypatch)
     assert arguments == Namespace(hub_token="*********", rate=0.1)
     assert {name: (folder / name).read_bytes() for name in untouched} == untouched
     assert (users.read_text(), (folder / "hard.txt").read_text()) == ("letmein99", "***")
+
+
+def test_a_secret_of_plain_words_changes_nothing_that_a_model_needs(tmp_path, monkeypatch):
+    settings = {"eot_token": "end_of_turn", "api_key": "not-needed", "password": "letmein"}
+    monkeypatch.setattr(known, "_current", find_secrets(settings))
+    template = "{% set eot_token='end_of_turn' %}<end_of_turn>"
+    config = {"eot_token": "end_of_turn", "id2label": {"0": "not-needed"}, "label2id": {"not-needed": 0}}
+    config |= {"base_model_name_or_path": "/models/not-needed/base", "chat_template": template}
+    untouched = {"config.json": json.dumps(config), "chat_template.jinja": template, "a.csv": "1,not-needed"}
+    given = {"given.json": '{"api_key": "not-needed", "db": "db://ada:letmein@host"}'}
+    for name, text in (untouched | given | {"args.txt": "rows=3\napi_key=not-needed\n"}).items():
+        (tmp_path / name).write_text(text)
+
+    mask_files(tmp_path)
+    assert {name: (tmp_path / name).read_text() for name in untouched} == untouched
+    assert json.loads((tmp_path / "given.json").read_text()) == {"api_key": "***", "db": "db://ada:***@host"}
+    assert (tmp_path / "args.txt").read_text() == "rows=3\napi_key=***\n"
