@@ -28,7 +28,9 @@ _CREDENTIAL = re.compile(
 _IN_A_QUERY = re.compile(r"^(sig|pass|pw)$|signature$")
 _SECRET_INSIDE = re.compile(r"passw|secret|credential|(api|access|private)key|(hf|hub|auth|access|api)token")
 _ANY_STEM = re.compile(r"pass|pw|secret|cred|auth|bearer|jwt|cookie|webhook|sig|key|token|pat|code")
-_SUFFIX = re.compile(r"(?i)(?<=.)(value|prod|production|dev|staging|test|read|write|header)$")
+_SUFFIX = re.compile(
+    r"(?i)(?<=.)(value|prod|production|dev|staging|test|read|write|header|admin|backup|old|new|[_-]r[ow])$"
+)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # These say something about a secret, or where it is.
 _ABOUT_A_SECRET = re.compile(
@@ -40,6 +42,7 @@ _OF_DATA = re.compile(r"(cache|object|s|data|dataset|file|run|model|public|sort|
 # The names inside these are the data's own, such as a class called PASSWORD.
 _NAMED_BY_DATA = re.compile(r"(^|\.)(label2id|columns|class_weights)\.")
 _GROUP_OF_SECRETS = re.compile(r"(?i)(^|\.)(secrets|credentials|passwords|api[_-]?keys)\.")
+_GROUP_OF_KEYS = re.compile(r"(?i)(^|\.)(tokens?|keys)\.[^.]*$")
 _NO_VALUE = ("", MASK, "true", "false", "none", "null")
 _VARIABLE = re.compile(r"\$\{\w+\}")
 _RUN = re.compile(r"[A-Za-z0-9]{12,}")
@@ -81,6 +84,7 @@ def secrecy(key: str, value: object, in_query: bool = False) -> Secrecy:
     if is_one_word and _SECRET_INSIDE.search(own) and not _ABOUT_A_SECRET.search(own):
         return Secrecy.POSSIBLE
     is_key = own.endswith(("key", "keys", "tokens")) and not _OF_DATA.fullmatch("".join(last[-2:]))
+    is_key = is_key or bool(_GROUP_OF_KEYS.search(key[-MAX_NAME_LENGTH:]))
     if (is_key or last[-1:] == ("pat",) or (in_query and own == "code")) and looks_random(text):
         return Secrecy.POSSIBLE
     is_login = last[-1:] in (("pass",), ("auth",)) and re.search(r"[^A-Za-z_ -]", text)

@@ -35,12 +35,22 @@ _ENCLOSED = re.compile(r"""'((?:[^'\\\n]|\\.)*+)'|"((?:[^"\\\n]|\\.)*+)"|\{((?:[
 _BARE = re.compile(r"""(?:[^\s&;,'"]|[&;,](?![\w.-]{1,64}=|\s|$|(?<=;)[\w ]{1,64}=)|['"](?=\w))++""")
 _WITH_SPACES = re.compile(r"[^;=\n'\"]++(?=;)")
 _BARE_ENCODED = re.compile(r"""(?:(?!%3[Bb]|%26)[^\s&;'"])++""")
-_LIBPQ = re.compile(r"\b(?:host|dbname) = ")
+_SPACED_DSN = re.compile(r"\b(?:host|dbname|Server|Data Source) = ")
+# These are the DSNs of Go's MySQL driver and of Oracle, and the webhooks of Slack and Discord.
+_OTHER_FORMS = re.compile(
+    r"(?<![\w.:/-])[\w.-]{1,64}+:(?!//)([^\s@]{1,256}+)@(?:tcp|unix)\("
+    r"|jdbc:oracle:\w++:[\w$#]++/([^\s@]{1,256}+)@"
+    r"|(?:hooks\.slack\.com/services/\w++/\w++|discord(?:app)?\.com/api/webhooks/\d++)/([\w-]++)"
+)
+_ORACLE_LOGIN = re.compile(r"[\w$#]++/([^\s@/]++)@[\w./-]++:\d")
+_BEARER = re.compile(r"\bBearer ([\w+/=.~-]++)")
 
 
 def secret_spans(text: str) -> list[Span]:
     spans = [each.span() for each in KNOWN_KEY.finditer(text)]
     spans += [each.span(1) for each in _ENCODED_PASSWORD.finditer(text)]
+    spans += [each.span(each.lastindex or 0) for each in _OTHER_FORMS.finditer(text)]
+    spans += [each.span(1) for each in _BEARER.finditer(text) if looks_random(each[1])]
     for uri in _AFTER_SCHEME.finditer(text):
         spans += _credentials(uri[1], uri.start(1), text[max(0, uri.start() - 8) : uri.start()])
     return [*spans, *_named_values(text)]
@@ -51,6 +61,8 @@ def uri_spans(uri: str) -> list[Span]:
     scheme, mark, rest = uri.partition("://")
     if mark:
         return [*_credentials(rest, len(scheme + mark), scheme), *secret_spans(uri)]
+    if login := _ORACLE_LOGIN.match(uri):
+        return [login.span(1), *secret_spans(uri)]
     is_address = "@" in uri.partition(":")[0]  # as git@host:path is
     return [*(() if is_address else _credentials(uri, 0, "")), *secret_spans(uri)]
 
@@ -91,10 +103,10 @@ def _end_of_password(rest: str, start: int) -> int:
 
 
 def _named_values(text: str) -> Iterator[Span]:
-    position, is_libpq = 0, bool(_LIBPQ.search(text))
+    position, is_dsn = 0, bool(_SPACED_DSN.search(text))
     while named := _NAMED.search(text, position):
         position, name = named.end(), named["name"]
-        is_assigned = named.lastgroup in ("equals", "encoded", "quoted") or (named["spaced"] and is_libpq)
+        is_assigned = named.lastgroup in ("equals", "encoded", "quoted") or (named["spaced"] and is_dsn)
         if not (is_assigned or named["colon"] or named["dashes"] == "--") or not may_name_a_secret(name):
             continue
         start, end = _value(text, named, position + MAX_VALUE_LENGTH)

@@ -20,6 +20,8 @@ NONE = Secrets()
         ("password", 1234),
         ("password_2", 12.5),
         *[(key, "abc") for key in ("db_pass", "db_pw", "hf_key", "jwt", "secret_id")],
+        *[(key, "letmein") for key in ("password_old", "DB_PASSWORD_RO")],
+        *[(key, KEY) for key in ("tokens.hf", "token.value", "keys.openai")],
         ("auth", "ada:letmein"),
         ("secrets.openai", "letmein99"),
         ("COMET_KEY", KEY),
@@ -78,6 +80,12 @@ def test_harmless_values_stay_readable():
         ("UID=ada;PWD={a;b}}c};Encrypt=yes", "UID=ada;PWD={***};Encrypt=yes"),
         ("Server=db;Password=a b;User Id=ada", "Server=db;Password=***;User Id=ada"),
         ("x:///?c=UID%3Dada%3BPWD%3Da%21b%3BA%3D1", "x:///?c=UID%3Dada%3BPWD%3D***%3BA%3D1"),
+        ("Server = db; Password = abc; User = ada", "Server = db; Password = ***; User = ada"),
+        ("ada:a:b@tcp(db:3306)/runs", "ada:***@tcp(db:3306)/runs"),
+        ("jdbc:oracle:thin:ada/abc@db:1521/x", "jdbc:oracle:thin:ada/***@db:1521/x"),
+        ("https://hooks.slack.com/services/T01/B02/abc", "https://hooks.slack.com/services/T01/B02/***"),
+        (f"refused Bearer {KEY}", "refused Bearer ***"),
+        ("Bearer tokens are refused", None),
         ("Namespace(password=1234, rows=3)", "Namespace(password=***, rows=3)"),
         ("{'api_key': 'abc', 'pad_token': 'abc'}", "{'api_key': '***', 'pad_token': 'abc'}"),
         ("Authorization: Bearer abc", "Authorization: Bearer ***"),
@@ -92,6 +100,11 @@ def test_harmless_values_stay_readable():
 def test_a_secret_is_known_by_its_place(text, expected):
     assert NONE.mask(text) == (expected or text)
     assert NONE.mask(expected or text) == (expected or text)
+
+
+def test_an_oracle_login_is_known_under_a_dsns_key():
+    assert masked({"dsn": "ada/abc@db:1521/x"}, NONE) == {"dsn": "ada/***@db:1521/x"}
+    assert masked("org/repo@v1", NONE, "repo_url") == "org/repo@v1"
 
 
 def test_of_a_notifiers_url_only_the_scheme_stays():
