@@ -16,6 +16,7 @@ from trials.masking.settings import (
     doubtful_values,
     environment_secrets,
     find_secrets,
+    map_named,
     masked,
     may_be_a_setting,
     occurring,
@@ -30,10 +31,7 @@ _FIRST_RELEASES_OPTION = re.compile(r"(?i)((?:password|passwd|pwd|token|secret)(
 def written_secrets(tree: dict[str, Any], folder: Path, errors: ConfigErrors) -> Secrets:
     """Returns the secrets of a config that is not checked yet, so that its errors cannot quote them."""
     filled = _texts(substitute(tree, "", errors.scratch()))
-    for key, value in doubtful_values(filled).items():
-        if may_be_a_setting(key, value):
-            effect = "it is masked like a secret, so --resume and retrain do not notice a change to it"
-            errors.warn(key, f"{effect}. If it is a setting, give it another name")
+    _warn_of_masks(filled, errors)
     own, inherited = find_secrets(filled), environment_secrets(os.environ)
     # A name that the config spells out is a setting, whatever variable holds it too.
     public = occurring(filter(is_wordlike, inherited.texts - own.texts), repr(masked(_texts(tree), own)))
@@ -43,6 +41,21 @@ def written_secrets(tree: dict[str, Any], folder: Path, errors: ConfigErrors) ->
     public |= occurring(names, " ".join([str(folder), *paths]))
     # Every config has the word mlflow, and it is many a database's password.
     return own | inherited | Secrets(public={*public, "mlflow"})
+
+
+def _warn_of_masks(texts: dict[str, Any], errors: ConfigErrors) -> None:
+    for key, value in doubtful_values(texts).items():
+        if may_be_a_setting(key, value):
+            effect = "it is masked like a secret, so --resume and retrain do not notice a change to it"
+            errors.warn(key, f"{effect}. If it is a setting, give it another name")
+
+    def check(key: str, text: str | None) -> None:
+        """Finds a stored config that is run as it is. MLflow's password may come from the environment."""
+        is_stored = text and MASK in text and not is_within(key, "mlflow")
+        if is_stored and masked(str(text).replace(MASK, "some-secret"), Secrets(), key) == text:
+            errors.warn(key, f"trials would get {MASK}, which is the mask of a secret. Put the secret back")
+
+    map_named(check, texts)
 
 
 def with_masks_of(stored: Any, today: Any, key: str = "") -> Any:

@@ -179,6 +179,15 @@ def test_a_setting_that_is_masked_like_a_secret_is_warned_of_and_hides_no_other(
     assert "model.eot_token: it is masked like a secret, so --resume and retrain do not notice" in warning
 
 
+def test_a_stored_config_that_is_run_with_its_masks_is_warned_of(tmp_path):
+    model = {"api_key": "***", "db": "db://ada:***@host", "separator": "***", "mask_token": "***"}
+    warnings = configured(tmp_path, {}, model=model).warnings
+    assert [each.split(": ")[1] for each in warnings if "Put the secret back" in each] == [
+        "model.api_key",
+        "model.db",
+    ]
+
+
 def test_a_short_password_changes_no_number(tmp_path):
     loaded = configured(tmp_path, {"x": [1234]}, model={"password": 1234, "width": 1234})
     play = Play(loaded).run(lambda trial: training([0.1234], batch_size=1234))
