@@ -9,13 +9,14 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.events import AliasEvent, ScalarEvent
-from ruamel.yaml.nodes import MappingNode, SequenceNode
+from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from orchestrator.config.dotted_keys import MAX_DEPTH, join
 from orchestrator.config.parsing.errors import UnreadableError
 from orchestrator.config.parsing.scalars import Scalar, shown
 from trials.data.encoding import GUESSED_ENCODING, NON_ASCII_WORD, detect_encoding
+from trials.masking.names import secrecy
 
 MAX_BYTES = 1_000_000
 MAX_NODES = 20_000
@@ -115,16 +116,26 @@ class _CheckingComposer(Composer):
         self._limits.count(event, self.depth)
         if isinstance(event, AliasEvent):
             if event.anchor not in self.anchors or not self.anchors[event.anchor].end_mark:
+                _refuse_unquoted_secret(index, "*", event)
                 message = f"the alias *{event.anchor} needs an anchor &{event.anchor} that ends before it"
                 raise UnreadableError(f"{message}. If it is a glob, quote it", _line(event))
         elif event.tag and event.tag not in _TAGS:
+            _refuse_unquoted_secret(index, "!", event)
             tag = event.tag.replace(_CORE, "!!")
             raise UnreadableError(
                 f"the tag {tag!r} is not supported. Remove it, or quote the value", _line(event)
             )
-        elif event.tag and isinstance(event, ScalarEvent):
+        elif event.anchor and isinstance(event, ScalarEvent) and not (event.value or event.style):
+            _refuse_unquoted_secret(index, "&", event)  # It would be read as null.
+        if getattr(event, "tag", None) and isinstance(event, ScalarEvent):
             event.style = '"' if event.tag in _TEXT_TAGS else None  # A tag decides what quotes otherwise do.
         return super().compose_node(parent, index)
+
+
+def _refuse_unquoted_secret(key: Any, mark: str, event: Any) -> None:
+    """A password may start with one of YAML's marks, and the usual error would quote it."""
+    if isinstance(key, ScalarNode) and secrecy(key.value, "some-secret"):
+        raise UnreadableError(f"the value of {key.value} starts with {mark}. Quote it", _line(event))
 
 
 def _compose(text: str) -> list[Any]:

@@ -78,6 +78,14 @@ def test_a_configs_error_quotes_no_secret(tmp_path, monkeypatch, config):
     assert "letm" not in str(raised.value)
 
 
+@pytest.mark.parametrize("mark", "!*&")
+def test_a_password_that_starts_with_one_of_yamls_marks_is_not_quoted_or_lost(tmp_path, mark):
+    (path := tmp_path / "x.yaml").write_text(f"model:\n  password: {mark}letmein99\n")
+    with pytest.raises(InputError) as raised:
+        load_config(path)
+    assert str(raised.value) == f"{path}:2: the value of password starts with {mark}. Quote it"
+
+
 def test_a_swept_secret_reaches_its_trial_also_after_it_has_changed(tmp_path):
     def with_password(password):
         uris = [f"db://ada:{password}@one", f"db://ada:{password}@two"]
