@@ -28,7 +28,7 @@ ODD = [
 ]
 
 
-def reproduced(play):
+def reproduced(play, warned_of=()):
     """The reproduction, the config that it loads as, and the settings of that config's only trial."""
     winner = play.state.winner()
     made = reproduction(play.state, winner, read_histories(play.folder.ledger)[winner.id])
@@ -36,7 +36,8 @@ def reproduced(play):
     path.write_text(made.yaml, encoding="utf-8")
     loaded = load_config(path)
     (params,) = grid(loaded.config.parameters)
-    assert (loaded.config.search.max_trials, loaded.warnings) == (1, [])
+    assert loaded.config.search.max_trials == 1
+    assert [each.split(": ")[1] for each in loaded.warnings] == list(warned_of)
     return made, loaded.config, dict(loaded.settings(params))
 
 
@@ -134,5 +135,5 @@ def test_a_mutated_winner_is_said_to_be_out_of_reach(tmp_path):
 def test_secrets_stay_out_and_are_asked_for(tmp_path):
     mlflow = {"tracking_uri": "http://ada:hunter2@127.0.0.1:1"}
     play = Play(configured(tmp_path, {}, model={"token": "hunter2"}, mlflow=mlflow))
-    made = reproduced(play.run(lambda trial: training([0.5])))[0]
+    made = reproduced(play.run(lambda trial: training([0.5])), warned_of=["model.token"])[0]
     assert "hunter2" not in made.yaml and "in model.token, mlflow.tracking_uri" in made.limits[0]
