@@ -56,8 +56,8 @@ class ArtifactStore:
     def take_over(self, state: SweepState) -> None:
         """Gives a sweep that is resumed the files of the trials that its ledger knows, and no others."""
         # In a backup, the ledger may be the oldest file. A new trial must not go on from such a checkpoint.
-        for path in self._folder.path.glob("trials/[0-9]*"):
-            if path.name not in state.trials:
+        for path in self._folder.path.glob("trials/*"):
+            if path.name.isdigit() and path.name not in state.trials:
                 shutil.rmtree(path, ignore_errors=True)
         if earlier := self._earlier:
             for trial_id, name in itertools.product(state.trials, _OF_A_TRIAL):

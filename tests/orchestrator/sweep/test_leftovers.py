@@ -22,6 +22,7 @@ STAMP = "20260101-000000"
         (STAMP, {"retrain.json": "{}", "trials/smoke-1/trial.log": "x"}, True),
         (STAMP, {"ledger.jsonl": "", "ledger.jsonl.draft": "x", "trials/001/model/weights": "x"}, True),
         (STAMP, {"trials/001/model/weights": "x"}, False),
+        (STAMP, {"ledger.jsonl": "", "trials/001/model/weights": "x", "trials/001/trial.log": "x"}, False),
         (STAMP, {"ledger.jsonl": "", "notes.txt": "x"}, False),
         (STAMP, {"ledger.jsonl": "", "summary.json": "{}"}, False),
         (STAMP, {"ledger.jsonl": "damaged\n"}, False),
@@ -56,3 +57,23 @@ def test_a_live_jobs_folder_stays_and_a_copy_of_it_leaves_the_shared_storage_alo
     del starting  # Its lock goes with it, as it would with its process.
     clear_leftovers(config)
     assert list(path.parent.iterdir()) == [begun] and not in_storage.exists()
+
+
+@pytest.mark.parametrize("is_bucket", [False, True])
+def test_a_backup_from_before_the_first_trial_leaves_the_sweeps_weights_in_the_storage(
+    tmp_path, monkeypatch, is_bucket
+):
+    from pyarrow.fs import LocalFileSystem
+
+    shared = tmp_path / "shared"
+    monkeypatch.setattr("trials.storage._open_bucket", lambda uri: (LocalFileSystem(), str(shared)))
+    config = configured(tmp_path, {}, storage="s3://shared" if is_bucket else str(shared)).config
+    (folder := SweepFolder(config.output_dir / "x" / STAMP)).path.mkdir(parents=True)
+    (shared / folder.id / "inputs").mkdir(parents=True)
+    ArtifactStore(folder, config.storage, 1, pytest.fail).open()
+    for each in (folder.trial("001"), trial := shared / folder.id / "trials" / "001"):
+        each.mkdir(parents=True)
+    for name in ("model", "trial.log"):
+        (trial / f"{name}{'.tar' * is_bucket}").touch()
+    clear_leftovers(config)
+    assert len(list(trial.iterdir())) == 2

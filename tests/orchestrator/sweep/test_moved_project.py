@@ -211,12 +211,14 @@ def test_a_restored_backup_gets_no_checkpoint_of_a_trial_that_it_does_not_know(t
     stored(play, "002", "checkpoint-a")
     stored(play, "003", "checkpoint-a")
     play.folder.model("003").mkdir(parents=True)
+    play.folder.model("001-best").mkdir(parents=True)
     before, store = files_in(tmp_path / "shared"), taken_over(play.loaded, play.folder)
     assert [store.storage.receive(store.trial(each) / "checkpoint-a") for each in ("002", "003")] == [
         True,
         False,
     ]
     assert before.items() <= files_in(tmp_path / "shared").items() and not play.folder.trial("003").exists()
+    assert play.folder.model("001-best").exists()  # The user has made this one.
 
 
 def test_two_copies_that_start_in_one_second_get_a_place_each(tmp_path, storage):
