@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.tracking.connection import ensure_experiment, import_mlflow, open_client, unless_error
+from orchestrator.tracking.database import tidy_database
 from orchestrator.tracking.names import storable
 
 
@@ -93,6 +94,7 @@ class Store:
         self._client.set_tag(run_id, key, storable(value))
 
     def log_text(self, run_id: str, text: str, file_name: str) -> None:
+        tidy_database(self._uri)  # A command that sees the store under another path may have relocated it.
         self._client.log_text(run_id, storable(text), file_name)
 
     def set_status(self, run_id: str, status: str, time: int) -> None:

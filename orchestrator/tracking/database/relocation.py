@@ -85,7 +85,7 @@ def _rewrite(connection: sqlite3.Connection, moves: dict[Path, Path]) -> None:
     def moved(text: str | None) -> str | None:
         path = _path(text)
         old = path and next((each for each in (path, *path.parents) if each in known), None)
-        if path is None or old is None or known[old] == old:
+        if path is None or old is None or known[old] == old or _has_stayed(path, old, known[old]):
             return text
         new = known[old] / path.relative_to(old)
         return new.as_uri() if str(text).startswith(_FILE) else str(new)
@@ -96,6 +96,15 @@ def _rewrite(connection: sqlite3.Connection, moves: dict[Path, Path]) -> None:
         if table in tables:
             changed = f"{rows} AND moved({column}) != {column}"
             connection.execute(f"UPDATE {table} SET {column} = moved({column}) WHERE {changed}")
+
+
+def _has_stayed(path: Path, old: Path, new: Path) -> bool:
+    """The store may have been taken out of a folder that holds other things, such as a user's `mlruns`."""
+    inside = path.relative_to(old)
+    return not inside.is_relative_to(ARTIFACTS) and any(
+        os.path.exists(old / each) and not os.path.exists(new / each)  # noqa: PTH110
+        for each in (inside, *inside.parents)
+    )
 
 
 def _tables(connection: sqlite3.Connection) -> set[str]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from orchestrator.config import uris
 from orchestrator.tracking.connection import environment, moving_weights, open_client
+from orchestrator.tracking.database import tidy_database
 from orchestrator.tracking.failures.causes import StoreError, diagnosed
 from orchestrator.tracking.failures.private_futures import abandon_thread_pools
 from orchestrator.tracking.failures.retries import retried, within
@@ -59,6 +60,7 @@ class Client:
         return _patiently(lambda: find(self.plain) or create(), _kind_of(method))
 
     def upload(self, run_id: str, folder: Path, name: str) -> None:
+        self._relocate()
         with moving_weights():
             _patiently(
                 lambda: self.plain.log_artifacts(run_id, str(folder), name), StoreError, is_transfer=True
@@ -71,12 +73,17 @@ class Client:
         call = functools.partial(
             artifacts.download_artifacts, f"models:/{name}/{version}", dst_path=str(target)
         )
+        self._relocate()
         with moving_weights():
             try:
                 return Path(_patiently(call, StoreError, is_transfer=True))
             except BaseException:
                 abandon_thread_pools()
                 raise
+
+    def _relocate(self) -> None:
+        """A command that sees the store under another path may have pointed it there since it was opened."""
+        _patiently(lambda: tidy_database(self.tracking_uri), StoreError)
 
     @contextmanager
     def as_default(self) -> Iterator[None]:

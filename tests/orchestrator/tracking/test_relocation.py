@@ -10,6 +10,8 @@ import pytest
 
 from orchestrator.tracking.connection import ensure_experiment, open_client
 from orchestrator.tracking.database import relocation, tidy_database
+from orchestrator.tracking.models.client import Client
+from orchestrator.tracking.store import Store
 from tests.orchestrator.tracking.support import add_empty_store
 
 
@@ -85,6 +87,38 @@ def test_a_backup_without_the_artifacts_does_not_write_to_the_originals(original
     copy = shutil.copytree(original, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow-artifacts"))
     tidy_database(uri_of(copy))
     assert mentions(copy, f"{original}/") == []
+
+
+def test_what_lay_beside_the_store_and_has_stayed_there_keeps_its_location(tmp_path, tmp_path_factory):
+    (old := tmp_path / "old").mkdir()
+    client, sweeps = open_client(uri_of(add_empty_store(old, tmp_path_factory))), old / "sweeps"
+    mine = client.create_experiment("mine", str(sweeps / "mlruns" / "1"))
+    for experiment in (mine, ensure_experiment(client, "x", sweeps).experiment_id):
+        client.log_text(client.create_run(experiment).info.run_id, "weights", "file")
+    before = mentions(old, sweeps / "mlruns")
+    ((new := tmp_path / "new") / "sweeps" / "mlruns").mkdir(parents=True)
+    for name in ("mlflow.db", "mlflow-artifacts"):
+        (sweeps / name).rename(new / "sweeps" / name)
+    tidy_database(uri_of(new))
+    assert mentions(new, old) == before and len(before) == len(mentions(new, new)) == 2
+
+
+def test_a_job_stores_its_files_in_place_after_the_store_was_opened_under_another_path(
+    tmp_path, tmp_path_factory
+):
+    """A volume has one path in a container, and another for a `ui` on its host."""
+    (inside := tmp_path / "container").mkdir()
+    uri, outside = uri_of(add_empty_store(inside, tmp_path_factory)), tmp_path / "host"
+    store, client = Store(uri), Client(uri, uri)
+    experiment = store.experiment("x", inside / "sweeps").id
+    store.log_text(store.create_run(experiment, 0, {}, "first"), "a", "file")
+    (model := tmp_path / "model").mkdir()
+    (model / "file").touch()
+    for write in (lambda run: store.log_text(run, "a", "file"), lambda run: client.upload(run, model, "m")):
+        tidy_database(uri_of(inside.rename(outside)))
+        outside.rename(inside)
+        write(store.create_run(experiment, 0, {}, "later"))
+    assert len(list(inside.rglob("file"))) == 3 and not outside.exists()
 
 
 def test_a_store_in_which_retrain_has_only_begun_follows_too(tmp_path, tmp_path_factory):
