@@ -4,6 +4,7 @@ from contextlib import closing
 from typing import Literal
 
 from orchestrator.config.loader import LoadedConfig
+from orchestrator.config.uris import database_file
 from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import MlflowMoved
 from orchestrator.ledger.reader import DRIVER_DIED, closing_events
@@ -35,16 +36,19 @@ def sync_sweeps(loaded: LoadedConfig, warn: Warn) -> bool:
 def sync_each(loaded: LoadedConfig, warn: Warn) -> dict[SweepFolder, Synced]:
     """Takes the config's sweeps from the oldest on, until MLflow proves to be down."""
     outcomes: dict[SweepFolder, Synced] = {}
+    database = database_file(loaded.config.mlflow.tracking_uri)
+    is_store_new = database is not None and not database.exists()
     for folder in reversed(SweepFolder.begun_by(loaded)):
-        outcomes[folder] = sync_sweep(loaded, folder, warn)
+        outcomes[folder] = sync_sweep(loaded, folder, warn, is_store_new)
         if outcomes[folder] == "down":
             break
     return outcomes
 
 
-def sync_sweep(loaded: LoadedConfig, folder: SweepFolder, warn: Warn) -> Synced:
+def sync_sweep(loaded: LoadedConfig, folder: SweepFolder, warn: Warn, is_store_new: bool = False) -> Synced:
     try:
         with folder.locked(), closing(Ledger(folder.ledger)) as ledger:
+            take_over(loaded, folder, ledger, is_store_new)
             return _deliver(loaded, folder, ledger, warn)
     except Locked:
         return "running"
@@ -56,7 +60,6 @@ def sync_sweep(loaded: LoadedConfig, folder: SweepFolder, warn: Warn) -> Synced:
 
 
 def _deliver(loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, warn: Warn) -> Outcome:
-    take_over(loaded, folder, ledger)
     if ledger.state.status == "running":
         for event in closing_events(ledger.state, "interrupted", DRIVER_DIED):
             ledger.append(event)

@@ -23,7 +23,7 @@ from orchestrator.tracking.store import Experiment, Run, Store
 from orchestrator.tracking.write_check import files_problem
 from trials.errors import InputError, SettingError
 
-KEY_TAG, FOLDER_TAG = "sweep.run_key", "sweep.directory"
+KEY_TAG, FOLDER_TAG, END_TAG = "sweep.run_key", "sweep.directory", "sweep.ended_at"
 _OF_A_GATEWAY = (BUSY, 502, 504)
 
 
@@ -80,7 +80,8 @@ class Runs:
         if parent.ended_at is None or parent.tags.get("outcome", "running") == "running":
             return False
         times = (int(event.time * 1000) for event, _ in read_events(self._folder.ledger))
-        return parent.ended_at not in times
+        # MLflow's own time changes when a user logs to the run. The first release did not write the tag.
+        return int(parent.tags.get(END_TAG, parent.ended_at)) not in times
 
     def _has_another_owner(self, parent: Run) -> bool:
         """A folder that was moved has none, nor has one that was copied together with its store."""
@@ -102,6 +103,7 @@ class Runs:
             return
         state, has_ended = self._ledger.state, change.status != "RUNNING"
         if run == PARENT and has_ended:
+            store.set_tag(run_id, END_TAG, str(change.time))
             store.set_tag(run_id, "mlflow.note.content", ranking_markdown(summarise(state, self._folder)))
         store.set_status(run_id, change.status, change.time)
         if run == PARENT:

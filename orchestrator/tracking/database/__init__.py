@@ -1,6 +1,7 @@
 """Creates an SQLite store, and says where a database's artifacts go."""
 
 import functools
+import json
 import re
 import sqlite3
 import uuid
@@ -32,14 +33,13 @@ def tidy_database(uri: str) -> None:
     relocate(database)
 
 
-def stored_runs(database: Path, experiment_id: str) -> dict[str, str] | None:
-    """Returns the status of each of an experiment's runs by its id, or None if the store cannot be read."""
+def stored_runs(database: Path, run_ids: list[str]) -> dict[str, str] | None:
+    """Returns the status of each of these runs that the store has, or None if it cannot be read."""
     if not database.exists():
         return {}
     with suppress(sqlite3.Error), closing(sqlite3.connect(database)) as connection:
-        return dict(
-            connection.execute("SELECT run_uuid, status FROM runs WHERE experiment_id = ?", [experiment_id])
-        )
+        query = "SELECT run_uuid, status FROM runs WHERE run_uuid IN (SELECT value FROM json_each(?))"
+        return dict(connection.execute(query, [json.dumps(run_ids)]))
     return None
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator.cli.app import app
 from orchestrator.config.loader import load_config
+from orchestrator.ledger.event_log import read_state
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.command_lines import PROGRAM
@@ -125,3 +126,38 @@ def test_a_backup_leaves_the_runs_of_its_sweep_as_they_ended(loaded, tmp_path):
     assert writer_of(restored).finish()
     for play, score in ((ended, 0.3), (restored, 0.4)):
         assert [run.data.metrics["score"] for run in records_of(play).children.values()] == [score] * 2
+
+
+def test_a_user_who_logs_to_the_sweeps_run_does_not_make_it_a_backup(loaded):
+    first = swept(loaded, max_records=2)
+    first.controller.stop("interrupted", "SIGTERM")
+    first.controller.close()
+    writer_of(first).finish()
+    records_of(first).client.set_terminated(first.state.run_id)  # So ends `with mlflow.start_run(run_id)`.
+    ended = first.resumed().run(lambda trial: training([0.1, 0.3]))
+    assert writer_of(ended).finish()
+    assert ended.state.run_id == first.state.run_id and len(records_of(ended).all) == 3
+
+
+@pytest.mark.parametrize("store", ["from before", "from the middle", "missing", "collected"])
+def test_a_store_that_is_restored_in_place_gets_the_ended_sweeps_again(loaded, sync, store):
+    database, files = (loaded.config.output_dir / name for name in ("mlflow.db", "mlflow-artifacts"))
+    older = {"from before": database.read_bytes()}
+    writer_of(play := swept(loaded, max_records=2)).finish()
+    older["from the middle"] = database.read_bytes()
+    plays = [play.resumed().run(lambda trial: training([0.1, 0.2])), swept(loaded)]
+    assert all(writer_of(each).finish() for each in plays)
+    uri, run_ids = loaded.config.mlflow.tracking_uri, [each.state.run_id for each in plays]
+    open_client(uri)._tracking_client.store.engine.dispose()  # A command would start in a new process.
+    database.write_bytes(older.get(store, older["from before"]))
+    if store in ("missing", "collected"):  # `mlflow gc` deletes the files of a run too.
+        shutil.rmtree(files)
+    if store == "missing":
+        database.unlink()
+    assert sync(loaded.path)[0] == 0
+    if store == "collected":
+        assert [read_state(each.folder.ledger).run_id for each in plays] == run_ids
+    else:
+        client = open_client(uri)
+        runs = client.search_runs([client.get_experiment_by_name("x").experiment_id])
+        assert [run.info.status for run in runs] == ["FINISHED"] * 6
