@@ -15,13 +15,17 @@ RETRY_SECONDS = 3
 _OF_THE_SERVERS_STORE = (500, 503)
 
 
+class FilesDown(SettingError):
+    """Says that the server cannot store files, which is all that it says of a short outage too."""
+
+
 class WriteCheck:
     def __init__(self, store: Store, uri: str) -> None:
         self._store = store
         self._uri = uri
         self._may_have_left_a_run = True  # A killed sweep's check may have.
 
-    def run(self, experiment: Experiment) -> None:
+    def run(self, experiment: Experiment, patience: float | None = None) -> None:
         """Raises SettingError if only files fail, and otherwise MLflow's error."""
         store = self._store
         try:
@@ -31,14 +35,15 @@ class WriteCheck:
             )
             # Another sweep's check may have deleted it.
             unless_error("INVALID_PARAMETER_VALUE", store.set_status, run_id, "FINISHED", _now())
-            failure = self._store_a_file(run_id)
+            failure = self._store_a_file(run_id, patience or RETRY_SECONDS)
             self._delete(run_id)
         except Exception:
             self._may_have_left_a_run = True
             raise
         self._may_have_left_a_run = False
         if failure and (not failure.is_transient or failure.status in _OF_THE_SERVERS_STORE):
-            raise SettingError("mlflow.tracking_uri", files_problem(failure, experiment, self._uri))
+            kind = FilesDown if failure.is_transient else SettingError
+            raise kind("mlflow.tracking_uri", files_problem(failure, experiment, self._uri))
 
     def clean_up(self, experiment: Experiment) -> None:
         """Deletes the run of a check that was cut short."""
@@ -51,9 +56,9 @@ class WriteCheck:
                 self._may_have_left_a_run = True
                 raise
 
-    def _store_a_file(self, run_id: str) -> StoreError | None:
+    def _store_a_file(self, run_id: str, patience: float) -> StoreError | None:
         try:
-            retried(lambda: self._store.log_text(run_id, "ok\n", "check.txt"), RETRY_SECONDS)
+            retried(lambda: self._store.log_text(run_id, "ok\n", "check.txt"), patience)
         except Exception as error:
             return diagnosed(error)
         return None

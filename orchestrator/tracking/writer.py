@@ -20,7 +20,7 @@ from orchestrator.tracking.failures.retries import retried, waits, within
 from orchestrator.tracking.run_updates import PARENT, RunChange, RunUpdateBuilder
 from orchestrator.tracking.runs import FilesRefused, Runs
 from orchestrator.tracking.store import Store
-from orchestrator.tracking.write_check import RETRY_SECONDS, WriteCheck
+from orchestrator.tracking.write_check import RETRY_SECONDS, FilesDown, WriteCheck
 from trials.errors import InputError
 
 Warn = Callable[[str], None]
@@ -29,6 +29,7 @@ Outcome = Literal["delivered", "incomplete", "down"]
 PAUSE_SECONDS = 2
 # A server that has answered within the first is not down, and gets the second for a run and a file.
 CONNECT_SECONDS, CHECK_SECONDS = 5, 15
+FILES_SECONDS = 30  # A server that cannot store a file for this long is taken to be set up wrongly.
 # The last delivery continues for as long as records keep arriving, unless a signal has come.
 STALL_SECONDS, HURRIED_SECONDS = 25, 6
 PATIENCE_SECONDS = 15.0  # The last delivery is tried again until it has failed for this long.
@@ -78,7 +79,12 @@ class Writer:
         try:
             self._store.load()
             answered(self._runs.connect, CONNECT_SECONDS)
-            answered(lambda: self._check.run(self._runs.connect()), CHECK_SECONDS)
+            check = functools.partial(self._check.run, self._runs.connect())
+            try:
+                answered(check, CHECK_SECONDS)
+            except FilesDown:
+                self._warn(f"MLflow takes runs, but no files. Trying again for {FILES_SECONDS:g} seconds")
+                answered(lambda: check(FILES_SECONDS), CHECK_SECONDS + FILES_SECONDS)
         except InputError:
             raise
         except Exception as error:

@@ -52,6 +52,7 @@ def client(server):
 def proxy(server, client, project, short_waits, monkeypatch):
     """Makes the proxy the project's store."""
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    monkeypatch.setattr(writer, "FILES_SECONDS", 0.1)
     with closing(FlakyProxy(server.uri)) as proxy:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.uri)
         yield proxy
@@ -113,7 +114,7 @@ def test_a_user_who_may_not_delete_runs_is_left_with_one_for_all_checks(project,
 def test_what_can_never_work_is_refused_with_the_fix(project, proxy, server, client, without_boto3):
     def refusal(*overrides):
         with pytest.raises(InputError, match=r"^mlflow\.tracking_uri: ") as raised:
-            writer_of(swept(project, *overrides)).connect()
+            writer_of(swept(project, *overrides), print).connect()
         proxy.heal()
         return str(raised.value)
 
@@ -145,6 +146,14 @@ def test_a_server_that_is_down_busy_or_hung_is_not_refused(project, proxy, monke
     monkeypatch.setattr(writer, "CONNECT_SECONDS", 0.1)
     proxy.refuse(1, retry_after=3600)
     writer_of(swept(project)).connect()
+
+
+def test_a_bucket_that_is_down_for_a_moment_is_waited_for(project, proxy, client, monkeypatch):
+    monkeypatch.setattr(writer, "FILES_SECONDS", 60)
+    proxy.refuse(9999, 500, "PUT")
+    warnings = []
+    writer_of(swept(project), lambda text: warnings.append((text, proxy.heal()))).connect()
+    assert len(warnings) == 1 and "Trying again" in warnings[0][0] and runs(client) == []
 
 
 def test_runs_close_when_their_files_are_refused_and_sync_sends_those_later(project, proxy, client):
