@@ -114,8 +114,10 @@ def swept(
         services.start_fork_server()
         with uncollected():
             from orchestrator.sweep.driver import run_sweep
-            from orchestrator.sweep.resume import sweep_to_resume
+            from orchestrator.sweep.resume import sweep_to_resume, unseen_sweeps
 
+        if warning := unseen_sweeps(loaded):
+            terminal.warn(warning)
         resumed = sweep_to_resume(loaded) if resume else None
         if resume and resumed is None:
             terminal.say("There is no sweep to resume, so a new one starts.")

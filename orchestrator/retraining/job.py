@@ -96,6 +96,8 @@ class Retrainer:
         with self._signals.within_deadline():
             self._inputs.check()
         self._refuse_other_kind()
+        if warning := resume.unseen_sweeps(self._loaded):
+            self._terminal.warn(warning)
         sync_each(self._loaded, self._terminal.warn)  # This closes the MLflow runs of a killed job.
         with self._services:
             with self._preparing():

@@ -34,6 +34,17 @@ def sweep_to_resume(loaded: LoadedConfig) -> SweepFolder | None:
     return next(iter(folders), None)
 
 
+def unseen_sweeps(loaded: LoadedConfig) -> str | None:
+    """Returns a warning for a config that has no sweep, where another of its name has some."""
+    output_dir, name = loaded.config.output_dir, loaded.config.name
+    if SweepFolder.of_config(loaded) or not SweepFolder.all_in(output_dir / name):
+        return None
+    return (
+        f"the sweeps in {output_dir / name} are another {loaded.path.name}'s, so this one does not resume, "
+        f"learn from or clear them. If it is the same config in a new folder, set `name: {name}`"
+    )
+
+
 def can_go_on(loaded: LoadedConfig, state: SweepState, inputs: dict[str, str]) -> bool:
     return not differences(state, as_begun(loaded, state).resolved(), inputs, str(loaded.path.parent))
 
