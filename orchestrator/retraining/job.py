@@ -173,7 +173,7 @@ class Retrainer:
         if last is not None:
             with suppress(InputError):  # A damaged ledger leaves it as it is.
                 state = read_state(last.folder.ledger)
-                today = resume.as_begun(self._loaded, state).resolved()
+                today = in_paths_of_run(last, resume.as_begun(self._loaded, state))
                 state.config = with_masks_of(config_as_stored(last.folder.ledger), today)
                 if self._fingerprint(last, state) == attempt:
                     state.config = today

@@ -223,10 +223,15 @@ def test_a_custom_trainers_attempt_under_the_earlier_default_scheduler_still_mat
 
 
 def test_an_attempt_that_was_stored_with_its_secret_still_matches(custom, monkeypatch):
+    (custom.folder / "x.yaml").write_text(json.dumps({"model": "./model", "parameters": {}}))
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("trials.masking.settings.secrecy", lambda key, value: 0)
         assert custom.retrain(*CUSTOM, "model.github_token=letmein99") == ("promoted", 1)
     assert "letmein99" in next(custom.folder.rglob("ledger.jsonl")).read_text()
+    assert custom.retrain(*CUSTOM, "model.github_token=rotated77") == ("skipped", 1)
+    forget_module("retrained", custom.folder)
+    custom.folder = custom.folder.rename(custom.folder.with_name("moved"))
+    forget_artifact_locations()
     assert custom.retrain(*CUSTOM, "model.github_token=rotated77") == ("skipped", 1)
     assert custom.retrain(*CUSTOM, "model.github_token=rotated77", "model.width=2") == ("kept", 1)
 
