@@ -25,7 +25,8 @@ def retrain(
         open_config(config, overrides) as loaded,
     ):
         notifier.on_loaded(loaded)
-        from orchestrator.retraining.job import Retrainer, with_held_out_data
+        from orchestrator.retraining.held_out import with_held_out_data
+        from orchestrator.retraining.job import Retrainer
         from orchestrator.retraining.lock import locked_registry, model_name
         from trials.worker import fork_server
 

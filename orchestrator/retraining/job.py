@@ -3,23 +3,22 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.config.loader import LoadedConfig
-from orchestrator.config.schema.search_space import Params
-from orchestrator.config.schema.sections import DataConfig
 from orchestrator.config.secrets import with_masks_of
-from orchestrator.config.uris import without_secrets
 from orchestrator.ledger.event_log import config_as_stored, read_state
 from orchestrator.ledger.state import SweepState, Trial
 from orchestrator.ledger.summary import summarise
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.preflight.inputs import FINGERPRINT_FORMAT, Inputs
 from orchestrator.report.terminal import Terminal
-from orchestrator.retraining.decision import CHALLENGER, CHAMPION, CannotScore, Comparison, Result, decide
-from orchestrator.retraining.load_check import CannotCheck, LoadCheck, worker_resources
+from orchestrator.retraining.decision import CHALLENGER, CHAMPION, CannotScore, Result
+from orchestrator.retraining.held_out import held_out
+from orchestrator.retraining.promotion import Contest, challenge
 from orchestrator.retraining.retrain_runs import (
     RetrainRun,
     attempt_fingerprint,
@@ -35,40 +34,11 @@ from orchestrator.sweep.leftovers import clear_leftovers
 from orchestrator.sweep.services import Services
 from orchestrator.sweep.sync import sync_each, sync_sweep
 from orchestrator.tracking.models.decision_log import DecisionLog
-from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad
+from orchestrator.tracking.models.packaging import WEIGHTS
 from orchestrator.tracking.models.registry import CannotDownload, Registry, Version
 from trials.errors import InputError, SettingError
-from trials.storage import StorageFailed
 
-TEST_FRACTION = 0.1
 FailureKind = Literal["interrupted", "no model", "failure"] | None
-
-
-def with_held_out_data(loaded: LoadedConfig) -> LoadedConfig:
-    """Returns the config with a test split, on which the two models are compared, unless a script has it."""
-    config = loaded.config
-    if not isinstance(config.data, DataConfig):
-        if config.retrain.require_significance:
-            raise SettingError(
-                "retrain.require_significance",
-                "a custom Trainer gives one score for all its test data, so the gain has no interval. "
-                "Remove this key, and set retrain.min_improvement above the score's noise",
-            )
-        return loaded
-    if "data.test_fraction" in loaded.swept:
-        raise SettingError("data.test_fraction", "every trial must hold out the same rows. Give one value")
-    data = config.data.model_copy(update={"test_fraction": config.data.test_fraction or TEST_FRACTION})
-    return replace(loaded, config=config.model_copy(update={"data": data}))
-
-
-@dataclass(frozen=True)
-class Contest:
-    """Holds the comparison, and what a promotion would store."""
-
-    comparison: Comparison
-    notes: list[str]  # what a reader must know before trusting it
-    facts: dict[str, Any]
-    evaluation: dict[str, Any] | None = None  # of a custom Trainer's model
 
 
 class Retrainer:
@@ -187,7 +157,7 @@ class Retrainer:
         first = [params] if champion and (params := self._value(champion, "params")) else []
         for sample in self._inputs.samples:  # The files may be overwritten before the comparison.
             with suppress(InputError):  # The comparison reports it.
-                self._inputs.splits(sample | self._held_out(champion))
+                self._inputs.splits(sample | held_out(self._test_fraction, champion))
         summary = run_sweep(
             self._loaded, self._terminal, self._signals, run.folder, first, self._inputs, self._services
         )
@@ -203,7 +173,10 @@ class Retrainer:
         try:
             if winner := state.winner():
                 winner = replace(winner, params=move_since(run.folder.id, self._loaded)(winner.params))
-                is_promoted, reason, comparison = self._challenge(run.folder, state, winner)
+                contest = partial(self._timed_contest, run.folder, state, winner)
+                is_promoted, reason, comparison = challenge(
+                    self._loaded, self._registry, run.folder, winner, state.goal, contest
+                )
             else:
                 reason, failure = f"no trial gave a usable model: see {run.folder.summary}", "no model"
         except CannotScore as error:
@@ -220,73 +193,25 @@ class Retrainer:
             clear_weights(runs[config.retrain.keep_sweeps :], config.storage, self._terminal.warn)
         return result, failure
 
-    def _challenge(
-        self, folder: SweepFolder, state: SweepState, winner: Trial
-    ) -> tuple[bool, str, Comparison]:
-        loaded, registry = self._loaded, self._registry
-        if winner.run_id is None:
-            raise StorageFailed("MLflow lacks the sweep's runs, so its winner cannot be registered")
-        champion, version = registry.champion(), registry.made_by(folder.id)
-        previous = champion.number if champion else None
-        if version and version.status == "pending" and self._is_outdated(version, previous):
-            registry.delete(version)
-            version = None
-        if version is None:
-            self._signals.deadline = self._budget.deadline_to_compare(
-                self._signals.deadline, time.monotonic()
-            )
-            contest = self._contest(folder, state, winner, champion)
-            comparison = contest.comparison
-            is_better, reason = decide(loaded.config.retrain, state.goal, comparison)
-            reason = "; ".join([reason, *contest.notes])
-            if not is_better:
-                return False, reason, comparison
-            facts = {
-                "params": winner.params,
-                "settings": without_secrets(dict(loaded.settings(winner.params))),
-                **contest.facts,
-                "resources": worker_resources(loaded.config.resources, winner.tier),
-                "previous_version": previous,
-                "rules": loaded.resolved()["retrain"],
-                "comparison": vars(comparison),
-                "reason": reason,
-            }
-            weights = folder.model(winner.id)
-            version = registry.register(weights, winner.run_id, folder.id, facts, contest.evaluation)
-        if version.status == "pending":
-            try:
-                check = LoadCheck(loaded.config.ray.address, loaded.config.recovery)
-                registry.move_alias(version, champion, check)
-            except (CannotDownload, CannotCheck) as error:
-                raise CannotScore("new version", error) from None
-            except DoesNotLoad as error:
-                registry.delete(version)
-                raise CannotScore(CHALLENGER, f"from the registry: {error}") from None
-        return True, version.value("reason"), Comparison(**version.value("comparison"))
-
-    def _is_outdated(self, version: Version, champion: int | None) -> bool:
-        """Returns whether the version was chosen over another champion, or by other rules, than today's."""
-        rules = self._loaded.resolved()["retrain"]
-        return (version.value("previous_version"), version.value("rules")) != (champion, rules)
-
     def _value(self, version: Version, name: str) -> Any:
         """Returns a stored value in today's paths."""
         return move_since(version.tags.get("retrain.sweep"), self._loaded)(version.value(name))
 
-    def _held_out(self, champion: Version | None) -> Params:
-        """Returns the setting that holds out only rows on which neither model has trained."""
-        theirs = champion.value("test_fraction") if champion else None
-        # A larger share holds every smaller one, and the champion has trained on the difference.
-        return (
-            {"data.test_fraction": min(self._test_fraction, theirs)} if self._test_fraction and theirs else {}
-        )
+    def _timed_contest(
+        self, folder: SweepFolder, state: SweepState, winner: Trial, champion: Version | None
+    ) -> Contest:
+        self._signals.deadline = self._budget.deadline_to_compare(self._signals.deadline, time.monotonic())
+        return self._contest(folder, state, winner, champion)
 
     def _contest(
         self, folder: SweepFolder, state: SweepState, winner: Trial, champion: Version | None
     ) -> Contest:
         from orchestrator.retraining.scoring import compare_on_cluster
 
-        folders, params = {CHALLENGER: folder.model(winner.id)}, winner.params | self._held_out(champion)
+        folders, params = (
+            {CHALLENGER: folder.model(winner.id)},
+            winner.params | held_out(self._test_fraction, champion),
+        )
         folders |= {CHAMPION: self._download(champion) / WEIGHTS} if champion else {}
         self._terminal.say(f"Scoring the {' and the '.join(folders)} on the held-out data")
         comparison = compare_on_cluster(

@@ -15,7 +15,9 @@ from trials.errors import InputError
 
 def test_retraining_and_a_rollback_outlast_a_restart_of_the_database(project, postgres, monkeypatch):  # noqa: F811
     monkeypatch.setenv("MLFLOW_TRACKING_URI", postgres.uri)
-    monkeypatch.setattr("orchestrator.retraining.job.decide", lambda *_: (True, "a \0 " + "long " * 2000))
+    monkeypatch.setattr(
+        "orchestrator.retraining.promotion.decide", lambda *_: (True, "a \0 " + "long " * 2000)
+    )
     assert [project.retrain(force=True) for _ in range(2)] == [("promoted", 1), ("promoted", 2)]
     assert project.retrain() == ("skipped", 2)
     postgres.stop()

@@ -23,7 +23,8 @@ from orchestrator.retraining.decision import (
     decide,
     without_interval,
 )
-from orchestrator.retraining.job import Contest, Retrainer
+from orchestrator.retraining.job import Retrainer
+from orchestrator.retraining.promotion import Contest
 from orchestrator.retraining.retrain_runs import RetrainRun, attempt_fingerprint, in_paths_of_run, move_since
 from orchestrator.tracking.models.packaging import WEIGHTS, DoesNotLoad, read_evaluation
 from orchestrator.tracking.models.registry import Version

@@ -14,7 +14,8 @@ from orchestrator.preflight.inputs import FINGERPRINT_FORMAT
 from orchestrator.retraining import scoring
 from orchestrator.retraining.custom.job import CustomRetrainer
 from orchestrator.retraining.decision import Comparison
-from orchestrator.retraining.job import Retrainer, with_held_out_data
+from orchestrator.retraining.held_out import with_held_out_data
+from orchestrator.retraining.job import Retrainer
 from orchestrator.retraining.lock import locked_registry
 from orchestrator.retraining.rollback import roll_back
 from orchestrator.signals import Signals

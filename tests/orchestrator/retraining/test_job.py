@@ -11,7 +11,7 @@ import pytest
 from orchestrator.config.loader import load_config
 from orchestrator.ledger.sweep_dir import Locked
 from orchestrator.retraining.custom import cluster
-from orchestrator.retraining.job import with_held_out_data
+from orchestrator.retraining.held_out import with_held_out_data
 from orchestrator.retraining.lock import model_name
 from orchestrator.tracking.connection import open_client
 from tests.end_to_end.support import free_port
