@@ -50,11 +50,13 @@ def config_files(loaded: "LoadedConfig", entries: list[Entry]) -> list[str]:
 def _other_checkouts(loaded: "LoadedConfig", entries: list[Entry]) -> set[str]:
     """Returns the files that can only mean what this config does, as in a deployment's earlier folders."""
     files = {_files_of(each)[0] for each in entries if _files_of(each) and not _has_relative_inputs(each)}
-    names = [loaded.path.name, *(each.name for each in loaded.path.parent.glob("*.py"))]
+    folder = loaded.path.parent
+    names = [loaded.path.name, *(each.name for each in folder.glob("*.py"))]
     return {
         file
         for file in files
-        if filecmp.cmpfiles(loaded.path.parent, _place(loaded, file).parent, names, shallow=False)[0] == names
+        if (other := _place(loaded, file)).name == loaded.path.name
+        and filecmp.cmpfiles(folder, other.parent, names, shallow=False)[0] == names
     }
 
 

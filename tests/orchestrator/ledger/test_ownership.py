@@ -86,6 +86,8 @@ def test_one_that_may_mean_another_experiment_is_told_how_to_share(tmp_path, dif
     assert sweeps_of(other) == [] and "set `name: x`" in unseen_sweeps(other)
     swept(other)
     assert not unseen_sweeps(other)
+    (beside := other.path.with_suffix(".yml")).write_text(other.path.read_text().replace("0.2", "0.3"))
+    assert sweeps_of(load_config(beside)) == []
 
 
 def test_a_name_that_is_set_shares_sweeps_as_do_released_ones_and_submitted_jobs(tmp_path):
