@@ -37,18 +37,18 @@ def sync_each(loaded: LoadedConfig, warn: Warn) -> dict[SweepFolder, Synced]:
     """Takes the config's sweeps from the oldest on, until MLflow proves to be down."""
     outcomes: dict[SweepFolder, Synced] = {}
     database = database_file(loaded.config.mlflow.tracking_uri)
-    is_store_new = database is not None and not database.exists()
+    heeds_gc = database is None or database.exists()
     for folder in reversed(SweepFolder.begun_by(loaded)):
-        outcomes[folder] = sync_sweep(loaded, folder, warn, is_store_new)
+        outcomes[folder] = sync_sweep(loaded, folder, warn, heeds_gc)
         if outcomes[folder] == "down":
             break
     return outcomes
 
 
-def sync_sweep(loaded: LoadedConfig, folder: SweepFolder, warn: Warn, is_store_new: bool = False) -> Synced:
+def sync_sweep(loaded: LoadedConfig, folder: SweepFolder, warn: Warn, heeds_gc: bool = True) -> Synced:
     try:
         with folder.locked(), closing(Ledger(folder.ledger)) as ledger:
-            take_over(loaded, folder, ledger, is_store_new)
+            take_over(loaded, folder, ledger, heeds_gc)
             return _deliver(loaded, folder, ledger, warn)
     except Locked:
         return "running"

@@ -27,13 +27,16 @@ def origin(loaded: LoadedConfig) -> dict[str, Any]:
     return {"config_folder": str(loaded.path.parent), "config_files": files}
 
 
-def take_over(loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, is_store_new: bool = False) -> None:
-    """Puts the ledger's state in today's paths. Call it under the sweep's lock, before any new event."""
+def take_over(loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, heeds_gc: bool = False) -> None:
+    """Puts the ledger's state in today's paths. Call it under the sweep's lock, before any new event.
+
+    With `heeds_gc`, the runs that `mlflow gc` has removed from an ended sweep are not made again.
+    """
     if not (state := ledger.state).config:
         return
     has_moved = _has_moved(folder, state)
     state.move_to(Place.today(loaded))
-    _match_database(loaded, folder, ledger, has_moved or is_store_new)
+    _match_database(loaded, folder, ledger, has_moved, heeds_gc)
     if has_moved:
         point_adapters_at_their_base(loaded, folder)
         if state.status != "running":
@@ -63,7 +66,9 @@ def _has_moved(folder: SweepFolder, state: SweepState) -> bool:
         return state.config["output_dir"] != str(folder.output_dir)
 
 
-def _match_database(loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, is_restored: bool) -> None:
+def _match_database(
+    loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, has_moved: bool, heeds_gc: bool
+) -> None:
     """In a backup the database may be older than the ledger, which then fills it in."""
     state, uri = ledger.state, loaded.config.mlflow.tracking_uri
     database = database_file(uri)
@@ -74,14 +79,14 @@ def _match_database(loaded: LoadedConfig, folder: SweepFolder, ledger: Ledger, i
     if state.run_id is None or (runs := stored_runs(database, [state.run_id, *run_ids.values()])) is None:
         return
     is_open = runs.get(state.run_id) == "RUNNING"
-    # The runs that `mlflow gc` has removed from an ended sweep stay away. It deletes their files too.
+    # `mlflow gc` deletes a run's files too.
     is_behind = is_open or (
         state.run_id not in runs and (database.parent / ARTIFACTS / state.run_id).is_dir()
     )
-    if not (is_restored or is_behind or state.status in ("running", "interrupted")):
+    if heeds_gc and not (has_moved or is_behind or state.status in ("running", "interrupted")):
         return
     lost = [trial_id for trial_id, run_id in run_ids.items() if run_id not in runs]
-    if lost or state.run_id not in runs or (is_open and (is_restored or state.status != "running")):
+    if lost or state.run_id not in runs or (is_open and (has_moved or state.status != "running")):
         folder.delivered.unlink(missing_ok=True)  # A record that arrives twice is stored once.
     for trial_id in lost:
         ledger.append(TrialLinked(trial_id, None))

@@ -38,7 +38,10 @@ def stored_runs(database: Path, run_ids: list[str]) -> dict[str, str] | None:
     if not database.exists():
         return {}
     with suppress(sqlite3.Error), closing(sqlite3.connect(database)) as connection:
-        query = "SELECT run_uuid, status FROM runs WHERE run_uuid IN (SELECT value FROM json_each(?))"
+        query = (
+            "SELECT run_uuid, CASE lifecycle_stage WHEN 'deleted' THEN 'DELETED' ELSE status END FROM runs "
+            "WHERE run_uuid IN (SELECT value FROM json_each(?))"
+        )
         return dict(connection.execute(query, [json.dumps(run_ids)]))
     return None
 

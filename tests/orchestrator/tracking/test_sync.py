@@ -92,6 +92,9 @@ def test_records_that_mlflow_rejects_are_not_said_to_have_arrived(loaded, sync):
     records_of(play).client.delete_run(play.state.trials["001"].run_id)
     status, said = sync(loaded.path)
     assert status == 1 and "MLflow rejected records for the run 001" in said and ALL_THERE not in said
+    writer_of(play := swept(loaded, max_records=2)).finish()
+    records_of(play).client.delete_run(play.state.run_id)
+    assert [sync(loaded.path)[0] for _ in range(2)] == [1, 0]  # It stays RUNNING, and is not sent for ever.
 
 
 def test_a_copy_that_shares_the_store_gets_runs_of_its_own_and_a_moved_folder_keeps_them(loaded, tmp_path):
@@ -157,6 +160,7 @@ def test_a_store_that_is_restored_in_place_gets_the_ended_sweeps_again(loaded, s
     assert sync(loaded.path)[0] == 0
     if store == "collected":
         assert [read_state(each.folder.ledger).run_id for each in plays] == run_ids
+        assert plays[1].resumed().state.run_id is None  # A sweep that goes on needs its runs.
     else:
         client = open_client(uri)
         runs = client.search_runs([client.get_experiment_by_name("x").experiment_id])
