@@ -12,6 +12,7 @@ from orchestrator.retraining.decision import CHALLENGER, CannotScore, Comparison
 from orchestrator.retraining.load_check import CannotCheck, LoadCheck, worker_resources
 from orchestrator.tracking.models.packaging import DoesNotLoad
 from orchestrator.tracking.models.registry import CannotDownload, Registry, Version
+from trials.spec import Goal
 from trials.storage import StorageFailed
 
 
@@ -30,7 +31,7 @@ def challenge(
     registry: Registry,
     folder: SweepFolder,
     winner: Trial,
-    goal: str,
+    goal: Goal,
     against: Callable[[Version | None], Contest],
 ) -> tuple[bool, str, Comparison]:
     """Returns whether the winner is promoted, and why. It goes on with a version that a killed job made."""

@@ -148,7 +148,9 @@ def test_a_store_that_is_restored_in_place_gets_the_ended_sweeps_again(loaded, s
     older = {"from before": database.read_bytes()}
     writer_of(play := swept(loaded, max_records=2)).finish()
     older["from the middle"] = database.read_bytes()
-    plays = [play.resumed().run(lambda trial: training([0.1, 0.2])), swept(loaded)]
+    plays = [play.resumed().run(lambda trial: training([0.1, 0.2]))]
+    if store == "missing":  # The second sweep finds the database that the first has made.
+        plays.append(swept(loaded))
     assert all(writer_of(each).finish() for each in plays)
     uri, run_ids = loaded.config.mlflow.tracking_uri, [each.state.run_id for each in plays]
     open_client(uri)._tracking_client.store.engine.dispose()  # A command would start in a new process.
@@ -160,8 +162,8 @@ def test_a_store_that_is_restored_in_place_gets_the_ended_sweeps_again(loaded, s
     assert sync(loaded.path)[0] == 0
     if store == "collected":
         assert [read_state(each.folder.ledger).run_id for each in plays] == run_ids
-        assert plays[1].resumed().state.run_id is None  # A sweep that goes on needs its runs.
+        assert plays[0].resumed().state.run_id is None  # A sweep that goes on needs its runs.
     else:
         client = open_client(uri)
         runs = client.search_runs([client.get_experiment_by_name("x").experiment_id])
-        assert [run.info.status for run in runs] == ["FINISHED"] * 6
+        assert [run.info.status for run in runs] == ["FINISHED"] * 3 * len(plays)
