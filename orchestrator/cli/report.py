@@ -23,12 +23,14 @@ def report(
     """Write the latest sweep's report, or that of the sweeps named, as one HTML file that works offline."""
     with command() as (terminal, _), open_config(config, overrides, locations_only=True) as loaded:
         from orchestrator.ledger.listing import newest_first
+        from orchestrator.ledger.moves import Place
         from orchestrator.ledger.reader import current_state
         from orchestrator.report.page.document import FILE_NAME, comparison_html, report_html
 
         folders = list(dict.fromkeys(find_sweep(loaded, each) for each in sweep_ids or (None,)))
         if len(folders) == 1:
-            name, text = FILE_NAME, report_html(current_state(folders[0]), folders[0])
+            (state := current_state(folders[0])).move_to(Place.today(loaded))  # The winner's config must run.
+            name, text = FILE_NAME, report_html(state, folders[0])
         else:
             name, text = COMPARISON, comparison_html(folders)
         path = (output or newest_first([each.path for each in folders])[0].path / name).absolute()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import load_sweep
+from orchestrator.cli.app import app
 from orchestrator.cluster.artifacts import ArtifactStore
 from orchestrator.cluster.first_reads import FirstReads
 from orchestrator.config.loader import load_config
@@ -18,6 +19,7 @@ from orchestrator.ledger.storage_record import FILE
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.retraining.retrain_runs import RetrainRun, clear_weights
 from orchestrator.search.earlier_sweeps import earlier_scores
+from orchestrator.signals import Signals
 from orchestrator.sweep.resume import can_go_on, sweep_to_resume
 from orchestrator.sweep.sync import sync_sweeps
 from orchestrator.tracking.connection import open_client
@@ -96,6 +98,17 @@ def test_a_sweep_that_moves_again_and_again_ends_as_if_it_had_run_in_its_last_pl
     assert play.results() == whole.results() and len(play.results()) == 6
     assert [each.params for each in load_sweep(loaded.path).trials] == [each for each, *_ in whole.results()]
     assert not (tmp_path / "first").exists()
+
+
+def test_the_report_of_a_released_sweep_gives_a_winners_config_for_the_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(Signals, "install", lambda signals: None)
+    (tmp_path / "old" / "configs" / "small").mkdir(parents=True)
+    loaded = configured(tmp_path / "old" / "configs", {"model.name": ["./small"], "x": [0.01]})
+    as_released(Play(loaded).run(scores).folder)
+    loaded, page = moved(tmp_path / "old", tmp_path / "new", shutil.copytree), tmp_path / "report.html"
+    app(["report", str(loaded.path), "--output", str(page)], standalone_mode=False)
+    winner = page.read_text().partition("name: x-winner")[2].partition("</pre>")[0]
+    assert str(tmp_path / "new" / "configs" / "small") in winner and str(tmp_path / "old") not in winner
 
 
 def test_another_model_in_a_moved_project_is_still_a_difference(tmp_path):
