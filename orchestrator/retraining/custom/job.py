@@ -152,14 +152,15 @@ class CustomRetrainer(Retrainer):
             registered = Evaluation.from_data(read_evaluation(package))
         except DoesNotLoad as error:
             raise CannotScore(CHAMPION, f"{error}. If its files are lost for good, roll back") from None
-        swept, inputs = [*version.value("params"), *loaded.swept], self._inputs
+        params = self._value(version, "params")
+        swept, inputs = [*params, *loaded.swept], self._inputs
         names_data = partial(
             reads.names_data, folder=loaded.path.parent, inputs=inputs.snapshot.manifest.inputs
         )
         return Champion(
             partial(self._score, jobs, package / WEIGHTS, version.value("hub_commits"), tier),
             registered,
-            Differences.between(self._value(version, "settings"), settings, swept, names_data),
+            Differences.between(self._value(version, "settings"), settings, swept, names_data, params),
             version.value("code_fingerprint") != inputs.fingerprints().get(CODE),
         )
 

@@ -6,6 +6,7 @@ Only the script knows which keys shape a model and which choose the data, so the
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from types import MappingProxyType
 from typing import Any
 
 from orchestrator.config.dotted_keys import is_within
@@ -31,10 +32,14 @@ class Differences:
         todays: Mapping[str, Any],
         swept: Collection[str],
         names_data: Callable[[str], bool],
+        params: Mapping[str, Any] = MappingProxyType({}),
     ) -> "Differences":
         """`champions` were stored without most secrets. `names_data` tells the paths of today's data."""
         old, new = _leaves(without_secrets(dict(champions))), _leaves(todays)
         shown = _leaves(without_secrets(dict(todays)))
+        for key in old:  # The champion's `params` keep a swept value that only looks like a secret.
+            if old[key] == "***" and (name := ".".join(key)) in params:
+                old[key], shown[key] = params[name], new.get(key, _ABSENT)
         own: dict[Key, Any] = {}
         for key in old | new:
             if not _is_always_todays(key) and old.get(key, _ABSENT) != shown.get(key, _ABSENT):

@@ -228,3 +228,12 @@ def test_data_paths_secrets_and_trainers_arguments_are_todays(tmp_path):
     found = Differences.between(old, new, [], lambda text: names_data(text, tmp_path, inputs))
     first, *_, last = map(found.settings, found.candidates())
     assert (first, last) == (settings("new.csv", "/gone", 0.2, 64, "hf_x", dropped=1), new)
+
+
+def test_it_keeps_a_swept_value_that_is_only_masked_like_a_secret():
+    stored = {"model": {"token": "***", "api_key": "***"}}
+    todays = {"model": {"token": "last", "api_key": "letmein99"}}
+    params = {"model.token": "first", "model.api_key": "***"}
+    found = Differences.between(stored, todays, list(params), lambda text: False, params)
+    (kept,) = found.candidates()
+    assert found.settings(kept) == {"model": {"token": "first", "api_key": "letmein99"}}
