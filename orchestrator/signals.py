@@ -52,7 +52,6 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        self.install()  # ray.init has installed a handler of its own.
         self._is_deferred = True
         try:
             yield

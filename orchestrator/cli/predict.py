@@ -48,7 +48,7 @@ def predict(
     no_header: NoHeader = False,
 ) -> None:
     """Predict every row of a file. Run it again to continue an interrupted job."""
-    with command() as (terminal, signals):
+    with command() as (terminal, _):
         limit, mapped = _limit(memory_limit), _mapped(columns or [])
 
         from orchestrator.predicting.inputs import ReadOptions
@@ -61,7 +61,7 @@ def predict(
             model, input_file, output, options, read_options, limit, tracking_uri, ray_address, restart
         )
         try:
-            failed = run_job(request, terminal, signals)
+            failed = run_job(request, terminal)
         except Unfinished as error:
             terminal.say(str(error))
             raise typer.Exit(Status.FAILURE) from None

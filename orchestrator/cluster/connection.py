@@ -72,6 +72,7 @@ def connected(
         if address == "local" and not embedded:
             embedded = stack.enter_context(closing(EmbeddedNode())).address()
         stack.callback(_disconnect)
+        stack.enter_context(private_ray.keeping_signal_handlers())
         stack.enter_context(private_ray.masking_the_command())
         if embedded:
             with safe_working_folder():

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import ray
-from ray._private import utils
+from ray._private import ray_constants, utils
 from ray._private.state import state
 from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError
@@ -34,6 +34,16 @@ def masking_the_command() -> AbstractContextManager[Any]:
     """Masks this process's command line, which Ray keeps in its record of the job."""
     command = redact_text(utils.get_entrypoint_name())
     return replaced(utils, "get_entrypoint_name", lambda: command)
+
+
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """Keeps SIGTERM from Ray, which would exit at once on it, and reset it to the default as it leaves."""
+    with (
+        replaced(utils, "set_sigterm_handler", lambda handler: None),
+        replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
 
 
 def nodes_on_demand() -> list[dict[str, float]]:

@@ -16,7 +16,7 @@ from orchestrator.predicting.outputs import check_output, write_output
 from orchestrator.predicting.progress import progress
 from orchestrator.predicting.ray_data import ClusterFailed, attached, cluster_address
 from orchestrator.report.terminal import Terminal
-from orchestrator.signals import Interrupted, Signals
+from orchestrator.signals import Interrupted
 from trials.prediction.model_info import (
     InferenceOptions,
     fingerprint,
@@ -48,13 +48,13 @@ class PredictRequest:
     restart: bool
 
 
-def run_job(request: PredictRequest, terminal: Terminal, signals: Signals) -> int:
+def run_job(request: PredictRequest, terminal: Terminal) -> int:
     """Runs or resumes a job, and returns the number of rows that failed."""
     check_output(request.output, request.input)
     journal = Journal(request.output)
     try:
         with journal.locked(), model_folder(request.model, request.tracking_uri) as folder:
-            _Run(request, folder, journal, terminal, signals).finish()
+            _Run(request, folder, journal, terminal).finish()
     except Interrupted:
         if journal.done:
             terminal.say(f"{journal.done:,} rows are saved. Run the same command to go on.")
@@ -67,13 +67,10 @@ def run_job(request: PredictRequest, terminal: Terminal, signals: Signals) -> in
 
 
 class _Run:
-    def __init__(
-        self, request: PredictRequest, folder: Path, journal: Journal, terminal: Terminal, signals: Signals
-    ) -> None:
+    def __init__(self, request: PredictRequest, folder: Path, journal: Journal, terminal: Terminal) -> None:
         self._request = request
         self._journal = journal
         self._terminal = terminal
-        self._signals = signals
         options = inference_options(folder, request.options)
         if is_from_a_custom_trainer(folder):
             terminal.warn(
@@ -125,7 +122,6 @@ class _Run:
             return map(ChunkPredictor(spec.folder, spec, "local"), chunks)
         stack.enter_context(self._terminal.redirected_to(Path(os.devnull)))  # Ray keeps its own logs.
         devices = stack.enter_context(attached(address))
-        self._signals.install()  # ray.init has put in its own handler.
         self._terminal.say(
             f"{start} the Ray cluster at {address}, with up to {_many(devices.count, devices.kind)}"
         )

@@ -4,7 +4,6 @@ It is no job of a sweep's session, which needs the data and the storage. `rollba
 """
 
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -69,9 +68,7 @@ class LoadCheck:
 
         from orchestrator.cluster.connection import connected
 
-        handler = signal.getsignal(signal.SIGTERM)
         with connected(self.address, "the command", "pass --set ray.address=local") as cluster:
-            signal.signal(signal.SIGTERM, handler)  # ray.init has installed its own.
             for _ in range(self.recovery.max_restarts + 1):
                 request = request_for(wanted, [*cluster.nodes().values(), *cluster.on_demand])
                 try:

@@ -13,7 +13,6 @@ from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.report.terminal import Terminal
 from orchestrator.selftest.output import progress_line
 from orchestrator.selftest.sweeps import SWEEPS, Place, time_sweeps
-from orchestrator.signals import Signals
 from trials.errors import SettingError
 from trials.selftest.isolation import Isolation
 from trials.selftest.results import Result, Row
@@ -23,11 +22,11 @@ TIME_BUDGET_SECONDS = 8 * 60
 SWEEPS_NEED = ("ray", "mlflow", "datasets", "optuna")
 
 
-def run_selftest(terminal: Terminal, signals: Signals) -> tuple[list[Row], float]:
+def run_selftest(terminal: Terminal) -> tuple[list[Row], float]:
     """Returns the rows, machine by machine, and the seconds that they took."""
     began = time.monotonic()
     with ExitStack() as stack:
-        run = _SelfTest(terminal, signals, stack)
+        run = _SelfTest(terminal, stack)
         for row in stack.enter_context(closing(run.all_rows(began + TIME_BUDGET_SECONDS))):
             run.rows.append(row)
             terminal.say(progress_line(row))
@@ -36,9 +35,9 @@ def run_selftest(terminal: Terminal, signals: Signals) -> tuple[list[Row], float
 
 
 class _SelfTest:
-    def __init__(self, terminal: Terminal, signals: Signals, stack: ExitStack) -> None:
+    def __init__(self, terminal: Terminal, stack: ExitStack) -> None:
         self.rows: list[Row] = []
-        self._terminal, self._signals, self._stack = terminal, signals, stack
+        self._terminal, self._stack = terminal, stack
         self._scratch = self._new_folder(None)
         self._isolation = stack.enter_context(closing(Isolation(self._scratch)))
 
@@ -76,7 +75,6 @@ class _SelfTest:
             self._terminal.redirected_to(self._scratch / "ray.log"),
             connected(address, "the self-test", "set RAY_ADDRESS=local") as cluster,
         ):
-            self._signals.install()  # ray.init has installed a handler of its own.
             workers = nodes.workers_of(cluster)
             self._terminal.say(f"Testing the {name}: {', '.join(each.host for each in workers)}.")
             yield from nodes.rows_of(workers)

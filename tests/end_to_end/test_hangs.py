@@ -19,6 +19,15 @@ from orchestrator.schedulers import time_budget
 time_budget.MIN_GRACE_SECONDS = 8
 app()
 """
+# The signal comes when Ray has been left, and MLflow takes the last records.
+TERMINATED_AT_THE_END = """
+import signal
+from orchestrator.cli.app import app
+from orchestrator.tracking.writer import Writer
+finish = Writer.finish
+Writer.finish = lambda writer, **options: signal.raise_signal(signal.SIGTERM) or finish(writer, **options)
+app()
+"""
 # It makes the terminal its own, as a login over ssh does.
 ON_A_TERMINAL = """
 import fcntl, os, runpy, sys, termios
@@ -86,7 +95,9 @@ def story(tmp_path_factory):
         told.stalls = start_stalls(stalls)
         told.hangup, told.status = lose_the_terminal(hangup)
         told.budget.ends_with(0)
-        told.resumed = budget.start("sweep", "--resume", "--json")
+        told.resumed = budget.start_program(
+            [sys.executable, "-c", TERMINATED_AT_THE_END, "sweep", str(budget.config), "--resume", "--json"]
+        )
         told.hangup.ends_with(128 + signal.SIGHUP)
         (told.stored,) = hangup.folder.glob("sweeps/x/*/summary.json")
         told.stalls.ends_with(0), told.resumed.ends_with(0)
@@ -117,6 +128,10 @@ def test_the_budget_ends_a_hung_test_and_a_resume_makes_up_for_it(story):
     assert (cut["status"], cut["reason"]) == ("completed", "the sweep's 0.4 minutes are up")
     assert not cut["best"]["test_metrics"] and "the time was up before" in cut["best"]["caveats"][0]
     assert resumed["best"]["test_metrics"]["recall@10"] > 0.5 and not resumed["best"]["caveats"]
+
+
+def test_sigterm_after_ray_has_been_left_costs_no_result(story):
+    assert (story.resumed.process.returncode, story.resumed.summary["status"]) == (0, "completed")
 
 
 def test_a_closed_terminal_saves_and_closes_although_a_trial_hangs(story):

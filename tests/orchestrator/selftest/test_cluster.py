@@ -36,7 +36,7 @@ def test_a_cluster_that_is_down_fails_and_this_machine_is_tested(monkeypatch):
     own = Row("driver and torch", platform.node(), "CPU", 1, Result("passed", ""))
     monkeypatch.setattr(run, "run_suite", lambda isolation: [own])
     (lost, checked, *sweeps), _ = run.run_selftest(
-        SimpleNamespace(say=print, redirected_to=contextlib.nullcontext), None
+        SimpleNamespace(say=print, redirected_to=contextlib.nullcontext)
     )
     assert lost.result.status == "failed" and "RAY_ADDRESS=local" in lost.result.detail
     assert (checked, {each.result.status for each in sweeps}) == (own, {"skipped"})

@@ -89,7 +89,8 @@ import os, signal, sys, time
 from orchestrator import signals as module
 module.MAX_SECONDS_TO_STOP = 0.1
 signal.signal(signal.SIGHUP, getattr(signal, sys.argv[1]))
-with (signals := module.Signals()).deferred():
+(signals := module.Signals()).install()
+with signals.deferred():
     os.kill(os.getpid(), signal.SIGHUP)
     time.sleep(100 if signals.received else 0)
 """
