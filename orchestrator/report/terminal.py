@@ -8,19 +8,21 @@ import sys
 import time
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.console import Console
 from rich.live import Live
 
 from orchestrator.config.uris import redact_text
-from orchestrator.ledger.event_log import Ledger
 from orchestrator.ledger.events import Event
 from orchestrator.report.formatting import printable, trial_limit
 from orchestrator.report.progress import EventLines, live_table
 from trials.masking import known
 from trials.masking.log import MaskedLog
 from trials.masking.settings import environment_secrets
+
+if TYPE_CHECKING:  # It imports the config's libraries, which `selftest` does without.
+    from orchestrator.ledger.event_log import Ledger
 
 
 class _Output(io.FileIO):
@@ -85,7 +87,7 @@ class Terminal:
             log.close(self._err.fileno())
 
     @contextlib.contextmanager
-    def following(self, ledger: Ledger, sweep_id: str, address: str | None) -> Iterator[None]:
+    def following(self, ledger: "Ledger", sweep_id: str, address: str | None) -> Iterator[None]:
         """Shows the ledger's events as they are appended."""
         state, console, is_live = ledger.state, self._console, self._is_live
         lines = EventLines(state, with_routine=self.shows_routine_events)
