@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+import threading
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,16 +36,23 @@ class PackageChecker:
     """Checks a package on a worker. It arrives in pieces, so the worker needs no storage or registry."""
 
     def __init__(self) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="package-"))
+        self._folder = Path(tempfile.gettempdir(), f"package-{uuid.uuid4().hex}")
+        self._lock = threading.Lock()  # After a timeout, the removal may overtake a piece.
+        self._is_removed = False
 
     def append(self, name: str, piece: bytes) -> None:
-        path = self._folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(piece)
+        with self._lock:
+            if self._is_removed:
+                return
+            self._folder.mkdir(0o700, exist_ok=True)
+            (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.write(piece)
 
     def check(self, load: Loader, weights: Path) -> str | None:
         return load_problem(load, self._folder, weights)
 
     def remove_files(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        with self._lock:
+            self._is_removed = True
+            shutil.rmtree(self._folder, ignore_errors=True)
