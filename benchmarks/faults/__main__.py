@@ -26,11 +26,11 @@ def main() -> None:
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         root = options.folder or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        deployment, rng = Deployment(Path(root), stack), random.Random(options.seed)
+        deployment = Deployment(Path(root), stack)
         if options.in_sweeps:
-            disturb_sweeps(deployment, rng, options.in_sweeps)
+            disturb_sweeps(deployment, random.Random(options.seed), options.in_sweeps)
         if options.in_retrain:
-            disturb_retrain(deployment, rng, options.in_retrain)
+            disturb_retrain(deployment, random.Random(options.seed), options.in_retrain)
     print(f"{deployment.faults.total()} faults: {dict(deployment.faults)}")
     print(f"the longest stop after SIGHUP took {max(deployment.stop_seconds, default=0):.1f} s")
     print("\n".join(deployment.failures) or "every check has passed")

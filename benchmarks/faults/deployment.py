@@ -79,5 +79,7 @@ class Deployment:
 
 
 def _results(summary: dict[str, Any]) -> list[Any]:
-    tested = summary["best"]["trial_id"], summary["best"]["test_metrics"]["recall@10"]
-    return [tested, *([trial[name] for name in _COMPARED] for trial in summary["trials"])]
+    """Goes by the trials' settings and not their ids, since `retrain` tries the champion's first."""
+    tested = summary["best"]["params"], summary["best"]["test_metrics"]["recall@10"]
+    trials = sorted(summary["trials"], key=lambda trial: str(trial["params"]))
+    return [tested, *([trial[name] for name in _COMPARED] for trial in trials)]

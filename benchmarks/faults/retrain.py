@@ -26,7 +26,8 @@ FAULTS_A_RETRAIN = 4
 
 
 class DisturbedRetrain:
-    def __init__(self, deployment: Deployment, name: str) -> None:
+    def __init__(self, deployment: Deployment, name: str, had_champion: bool) -> None:
+        self._had_champion = had_champion
         self._deployment, self._proxy, self._name = deployment, deployment.proxy, name
         self._run: Run | None = None
 
@@ -83,9 +84,8 @@ class DisturbedRetrain:
             self._deployment.wait_for_stop(run, sent_at[0])
         if has_struck and run.process.wait():
             self._run = None
-            self._deployment.check(
-                self._name, "any champion loads", _champion_loads(self._deployment) is not False
-            )
+            if self._had_champion:
+                self._deployment.check(self._name, "the champion loads", _champion_loads(self._deployment))
         return has_struck
 
 
@@ -99,7 +99,7 @@ def disturb_retrain(deployment: Deployment, rng: random.Random, faults: int) -> 
     undisturbed = project.start("sweep", "--json").ends_with(0).summary
     client = MlflowClient(deployment.server.uri, deployment.server.uri)
     for number in itertools.count(1):
-        retrain = DisturbedRetrain(deployment, name := f"retrain-{number}")
+        retrain = DisturbedRetrain(deployment, name := f"retrain-{number}", had_champion=number > 1)
         for moment in sorted(rng.sample(MOMENTS, FAULTS_A_RETRAIN), key=MOMENTS.index):
             if deployment.faults.total() < wanted:
                 retrain.disturb(rng.choices(list(KINDS), list(KINDS.values()))[0], moment)
@@ -113,20 +113,17 @@ def disturb_retrain(deployment: Deployment, rng: random.Random, faults: int) -> 
         deployment.check(
             name, "one new version is the champion", found == (number, result["version"], winner)
         )
-        deployment.check(name, "the champion loads", _champion_loads(deployment) is True)
+        deployment.check(name, "the champion loads", _champion_loads(deployment))
         if deployment.faults.total() >= wanted:
             return
 
 
-def _champion_loads(deployment: Deployment) -> bool | None:
-    """Loads it from the registry as a server would, and reads its weights. Returns None if there is none."""
+def _champion_loads(deployment: Deployment) -> bool:
+    """Loads it from the registry as a server would, and reads its weights."""
     import mlflow
     from safetensors.torch import load_file
 
     mlflow.set_tracking_uri(deployment.server.uri)
-    models = mlflow.MlflowClient().search_registered_models(f"name='{MODEL}'")
-    if not (models and mlflow.MlflowClient().get_registered_model(MODEL).aliases):
-        return None
     folder = deployment.project.root / f"champion-{time.monotonic_ns()}"
     folder.mkdir()
     try:
