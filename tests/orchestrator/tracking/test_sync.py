@@ -142,6 +142,7 @@ def test_a_user_who_logs_to_the_sweeps_run_does_not_make_it_a_backup(loaded):
     assert ended.state.run_id == first.state.run_id and len(records_of(ended).all) == 3
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize("store", ["from before", "from the middle", "missing", "collected"])
 def test_a_store_that_is_restored_in_place_gets_the_ended_sweeps_again(loaded, sync, store):
     database, files = (loaded.config.output_dir / name for name in ("mlflow.db", "mlflow-artifacts"))
