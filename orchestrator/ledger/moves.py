@@ -120,7 +120,7 @@ def tracking_uri_at(output_dir: Path, config: dict[str, Any]) -> str:
     return uri.replace(database, here, 1) if Path(here).is_file() else uri
 
 
-def beside(path: str, old: str, new: str) -> str:
+def beside(path: str | Path, old: str | Path, new: str | Path) -> str:
     """Returns what lies to `new` as `path` lies to `old`."""
     return os.path.normpath(Path(new, os.path.relpath(path, old)))
 

@@ -9,12 +9,13 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 
+from orchestrator.cluster.embedded.node import cluster_address
 from orchestrator.predicting.inputs import Input, ReadOptions, Row
 from orchestrator.predicting.journal import Journal, Record
 from orchestrator.predicting.model_source import model_folder
 from orchestrator.predicting.outputs import check_output, write_output
 from orchestrator.predicting.progress import progress
-from orchestrator.predicting.ray_data import ClusterFailed, attached, cluster_address
+from orchestrator.predicting.ray_data import ClusterFailed, attached
 from orchestrator.report.terminal import Terminal
 from orchestrator.signals import Interrupted
 from trials.prediction.model_info import (

@@ -1,6 +1,5 @@
 """Spreads chunks of rows over a cluster's devices through Ray Data. Its nodes need no shared storage."""
 
-import os
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ import pyarrow as pa
 import ray
 
 from orchestrator.cluster.connection import connected
-from orchestrator.cluster.embedded.private_node import cluster_on_this_node
 from orchestrator.cluster.resources import Node
 from trials.errors import InputError, SettingError
 from trials.prediction.model_info import model_files
@@ -22,11 +20,6 @@ PART_BYTES = 16 * 2**20
 
 class ClusterFailed(Exception):
     """The workers stopped for a reason other than the input."""
-
-
-def cluster_address(given: str | None) -> str | None:
-    address = given or os.environ.get("RAY_ADDRESS") or cluster_on_this_node()
-    return None if address == "local" else address
 
 
 @contextmanager

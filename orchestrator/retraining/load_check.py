@@ -3,14 +3,13 @@
 It is no job of a sweep's session, which needs the data and the storage. `rollback` has neither.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.embedded.private_node import cluster_on_this_node
+from orchestrator.cluster.embedded.node import cluster_address
 from orchestrator.cluster.resources import Node, resolve_tiers
 from orchestrator.config.loader import peek
 from orchestrator.config.schema.sections import RecoveryConfig, ResourcesConfig
@@ -57,8 +56,7 @@ class LoadCheck:
 
     def __call__(self, folder: Path, version: Version) -> None:
         """Raises DoesNotLoad or CannotCheck."""
-        address = self.address or os.environ.get("RAY_ADDRESS") or cluster_on_this_node()
-        if address in (None, "local"):  # This machine is the only worker.
+        if cluster_address(self.address) is None:  # This machine is the only worker.
             smoke_test(folder)
         elif problem := self._on_the_cluster(folder, version.value("resources")):
             raise DoesNotLoad(problem)

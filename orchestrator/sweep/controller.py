@@ -41,7 +41,6 @@ from trials.records import (
 # A trial's cost goes into the ledger in amounts of this size, so a killed driver loses no more of it.
 DEVICE_SECONDS_A_LINE = 30
 SECONDS_TO_STORE = 300  # that a stop waits for a held adapter, in case its trial hangs
-_UNFINISHED = "a job that the winner depends on had not ended"
 
 
 def sampler_and_scheduler(loaded: LoadedConfig) -> tuple[Sampler, Scheduler]:
@@ -135,15 +134,18 @@ class SweepController:
     def close(self) -> None:
         for trial_id in list(self._unwritten):
             self._write_cost(trial_id)
-        ending = self.stopping or (
-            "completed",
-            self._generator.end_reason(self._state, self._limits.reason()),
-        )
-        if self.stopping == ("interrupted", reason := self._limits.budget.reason):
-            is_usable = not self._unfinished() and self._kept_models.leave_as_they_are(reason)
-            ending = ("completed", reason) if is_usable else ("interrupted", f"{reason}, and {_UNFINISHED}")
-        for event in closing_events(self._state, *ending):
+        for event in closing_events(self._state, *self._ending()):
             self._ledger.append(event)
+
+    def _ending(self) -> tuple[str, str | None]:
+        """Returns the sweep's status and its reason. At the deadline, a usable winner completes it."""
+        if self.stopping is None:
+            return "completed", self._generator.end_reason(self._state, self._limits.reason())
+        if self.stopping != ("interrupted", reason := self._limits.budget.reason):
+            return self.stopping
+        if not self._unfinished() and self._kept_models.leave_as_they_are(reason):
+            return "completed", reason
+        return "interrupted", f"{reason}, and a job that the winner depends on had not ended"
 
     def _once_stored(self, trial: Trial, ended: Ended | None, may_stop: bool) -> Ended | None:
         """Delays a stop while the trial holds its best adapter, since a stopped trial can still win."""

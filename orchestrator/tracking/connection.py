@@ -12,6 +12,7 @@ from orchestrator.config.uris import redact_text, redact_uri
 from orchestrator.tracking.database import artifact_root, prepare_database
 from orchestrator.tracking.failures.causes import diagnosed
 from trials.errors import SettingError
+from trials.masking.names import MASK
 
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 WEIGHTS_TIMEOUT_SECONDS = 900
@@ -122,7 +123,7 @@ def described(error: Exception, uri: str) -> str:
     text = redact_text(" ".join(str(error).split()))
     password = uri.partition("://")[2].rpartition("@")[0].partition(":")[2]
     for secret in filter(None, (password, unquote(password))):
-        text = text.replace(secret, "***")
+        text = text.replace(secret, MASK)
     return text[:240] or type(error).__name__
 
 
@@ -133,6 +134,6 @@ def _with_credentials_moved(uri: str) -> str:
     credentials, _, rest = uri.partition("://")[2].rpartition("@")
     user, _, password = credentials.partition(":")
     os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(user)
-    if password != "***":  # A printed command has this, and then takes the password from the environment.
+    if password != MASK:  # A printed command has this, and then takes the password from the environment.
         os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(password)
     return f"{urlsplit(uri).scheme}://{rest}"

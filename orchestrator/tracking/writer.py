@@ -15,6 +15,7 @@ from orchestrator.ledger.event_log import Ledger, read_events
 from orchestrator.ledger.sweep_dir import SweepFolder
 from orchestrator.report.command_lines import command_line
 from orchestrator.tracking.connection import described, unusable_store, with_fix
+from orchestrator.tracking.database.relocation import ARTIFACTS
 from orchestrator.tracking.failures.causes import BUSY, StoreError, diagnosed
 from orchestrator.tracking.failures.retries import retried, waits, within
 from orchestrator.tracking.run_updates import PARENT, RunChange, RunUpdateBuilder
@@ -217,7 +218,7 @@ def _turn(folder: Path) -> threading.Lock:
 
 
 def _is_new(database: Path) -> bool:
-    is_used = database.exists() or database.with_name("mlflow-artifacts").exists()
+    is_used = database.exists() or database.with_name(ARTIFACTS).exists()
     return not is_used and os.access(database.parent, os.W_OK)
 
 

@@ -21,6 +21,12 @@ _ENVIRONMENT = {
 }
 
 
+def cluster_address(given: str | None) -> str | None:
+    """Returns the cluster that a command attaches to, or None if it starts Ray itself."""
+    address = given or os.environ.get("RAY_ADDRESS") or private_node.cluster_on_this_node()
+    return None if address == "local" else address
+
+
 class EmbeddedNode:
     def __init__(
         self, first_workers: int = 1, gives_way: bool = False, environment: Mapping[str, str] | None = None

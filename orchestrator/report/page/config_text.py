@@ -12,6 +12,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString, PlainScalarString
 from orchestrator.config.as_written import Written, as_written
 from orchestrator.config.dotted_keys import find, flatten, is_within
 from orchestrator.config.schema import sections
+from trials.masking.names import MASK
 from trials.tasks import is_custom_trainer
 
 _PLAIN = re.compile(r"(?!(true|false|yes|no|null)$)[a-z_/]([\w./:-]*[\w/])?", re.ASCII | re.IGNORECASE)
@@ -30,7 +31,7 @@ def config_text(config: dict[str, Any], limits: list[str], written: Written) -> 
             fixed.pop(name, None)
     if "script" in config:
         config["script"] = {name: each for name, each in config["script"].items() if each}
-    if hidden := [key for key, value in flatten(config).items() if "***" in str(value)]:
+    if hidden := [key for key, value in flatten(config).items() if MASK in str(value)]:
         limits = [*limits, f"Secrets are not stored. Put them back in place of *** in {', '.join(hidden)}."]
     comments = "".join(f"# {ascii(limit)[1:-1]}\n" for limit in limits)
     styled = _styled(_without_defaults(config, is_custom))

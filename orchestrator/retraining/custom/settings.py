@@ -12,6 +12,7 @@ from typing import Any
 from orchestrator.config.dotted_keys import is_within
 from orchestrator.config.schema.training_arguments import training_fields
 from orchestrator.config.uris import without_secrets
+from trials.masking.names import MASK
 
 Key = tuple[str, ...]
 _ABSENT = object()
@@ -38,7 +39,7 @@ class Differences:
         old, new = _leaves(without_secrets(dict(champions))), _leaves(todays)
         shown = _leaves(without_secrets(dict(todays)))
         for key in old:  # The champion's `params` keep a swept value that only looks like a secret.
-            if old[key] == "***" and (name := ".".join(key)) in params:
+            if old[key] == MASK and (name := ".".join(key)) in params:
                 old[key], shown[key] = params[name], new.get(key, _ABSENT)
         own: dict[Key, Any] = {}
         for key in old | new:
@@ -82,7 +83,7 @@ def _own_value(old: Any, new: Any, names_data: Callable[[str], bool]) -> Any:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):  # It may be a command line.
         return [_own_value(one, other, names_data) for one, other in zip(old, new, strict=True)]
     is_data = any(isinstance(each, str) and names_data(each) for each in _items(new))
-    is_hidden = any(isinstance(each, str) and "***" in each for each in _items(old))
+    is_hidden = any(isinstance(each, str) and MASK in each for each in _items(old))
     return new if is_data or is_hidden else old
 
 

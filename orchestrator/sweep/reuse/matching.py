@@ -11,10 +11,11 @@ from orchestrator.config.swept_secrets import without_checksums
 from orchestrator.config.uris import without_secrets
 from orchestrator.sweep.reuse.conditions import Conditions
 from orchestrator.sweep.reuse.earlier import EarlierTrial
+from trials.masking.names import MASK
 from trials.masking.settings import doubtful_values
 from trials.records import Evaluated
 
-_RATE, _HIDDEN = "training.learning_rate", "***"
+_RATE = "training.learning_rate"
 # A built-in task's fingerprints stand for these, so its files may move.
 _PLACES = ("model.name", "data.files")
 
@@ -62,7 +63,7 @@ def _check_settings(earlier: EarlierTrial, params: Params, loaded: LoadedConfig)
     settings = dict(loaded.settings(params))
     before, now = _values(earlier.settings), _values(json.loads(json.dumps(without_secrets(settings))))
     for key, value in earlier.trial.params.items():
-        is_hidden = before.get(key) == _HIDDEN or without_checksums(value) != value
+        is_hidden = before.get(key) == MASK or without_checksums(value) != value
         if is_hidden and value != params.get(key, find(settings, key)):  # It was swept.
             raise Mismatch(f"{key} has changed")
     for key in set(doubtful_values(settings)).difference(earlier.trial.params):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from orchestrator.cluster.embedded.private_node import cluster_on_this_node
+from orchestrator.cluster.embedded.node import cluster_address
 from orchestrator.config.loader import LoadedConfig
 from orchestrator.config.schema.search_space import Params
 from orchestrator.config.schema.sections import SearchConfig
@@ -127,9 +127,7 @@ class SmokeTest:
         config = self._loaded.config
         if config.resources.gpus != 0 and torch.accelerator.is_available():
             return True
-        if address := config.ray.address or os.environ.get("RAY_ADDRESS"):
-            return address != "local"
-        return cluster_on_this_node() is not None
+        return cluster_address(config.ray.address) is not None
 
     def _is_small(self, params: Params) -> bool:
         settings = self._loaded.settings(params)

@@ -9,6 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote
 
+from orchestrator.ledger.moves import beside
+
 ARTIFACTS = "mlflow-artifacts"
 BUSY_SECONDS = 60
 # Each is a table, its column of locations, and the rows that have one.
@@ -57,7 +59,7 @@ def _moves(connection: sqlite3.Connection, database: Path) -> dict[Path, Path]:
             continue
         moves[old] = here
         for other, path in roots.items():  # The user's own location may lie elsewhere in the project.
-            now = _beside(path, old, here)
+            now = Path(beside(path, old, here))
             if not path.is_relative_to(old) and now != path and _has_files(connection, other, now):
                 moves[path] = now
     return moves
@@ -68,7 +70,7 @@ def _has_come_along(connection: sqlite3.Connection, root: str, old: Path, here: 
     if _has_files(connection, root, here / ARTIFACTS):
         return True
     if sweeps := [Path(each) for _, each in connection.execute(_RUNS, [root]) if each]:
-        return any(now != each and now.is_dir() for each in sweeps if (now := _beside(each, old, here)))
+        return any(now != each and now.is_dir() for each in sweeps if (now := Path(beside(each, old, here))))
     # No sweep has run yet, but `retrain` makes its experiment first.
     query = "SELECT 1 FROM experiments WHERE artifact_location = ? AND name LIKE '% decisions'"
     return connection.execute(query, [root]).fetchone() is not None
@@ -116,7 +118,3 @@ def _path(location: str | None) -> Path | None:
     if location and location.startswith(f"{_FILE}/"):
         return Path(unquote(location.removeprefix(_FILE), errors="surrogateescape"))
     return Path(location) if location and location.startswith("/") else None
-
-
-def _beside(path: Path, old: Path, new: Path) -> Path:
-    return Path(os.path.normpath(new / os.path.relpath(path, old)))
